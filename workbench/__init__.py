@@ -1,0 +1,25 @@
+"""A Jupyter-first debugger for PyTorch's autograd. Start with `%load_ext workbench`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from workbench.api import Trace, configure, expect, last, trace
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+__all__ = ["Trace", "configure", "expect", "last", "trace"]
+__version__ = "0.1.0"
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    from workbench.ipython import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    from workbench.ipython import extension
+
+    extension.unload(shell)

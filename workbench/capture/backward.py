@@ -1,0 +1,183 @@
+"""Following a backward pass.
+
+Hooks on every node say exactly which one broke, but cost more than tiny ops do. So the light
+level leaves them off for a pass that repeats one it has already watched to its end.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from workbench.capture import postmortem
+from workbench.capture.blame import entries_of
+from workbench.capture.clock import tick
+from workbench.capture.failures import Failures
+from workbench.capture.faults import report_fault
+from workbench.capture.graph import TAG, GraphReader, LiveNode, reachable, read_saved
+from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall, RunRecord
+from workbench.capture.mode_stack import never_compiled
+from workbench.capture.scopes import Site
+from workbench.capture.states import read_gradient
+
+if TYPE_CHECKING:
+    from workbench.capture.custom import CustomRun
+    from workbench.capture.recorder import Recorder
+
+_PASSES_REMEMBERED = 4096
+_LiveGradients = Sequence[torch.Tensor | None]
+
+
+class _Announcement(threading.local):
+    """The mode is off the stack while it handles `backward()`, so it leaves word here."""
+
+    call: tuple[Recorder, Site] | None = None
+
+
+_announced = _Announcement()
+
+
+def announcement() -> tuple[Recorder, Site] | None:
+    return _announced.call
+
+
+class Watch:
+    """A pair of hooks on each node, for the length of one pass."""
+
+    def __init__(self) -> None:
+        self.running: dict[int, NodeRecord] = {}
+        self._handles: list[RemovableHandle] = []
+
+    def add(self, node: LiveNode) -> None:
+        record: NodeRecord = node.metadata[TAG]
+        if record.saved is None:
+            record.saved = read_saved(node)
+        self._handles.append(node.register_prehook(partial(self._enter, record)))
+        if record.leaf is None:
+            self._handles.append(node.register_hook(partial(self._leave, record)))
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    @never_compiled
+    def _enter(self, record: NodeRecord, received: _LiveGradients) -> None:
+        try:
+            record.run = RunRecord(tick(), [read_gradient(gradient) for gradient in received])
+            if record.leaf is None:
+                self.running[record.id] = record
+        except Exception:
+            report_fault()
+
+    @never_compiled
+    def _leave(self, record: NodeRecord, sent: _LiveGradients, _received: _LiveGradients) -> None:
+        try:
+            self.running.pop(record.id, None)
+            if record.run is not None:
+                record.run.sent = [read_gradient(gradient) for gradient in sent]
+        except Exception:
+            report_fault()
+
+
+@dataclass(eq=False)
+class Pass:
+    record: BackwardRecord
+    roots: list[LiveNode]
+    signature: tuple[object, ...]
+    last_call_before: RawCall | None
+    watch: Watch | None = None
+    last_custom: CustomRun | None = None
+
+
+class Backwards:
+    def __init__(self, log: Log, graph: GraphReader, failures: Failures) -> None:
+        self._log, self._graph, self._failures = log, graph, failures
+        self._uneventful: set[tuple[object, ...]] = set()
+        self._nodes_before = 0
+        self.running: list[Pass] = []
+
+    def announce(self, recorder: Recorder, call: RawCall) -> None:
+        fields = CallFields(*call)
+        _announced.call = (recorder, (fields.scope, fields.offset))
+
+    def withdraw(self) -> None:
+        _announced.call = None
+
+    def site(self) -> Site | None:
+        if not self.running:
+            return None
+        return self.running[-1].record.scope, self.running[-1].record.offset
+
+    def begin(self, site: Site, outputs: Sequence[Any], engine_args: Sequence[Any]) -> Pass:
+        _, retain_graph, create_graph, inputs = engine_args[:4]
+        roots = [node for output in outputs if (node := _node_of(output)) is not None]
+        root_ids = [self._graph.read(root, operands=outputs).id for root in roots]
+        record = BackwardRecord(tick(), *site, root_ids, bool(retain_graph), bool(create_graph))
+        self._log.backwards.append(record)
+
+        signature = (site[0].code, site[1], self._graph.count - self._nodes_before)
+        self._nodes_before = self._graph.count
+        current = Pass(record, roots, signature, self._last_call())
+        self.running.append(current)
+        # A pass that frees nothing, or runs only part of the graph, leaves no trail to read later.
+        leaves_a_trail = not retain_graph and not inputs
+        is_routine = leaves_a_trail and signature in self._uneventful
+        if (self._graph.reads_saved or not is_routine) and not _is_compiling_autograd():
+            current.watch = Watch()
+            try:
+                for node in reachable(roots):
+                    current.watch.add(node)
+            except BaseException:
+                self.end(current)
+                raise
+        return current
+
+    def succeed(self, current: Pass) -> None:
+        current.record.finished = True
+        ran_python = current.last_custom or self._last_call() is not current.last_call_before
+        if ran_python:
+            self._uneventful.discard(current.signature)
+        elif len(self._uneventful) < _PASSES_REMEMBERED:
+            self._uneventful.add(current.signature)
+
+    def fail(self, current: Pass, error: Exception) -> None:
+        self._uneventful.discard(current.signature)
+        failure = self._failures.open(error, since=current.record.id)
+        if failure.backward is not None:
+            return  # A pass nested in this one failed, and knows more.
+        failure.backward = current.record
+        nodes = reachable(current.roots)
+        failure.graph = [self._graph.read(node) for node in nodes]
+        running = list(current.watch.running.values()) if current.watch else None
+        frames = [entry.tb_frame.f_code.co_name for entry in entries_of(error.__traceback__)]
+        raised_in_python = frames[-1] != "_engine_run_backward"
+        postmortem.examine(failure, nodes, running, current.last_custom, raised_in_python)
+
+    def end(self, current: Pass) -> None:
+        if current in self.running:
+            self.running.remove(current)
+        if current.watch:
+            current.watch.remove()
+        current.roots.clear()
+
+    def _last_call(self) -> RawCall | None:
+        return self._log.calls[-1] if self._log.calls else None
+
+
+def _node_of(output: Any) -> LiveNode | None:
+    try:
+        return output.grad_fn if isinstance(output, torch.Tensor) else output.node
+    except RuntimeError:  # An outdated view: the engine is about to raise the same error.
+        return None
+
+
+def _is_compiling_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))

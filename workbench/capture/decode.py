@@ -1,0 +1,222 @@
+"""From the log's raw tuples to the records of `workbench.trace`, each only when it is asked for."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any, Generic, TypeVar
+
+from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall, RawSaved
+from workbench.capture.modules import ModuleRecord
+from workbench.capture.operations import dtype_name, parameter_names
+from workbench.capture.stacks import StackReader
+from workbench.capture.states import STORAGE, RawState, StateFields, states_in
+from workbench.trace.records import (
+    Argument,
+    Backward,
+    Edge,
+    Gradients,
+    Module,
+    Node,
+    NodeRun,
+    Op,
+    Outline,
+    Recording,
+    Saved,
+    Value,
+    Write,
+    tensors_in,
+)
+from workbench.trace.source import principal_place
+from workbench.trace.tensors import TensorState
+
+Raw = TypeVar("Raw")
+Decoded = TypeVar("Decoded")
+
+
+class OnDemand(Mapping[int, Decoded], Generic[Raw, Decoded]):
+    def __init__(
+        self, load: Callable[[], Mapping[int, Raw]], decode: Callable[[Raw], Decoded]
+    ) -> None:
+        self._load, self._decode = functools.cache(load), decode
+
+    def __getitem__(self, key: int) -> Decoded:
+        return self._decode(self._load()[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._load()
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._load())
+
+    def __len__(self) -> int:
+        return len(self._load())
+
+
+class Decoder:
+    """A view of the log as it is now."""
+
+    def __init__(self, log: Log, since: int = 0, extra_nodes: Iterable[NodeRecord] = ()) -> None:
+        self._calls = [call for call in list(log.calls) if call is not None and call[0] >= since]
+        self._nodes = [node for node in (*log.nodes, *extra_nodes) if node.id >= since]
+        self._backwards = [record for record in list(log.backwards) if record.id >= since]
+        oldest = next((call[0] for call in list(log.calls) if call is not None), 0)
+        self._evicted = log.evicted and oldest > since
+        self._ops: dict[int, Op] = {}
+        self.stacks = StackReader()
+
+    def recording(self) -> Recording:
+        calls = functools.cache(lambda: {c[0]: c for c in sorted(self._calls, key=itemgetter(0))})
+        nodes = functools.cache(
+            lambda: {n.id: n for n in sorted(self._nodes, key=attrgetter("id"))}
+        )
+        return Recording(
+            ops=OnDemand(calls, self.op),
+            nodes=OnDemand(nodes, self.node),
+            outlines=OnDemand(nodes, _outline_of),
+            ops_taking=OnDemand(lambda: _by_storage(calls(), _inputs_of), list),
+            ops_giving=OnDemand(lambda: _by_storage(calls(), itemgetter(-1)), list),
+            backwards=OnDemand(lambda: {b.id: b for b in self._backwards}, self.backward),
+            evicted=self._evicted,
+        )
+
+    def op(self, raw: RawCall) -> Op:
+        if raw[0] not in self._ops:
+            self._ops[raw[0]] = self._decode_op(CallFields(*raw))
+        return self._ops[raw[0]]
+
+    def _decode_op(self, call: CallFields) -> Op:
+        names = parameter_names(call.operation.function)
+        arguments = [
+            Argument(names[index] if index < len(names) else None, value_of(value))
+            for index, value in enumerate(call.args)
+        ]
+        arguments += [Argument(name, value_of(v)) for name, v in (call.kwargs or {}).items()]
+        inputs = {t.identity: t for t in tensors_in(tuple(value for _, value in arguments))}
+        outputs = tuple(map(state_of, call.outputs))
+        writes = tuple(
+            Write(before, after)
+            for after in outputs
+            if (before := inputs.get(after.identity)) and before.version != after.version
+        )
+        return Op(
+            id=call.id,
+            name=call.operation.name,
+            arguments=tuple(arguments),
+            outputs=outputs,
+            writes=writes,
+            stack=self.stacks.at(call.scope, call.offset),
+            module=self.module(call.scope.module),
+            optimizer=call.scope.optimizer,
+            grad_enabled=call.grad_enabled,
+            autocast=call.autocast,
+        )
+
+    def module(self, record: ModuleRecord | None) -> Module | None:
+        if record is None:
+            return None
+        built = principal_place(self.stacks.at(*record.built)) if record.built else None
+        return Module(record.path, record.type_name, built)
+
+    def node(self, record: NodeRecord) -> Node:
+        pairs = zip(record.edges[::2], record.edges[1::2], strict=True)
+        run = record.run
+        return Node(
+            id=record.id,
+            name=record.name,
+            edges=tuple(Edge(node, slot) if node else None for node, slot in pairs),
+            op=self.op(record.call) if record.call else None,
+            saved=None if record.saved is None else self.saved(record, record.saved),
+            run=run
+            and NodeRun(
+                run.id,
+                gradients_of(run.received),
+                None if run.sent is None else gradients_of(run.sent),
+            ),
+            leaf=state_of(record.leaf) if record.leaf else None,
+        )
+
+    def saved(self, record: NodeRecord, reading: RawSaved) -> tuple[Saved, ...]:
+        as_made = dict(record.saved or ()) if record.saved_when_made else {}
+        op = self.op(record.call) if record.call else None
+        saved = []
+        for name, raw in reading:
+            tensor = state_of(raw) if raw else None
+            first = as_made.get(name)
+            version = state_of(first).version if first else _version_in(op, name, tensor)
+            saved.append(Saved(name, tensor, version))
+        return tuple(saved)
+
+    def backward(self, record: BackwardRecord) -> Backward:
+        return Backward(
+            record.id,
+            self.stacks.at(record.scope, record.offset),
+            tuple(record.roots),
+            record.retain_graph,
+            record.create_graph,
+            record.finished,
+        )
+
+
+def _outline_of(record: NodeRecord) -> Outline:
+    return Outline(record.name, record.edges[::2], record.run.id if record.run else None)
+
+
+def _inputs_of(call: RawCall) -> Iterable[RawState]:
+    fields = CallFields(*call)
+    return states_in([*fields.args, *fields.kwargs.values()] if fields.kwargs else fields.args)
+
+
+def _by_storage(
+    calls: Mapping[int, RawCall], states_of: Callable[[RawCall], Iterable[RawState]]
+) -> dict[int, dict[int, None]]:
+    index: dict[int, dict[int, None]] = defaultdict(dict)
+    for call_id, call in calls.items():
+        for state in states_of(call):
+            index[_storage_key(state[STORAGE])][call_id] = None
+    return dict(index)
+
+
+def _version_in(op: Op | None, name: str, tensor: TensorState | None) -> int | None:
+    """The version at which a call saved a tensor, from the call's own operands."""
+    if op is None or tensor is None:
+        return None
+    operands = op.outputs if name.startswith("result") else op.inputs + op.outputs
+    return next((old.version for old in operands if old.storage == tensor.storage), None)
+
+
+def _storage_key(storage: object) -> int:
+    return storage if type(storage) is int else id(storage)
+
+
+def state_of(raw: RawState) -> TensorState:
+    state = StateFields(*raw)
+    return TensorState(
+        shape=None if state.shape is None else tuple(state.shape),
+        strides=state.strides,
+        offset=state.offset,
+        dtype=dtype_name(state.dtype),
+        device=str(state.device or "cpu"),
+        version=state.version,
+        requires_grad=state.requires_grad,
+        storage=_storage_key(state.storage),
+        storage_nbytes=state.storage_nbytes,
+        itemsize=state.dtype.itemsize,
+        identity=state.identity,
+    )
+
+
+def gradients_of(raw: Sequence[RawState | None]) -> Gradients:
+    return tuple(state_of(state) if state else None for state in raw)
+
+
+def value_of(encoded: Any) -> Value:
+    if type(encoded) is tuple:
+        return state_of(encoded)
+    if type(encoded) is list:
+        return tuple(map(value_of, encoded))
+    if encoded is None or isinstance(encoded, (int, float, complex, str)):
+        return encoded
+    return "..." if encoded is ... else str(encoded)

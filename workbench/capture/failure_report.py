@@ -1,0 +1,109 @@
+"""Assembling the recording of an error that the program did not handle."""
+
+from __future__ import annotations
+
+import ast
+import os
+from dataclasses import replace
+
+import torch
+
+from workbench.capture.custom import CustomRun
+from workbench.capture.decode import Decoder, gradients_of, state_of, value_of
+from workbench.capture.failures import FailureRecord, underlying_errors
+from workbench.capture.names import names_at
+from workbench.capture.operations import dtype_name
+from workbench.capture.recorder import Recorder
+from workbench.capture.unrecorded import failure_outside_the_mode
+from workbench.trace.records import (
+    CustomBackward,
+    ExpectedGradient,
+    Failure,
+    Recording,
+    Suspect,
+)
+from workbench.trace.source import Place
+from workbench.trace.syntax import returns_of
+from workbench.trace.tensors import TensorState
+
+
+def describe_failure(recorder: Recorder, error: BaseException) -> Recording | None:
+    with torch._C.DisableTorchFunction():
+        for candidate in underlying_errors(error):
+            record = recorder.failures.find(candidate) or failure_outside_the_mode(candidate)
+            if record is not None:
+                decoder = Decoder(recorder.log, extra_nodes=record.graph)
+                failure = _decode_failure(decoder, record, candidate)
+                return replace(decoder.recording(), failure=failure, names=names_at(candidate))
+    return None
+
+
+def _decode_failure(decoder: Decoder, record: FailureRecord, error: BaseException) -> Failure:
+    return Failure(
+        id=record.id,
+        error_type=type(error).__name__,
+        message=record.message,
+        stack=decoder.stacks.of_error(error),
+        op=decoder.op(record.call) if record.call else None,
+        backward=decoder.backward(record.backward) if record.backward else None,
+        suspects=tuple(
+            Suspect(decoder.node(node), decoder.saved(node, saved))
+            for node, saved in record.suspects
+        ),
+        custom=_decode_custom(decoder, record.custom) if record.custom else None,
+        in_hook=record.in_hook,
+        ranges={state_of(state): (low, high) for state, low, high in record.ranges},
+        launch_blocking=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+    )
+
+
+def _decode_custom(decoder: Decoder, run: CustomRun) -> CustomBackward:
+    arguments = decoder.op(run.node.call).arguments if run.node.call else ()
+    received = gradients_of(run.received)
+    expected = []
+    for index, wanted in enumerate(run.expected):
+        name = run.parameters[index] if index < len(run.parameters) else f"argument {index}"
+        given = arguments[index].value if index < len(arguments) else None
+        is_tensor = isinstance(given, TensorState) if index < len(arguments) else None
+        if wanted is None:
+            expected.append(ExpectedGradient(name, is_tensor, None))
+            continue
+        like = given if isinstance(given, TensorState) else next(filter(None, received), None)
+        device = like.device if like else "cpu"
+        tensor = TensorState(wanted[0], None, dtype=dtype_name(wanted[1]), device=device)
+        expected.append(ExpectedGradient(name, True, tensor))
+
+    definition = run.code.place_of_line(run.code.code.co_firstlineno) if run.code else None
+    return CustomBackward(
+        function=run.function,
+        definition=definition,
+        received=received,
+        expected=tuple(expected),
+        returned=None if run.returned is None else tuple(map(value_of, run.returned)),
+        returned_at=_return_taken(run, definition) if definition else None,
+    )
+
+
+def _return_taken(run: CustomRun, definition: Place) -> Place | None:
+    if run.code is None or run.returned is None:
+        return None
+    statements = returns_of(definition)
+    if run.return_offset is not None:
+        last = run.code.place(run.return_offset)
+        # A `return` inside `with` or `try` is not the last line to run, nor is a missing one.
+        statements = [
+            s for s in statements if s.lineno <= last.line <= (s.end_lineno or s.lineno)
+        ] or statements
+        if not statements:
+            return last
+    statements = [
+        s
+        for s in statements
+        if not isinstance(s.value, ast.Tuple)
+        or any(isinstance(item, ast.Starred) for item in s.value.elts)
+        or len(s.value.elts) == len(run.returned)
+    ]
+    if len(statements) != 1:
+        return None
+    shift = definition.line - run.code.code.co_firstlineno
+    return run.code.place_of_line(statements[0].lineno - shift)

@@ -1,0 +1,33 @@
+"""A fault of ours is reported once, and never reaches the user's program."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+
+first_fault: str | None = None
+
+
+def report_fault() -> None:
+    """Call from an `except` block."""
+    global first_fault
+    if first_fault is not None:
+        return
+    # Not warnings.warn, which the user's filters could turn into an error.
+    with contextlib.suppress(Exception):
+        first_fault = traceback.format_exc()
+        print(
+            "workbench: internal error. Your program is unaffected, but findings may be "
+            f"missing. Please report this; it is shown once.\n{first_fault}",
+            file=sys.stderr,
+        )
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        report_fault()

@@ -1,0 +1,167 @@
+"""Copying autograd nodes into the log, without keeping them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from workbench.capture.clock import tick
+from workbench.capture.log import CallFields, Log, NodeRecord, RawCall, RawSaved
+from workbench.capture.states import read_state
+
+LiveNode = Any
+TAG = "workbench"
+"""Our key in `node.metadata`. Sequence numbers would not do: each thread counts its own."""
+
+ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_RAW_SAVED = "_raw_saved_"
+_UNCLAIMED_CALLS_KEPT = 1024
+
+
+class GraphReader:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._custom_calls: dict[int, RawCall] = {}
+        self.reads_saved = False
+        self.count = 0
+
+    def expect_custom_node(self, sequence_nr: int, call: RawCall) -> bool:
+        """Keep a `Function.apply` call until its node turns up. False if it is known already."""
+        if sequence_nr in self._custom_calls:
+            return False
+        if len(self._custom_calls) >= _UNCLAIMED_CALLS_KEPT:
+            del self._custom_calls[next(iter(self._custom_calls))]
+        self._custom_calls[sequence_nr] = call
+        return True
+
+    def read(
+        self,
+        root: LiveNode,
+        call: RawCall | None = None,
+        made: range = range(0),
+        operands: Iterable[object] = (),
+    ) -> NodeRecord:
+        """Record `root` and every unrecorded node under it.
+
+        `call` made those whose sequence number is in `made`, and was given `operands`.
+        """
+        record: NodeRecord | None = root.metadata.get(TAG)
+        if record is not None:
+            return record
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            edges: list[int] = []
+            depth = len(pending)
+            for parent, slot in node.next_functions:
+                if parent is None:
+                    edges += (0, 0)
+                elif (known := parent.metadata.get(TAG)) is None:
+                    pending.append(parent)
+                else:
+                    edges += (known.id, slot)
+            if len(pending) > depth:
+                continue
+            del pending[-1]
+            metadata = node.metadata
+            if TAG in metadata:
+                continue
+            kind = type(node)
+            maker = call if node._sequence_nr() in made else None
+            record = metadata[TAG] = NodeRecord(tick(), kind.__name__, edges, maker)
+            if kind is ACCUMULATE_GRAD:
+                record.leaf = read_state(node.variable)
+            elif isinstance(node, BackwardCFunction):
+                record.call = self._claim_custom_call(node, operands) or maker
+            elif record.name == "CppFunction":
+                record.name = node.name()
+            if self.reads_saved and maker is not None:
+                record.saved, record.saved_when_made = read_saved(node), True
+            self._log.nodes.append(record)
+            self.count += 1
+        assert record is not None
+        return record
+
+    def _claim_custom_call(self, node: LiveNode, operands: Iterable[object]) -> RawCall | None:
+        call = self._custom_calls.pop(node._sequence_nr(), None)
+        if call is not None:
+            # `apply` returns out of our sight, so its outputs are read where they are first used.
+            CallFields(*call).outputs.extend(
+                read_state(operand)
+                for operand in operands
+                if isinstance(operand, torch.Tensor) and _is_output_of(operand, node)
+            )
+        return call
+
+
+def _is_output_of(tensor: torch.Tensor, node: LiveNode) -> bool:
+    try:
+        return tensor.requires_grad and tensor.grad_fn is node
+    except RuntimeError:
+        return False
+
+
+def reachable(roots: Iterable[LiveNode]) -> list[LiveNode]:
+    nodes = list(dict.fromkeys(roots))
+    seen = set(nodes)
+    for node in nodes:
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return nodes
+
+
+@functools.lru_cache(maxsize=2048)
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith(_RAW_SAVED)]
+
+
+def saving_node(node: LiveNode) -> LiveNode:
+    """An in-place op on a view keeps its real node inside a CopySlices; torch 2.14 shows it."""
+    if type(node).__name__ == "CopySlices":
+        return getattr(node, "_wrapped_node", None) or node
+    return node
+
+
+def saved_slots(node: LiveNode) -> Iterator[tuple[str, Any]]:
+    """Each place where a node may keep a tensor, without unpacking it."""
+    node = saving_node(node)
+    for attribute in _saved_attributes(type(node)):  # type: ignore[arg-type]
+        try:
+            slot = getattr(node, attribute)
+        except RuntimeError:  # A list of saved tensors raises once it is freed.
+            continue
+        name = attribute.removeprefix(_RAW_SAVED)
+        if isinstance(slot, tuple):
+            yield from ((f"{name}[{i}]", item) for i, item in enumerate(slot) if item is not None)
+        elif slot is not None:
+            yield name, slot
+
+
+def read_saved(node: LiveNode) -> RawSaved:
+    saved: RawSaved = []
+    for name, slot in saved_slots(node):
+        if slot.unpack_hook is not None:
+            saved.append((name, None))
+        elif (tensor := slot.data) is not None:
+            saved.append((name, read_state(tensor)))
+    return saved
+
+
+def unpack_error(node: LiveNode) -> str | None:
+    """What autograd says when it unpacks this node's saved tensors, if it refuses."""
+    if any(slot.unpack_hook is not None for _, slot in saved_slots(node)):
+        return None  # Unpacking would run the user's hook.
+    node = saving_node(node)
+    is_custom = isinstance(node, BackwardCFunction)
+    for attribute in _saved_attributes(type(node)):  # type: ignore[arg-type]
+        try:
+            getattr(node, "saved_tensors" if is_custom else attribute.removeprefix("_raw"))
+        except RuntimeError as error:
+            return str(error)
+    return None

@@ -1,0 +1,92 @@
+"""The bounded buffer, and the raw records in it."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from workbench.capture.operations import Operation
+    from workbench.capture.scopes import Scope
+    from workbench.capture.states import RawState
+
+RawCall = tuple[Any, ...]
+RawSaved = list[tuple[str, "RawState | None"]]
+
+# Measured with tracemalloc on calls with three tensors and one node; a test holds the bound.
+_BYTES_PER_CALL = {False: 2000, True: 4000}
+_TENSORS_PER_CALL = 3
+_BACKWARDS_KEPT = 256
+
+
+class CallFields(NamedTuple):
+    """The layout of a RawCall."""
+
+    id: int
+    operation: Operation
+    scope: Scope
+    offset: int
+    grad_enabled: bool
+    autocast: str | None
+    args: list[Any]
+    kwargs: dict[str, Any] | None
+    outputs: list[RawState]
+
+
+class NodeRecord:
+    """Lives in the log, and in `node.metadata` for as long as the node does."""
+
+    __slots__ = ("call", "edges", "id", "leaf", "name", "run", "saved", "saved_when_made")
+
+    def __init__(self, id: int, name: str, edges: list[int], call: RawCall | None) -> None:
+        self.id = id
+        self.name = name
+        self.edges = edges
+        """Pairs of node id and slot, flattened. Id 0 is no edge."""
+        self.call = call
+        self.leaf: RawState | None = None
+        self.saved: RawSaved | None = None
+        self.saved_when_made = False
+        self.run: RunRecord | None = None
+
+
+@dataclass(slots=True)
+class RunRecord:
+    id: int
+    received: list[RawState | None]
+    sent: list[RawState | None] | None = None
+
+
+@dataclass(slots=True)
+class BackwardRecord:
+    id: int
+    scope: Scope
+    offset: int
+    roots: list[int]
+    retain_graph: bool
+    create_graph: bool
+    finished: bool = False
+
+
+class Log:
+    def __init__(self) -> None:
+        self.calls: deque[RawCall | None] = deque()
+        """None is padding, which makes a call with many tensors count for its size."""
+        self.nodes: deque[NodeRecord] = deque()
+        self.backwards: deque[BackwardRecord] = deque(maxlen=_BACKWARDS_KEPT)
+        self._evicted = False
+
+    def resize(self, megabytes: float, full: bool) -> None:
+        capacity = int(megabytes * 1e6) // _BYTES_PER_CALL[full]
+        if capacity != self.calls.maxlen:
+            self._evicted = self.evicted
+            self.calls = deque(self.calls, capacity)
+            self.nodes = deque(self.nodes, capacity)
+
+    def pad_for(self, tensor_count: int) -> None:
+        self.calls.extend([None] * (tensor_count // _TENSORS_PER_CALL))
+
+    @property
+    def evicted(self) -> bool:
+        return self._evicted or len(self.calls) == self.calls.maxlen

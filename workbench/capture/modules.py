@@ -1,0 +1,81 @@
+"""Module paths, and the lines that built modules. Modules are held weakly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Generic, TypeVar
+from weakref import ref
+
+from torch.nn import Module
+
+if TYPE_CHECKING:
+    from workbench.capture.scopes import Scope
+
+T = TypeVar("T")
+
+
+class ByModule(Generic[T]):
+    """A weak dictionary by identity: a user's module may define `__eq__`."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[ref[Module], T]] = {}
+
+    def get(self, module: Module) -> T | None:
+        entry = self._entries.get(id(module))
+        return entry[1] if entry and entry[0]() is module else None
+
+    def set(self, module: Module, value: T) -> None:
+        key, entries = id(module), self._entries
+        entries[key] = (ref(module, lambda _: entries.pop(key, None)), value)
+
+    def modules(self) -> list[Module]:
+        return [
+            m for reference, _ in list(self._entries.values()) if (m := reference()) is not None
+        ]
+
+
+class ModuleRecord:
+    """A module as seen from the module that called it."""
+
+    def __init__(self, module: Module, path: str, caller: ModuleRecord | None) -> None:
+        self.module = ref(module)
+        self.path = path
+        self.type_name = type(module).__name__
+        self.built = built_at.get(module)
+        self.caller = caller
+        self.callees: ByModule[ModuleRecord] = ByModule()
+
+
+built_at: ByModule[tuple[Scope, int]] = ByModule()
+outermost: ByModule[ModuleRecord] = ByModule()
+
+
+def record_of(module: Module, caller: ModuleRecord | None) -> ModuleRecord:
+    known = caller.callees if caller else outermost
+    record = known.get(module)
+    if record is None:
+        record = ModuleRecord(module, _path_of(module, caller), caller)
+        known.set(module, record)
+    return record
+
+
+def _path_of(module: Module, caller: ModuleRecord | None) -> str:
+    while caller is not None:
+        parent = caller.module()
+        if parent is not None:
+            for path, descendant in descendants(parent, caller.path):
+                if descendant is module:
+                    return path
+        caller = caller.caller
+    return ""
+
+
+def descendants(root: Module, path: str) -> Iterator[tuple[str, Module]]:
+    """Like `named_modules`, but nearest first, and runs none of the user's overrides."""
+    queue, seen = [(path, root)], {id(root)}
+    for prefix, module in queue:
+        yield prefix, module
+        for name, child in vars(module).get("_modules", {}).items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                queue.append((f"{prefix}.{name}" if prefix else name, child))

@@ -1,0 +1,74 @@
+"""The names by which the program knows its tensors, read once it has failed."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from workbench.capture import modules
+from workbench.capture.blame import entries_of
+from workbench.capture.decode import state_of
+from workbench.capture.scopes import code_of
+from workbench.capture.states import read_state
+from workbench.trace.tensors import NamedTensor
+
+_ITEMS_PER_CONTAINER = 64
+
+
+def names_at(error: BaseException) -> list[NamedTensor]:
+    """Best names first."""
+    variables = [pair for space in _namespaces(error) for pair in _variables(space)]
+    named_roots = [(name, value) for name, value in variables if issubclass(type(value), Module)]
+    # `model.fc.weight` says more than the loop variable's `layer.weight`, or `self.weight`.
+    trees = [list(modules.descendants(root, name)) for name, root in named_roots]
+    trees.sort(key=lambda tree: (tree[0][0].startswith("self"), -len(tree)))
+    trees += [list(modules.descendants(root, "")) for root in modules.outermost.modules()]
+
+    names: dict[int, NamedTensor] = {}
+    for path, module in itertools.chain.from_iterable(trees):
+        attributes = vars(module)
+        owned = {**attributes.get("_parameters", {}), **attributes.get("_buffers", {})}
+        for name, value in {**attributes, **owned}.items():
+            _add(names, f"{path}.{name}" if path else name, value, name in owned)
+    for name, value in variables:
+        _add(names, name, value, False)
+    return list(names.values())
+
+
+def _add(names: dict[int, NamedTensor], name: str, value: Any, in_module: bool) -> None:
+    if issubclass(type(value), Tensor) and id(value) not in names:
+        names[id(value)] = NamedTensor(name, state_of(read_state(value)), in_module)
+
+
+def _namespaces(error: BaseException) -> Iterator[Mapping[str, Any]]:
+    running = set()
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        running.add(id(frame))
+        frame = frame.f_back
+    frames = [entry.tb_frame for entry in entries_of(error.__traceback__)]
+    frames = [frame for frame in frames if code_of(frame.f_code).package is None]
+    for frame in frames:
+        # Before Python 3.13, reading a running frame's locals keeps them alive past a `del`.
+        if id(frame) not in running or sys.version_info >= (3, 13):
+            yield frame.f_locals
+    yield from {id(frame.f_globals): frame.f_globals for frame in frames}.values()
+
+
+def _variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in list(namespace.items()):
+        if not isinstance(name, str) or name.startswith("_") or name in ("In", "Out"):
+            continue
+        yield name, value
+        if type(value) in (list, tuple):
+            items = enumerate(value[:_ITEMS_PER_CONTAINER])
+            yield from ((f"{name}[{index}]", item) for index, item in items)
+        elif type(value) is dict:
+            entries = itertools.islice(value.items(), _ITEMS_PER_CONTAINER)
+            yield from ((f"{name}[{key!r}]", item) for key, item in entries if type(key) is str)

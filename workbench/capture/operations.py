@@ -1,0 +1,104 @@
+"""What is known of each torch function before it runs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# They make no tensor, change nothing and never warn, so they skip the recorder altogether.
+_QUERIES = frozenset(
+    """shape size dim ndim ndimension numel nelement stride storage_offset dtype device layout
+    requires_grad is_leaf is_cpu is_cuda is_meta is_mps is_xpu is_sparse is_nested is_quantized
+    is_mkldnn is_complex is_floating_point is_contiguous is_inference element_size itemsize nbytes
+    data_ptr untyped_storage get_device _version _base _is_view __len__ __hash__""".split()  # noqa: SIM905
+)
+_UNRECORDED = frozenset({"grad", "_grad", "grad_fn", "set_grad", "_set_grad_enabled"})
+_AUGMENTED_ASSIGNMENTS = frozenset(
+    f"__i{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+)
+_STARTS_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    name: str
+    function: Callable[..., Any] | None = None
+    """Only torch's own, since another's closure could hold tensors."""
+    is_query: bool = False
+    is_recorded: bool = True
+    starts_backward: bool = False
+    writes_first_argument: bool = False
+    may_write: bool = False
+    """Its name does not tell, so versions are compared afterwards."""
+
+
+KNOWN: dict[object, Operation] = {}
+
+
+def classify(function: Callable[..., Any]) -> Operation:
+    name = _name_of(function)
+    module = getattr(function, "__module__", None) or "torch"
+    is_torchs = module.split(".")[0] == "torch"
+    starts_backward = any(function is start for start in _STARTS_BACKWARD)
+    is_builtin = inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
+    in_place = (
+        (name.endswith("_") and not name.endswith("__"))
+        or name in _AUGMENTED_ASSIGNMENTS
+        or name in ("__setitem__", "set_data")
+    )
+    operation = Operation(
+        name=name,
+        function=function if is_torchs else None,
+        is_query=is_torchs and name in _QUERIES,
+        is_recorded=starts_backward or name not in _UNRECORDED,
+        starts_backward=starts_backward,
+        writes_first_argument=in_place,
+        may_write=in_place or not (is_builtin or starts_backward),
+    )
+    if is_torchs:
+        KNOWN[function] = operation
+    return operation
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    name: str = getattr(function, "__name__", type(function).__name__)
+    if name in ("__get__", "__set__", "__delete__"):
+        descriptor = getattr(function, "__self__", None)
+        attribute = getattr(getattr(descriptor, "fget", descriptor), "__name__", "attribute")
+        return attribute if name == "__get__" else f"set_{attribute}"
+    if isinstance(function, torch._ops.OpOverload):
+        return name.split(".")[0]
+    return name
+
+
+@functools.cache
+def parameter_names(function: Callable[..., Any] | None) -> tuple[str, ...]:
+    """The names of a function's positional parameters, as far as torch tells them."""
+    if function is None:
+        return ()
+    # Builtins have no signature, but torch keeps a stand-in with one for each.
+    if not inspect.isfunction(function):
+        function = torch.overrides.get_testing_overrides().get(function)
+    if function is None:
+        return ()
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+
+def autocast_dtype(args: tuple[Any, ...]) -> str | None:
+    """What autocast is casting to on the device of a call's first tensor."""
+    device = next((arg.device.type for arg in args if isinstance(arg, torch.Tensor)), "cpu")
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return dtype_name(torch.get_autocast_dtype(device))
+    return None
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

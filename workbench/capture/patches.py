@@ -1,0 +1,50 @@
+"""Putting the wrappers in place while anything records, and taking them out after."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+
+from workbench.capture import blame, wrappers
+
+
+class Patch:
+    def __init__(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        self.owner, self.name, self._wrap = owner, name, wrap
+        self._wrapper: Any = None
+        self._own_original: Any = None
+
+    def apply(self) -> None:
+        original = getattr(self.owner, self.name, None)
+        if self._wrapper is None and original is not None:
+            self._own_original = vars(self.owner).get(self.name)
+            self._wrapper = functools.update_wrapper(self._wrap(original), original)
+            setattr(self.owner, self.name, self._wrapper)
+
+    def revert(self) -> None:
+        # If someone has wrapped our wrapper since, it stays under theirs, inert.
+        if self._wrapper is None or vars(self.owner).get(self.name) is not self._wrapper:
+            return
+        if self._own_original is None:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self._own_original)
+        self._wrapper = None
+
+
+PATCHES = (
+    Patch(torch.autograd, "_engine_run_backward", wrappers.following_backward),
+    Patch(BackwardCFunction, "apply", wrappers.following_custom_backward),
+    Patch(BackwardCFunction, "apply_boxed", wrappers.following_custom_backward),
+    Patch(nn.Module, "__init__", wrappers.noting_construction),
+    Patch(nn.MultiheadAttention, "_call_impl", wrappers.keeping_the_fast_path),
+    Patch(nn.TransformerEncoderLayer, "_call_impl", wrappers.keeping_the_fast_path),
+    Patch(nn.TransformerEncoder, "_call_impl", wrappers.keeping_the_fast_path),
+    Patch(warnings, "_showwarnmsg", blame.reattributing),
+)

@@ -1,0 +1,242 @@
+"""The torch function mode that logs each call. This is the hot path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from sys import _getframe
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch._C import DisableTorchFunction, _is_any_autocast_enabled, _len_torch_function_stack
+from torch.autograd import _get_sequence_nr  # type: ignore[attr-defined]
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from workbench.capture import mode_stack
+from workbench.capture.backward import Backwards
+from workbench.capture.blame import STAND_IN, drop_leading_frames
+from workbench.capture.clock import tick
+from workbench.capture.custom import CustomFunctions
+from workbench.capture.failures import Failures
+from workbench.capture.faults import contained, report_fault
+from workbench.capture.graph import GraphReader
+from workbench.capture.log import Log, RawCall
+from workbench.capture.operations import KNOWN, Operation, autocast_dtype, classify
+from workbench.capture.scopes import Scope, scope_of
+from workbench.capture.states import (
+    IDENTITY,
+    KEPT_AS_IS,
+    PLAIN_TENSORS,
+    STORAGE,
+    VERSION,
+    RawState,
+    Reader,
+    encode,
+    read_state,
+    read_unusual_state,
+    states_in,
+    tensors_in,
+)
+from workbench.capture.values import integer_ranges
+
+_DISPATCHER = handle_torch_function.__code__
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_on = False
+        self.log = Log()
+        self.graph = GraphReader(self.log)
+        self.failures = Failures()
+        self.backwards = Backwards(self.log, self.graph, self.failures)
+        self.custom = CustomFunctions(self.log, self.graph, self.failures)
+
+    @mode_stack.never_compiled
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        if is_dynamo_compiling():
+            return func(*args, **kwargs)
+
+        operation = call = stand_in = None
+        try:
+            operation = KNOWN.get(func) or classify(func)
+            if not operation.is_query:
+                caller: Any = _getframe(1)
+                if caller.f_code is _DISPATCHER:
+                    caller = caller.f_back.f_back or caller
+                stand_in = FunctionType(STAND_IN, caller.f_globals)
+                first_node = _get_sequence_nr()
+                # Subclasses and the user's own modes must not see our reads.
+                observed = types or _len_torch_function_stack()
+                if not (operation.is_recorded and self.is_on):
+                    pass
+                elif observed:
+                    with DisableTorchFunction():
+                        call = self._begin(operation, caller, args, kwargs)
+                else:
+                    call = self._begin(operation, caller, args, kwargs)
+                if call is not None and operation.starts_backward:
+                    self.backwards.announce(self, call)
+        except Exception:
+            report_fault()
+
+        try:
+            result = stand_in(func, args, kwargs) if stand_in else func(*args, **kwargs)
+        except BaseException as error:
+            if isinstance(error, Exception) and operation is not None and self.is_on:
+                with contained(), DisableTorchFunction():
+                    self._fail(error, operation, call, args, kwargs)
+            drop_leading_frames(error)
+            raise
+        finally:
+            if operation is not None and operation.starts_backward:
+                self.backwards.withdraw()
+
+        if call is not None:
+            try:
+                if observed:
+                    with DisableTorchFunction():
+                        self._finish(call, first_node, args, kwargs, result)
+                else:
+                    self._finish(call, first_node, args, kwargs, result)
+            except Exception:
+                report_fault()
+        return result
+
+    def scope_of(self, frame: FrameType) -> Scope:
+        return scope_of(frame, self.custom.entered, self.backwards.site())
+
+    def _begin(
+        self,
+        operation: Operation,
+        caller: FrameType,
+        args: Args,
+        kwargs: Kwargs,
+        always: bool = False,
+    ) -> RawCall | None:
+        scope: Any = caller.f_trace
+        if type(scope) is not Scope:
+            scope = self.scope_of(caller)
+        read: Reader = read_state
+        grad_enabled = is_grad_enabled()
+        if not grad_enabled:
+            # Most of a step's calls are the optimizer's sums over its own state.
+            if scope.code.in_torch_optim and not (always or _writes_parameter(operation, args)):
+                return None
+            if is_inference_mode_enabled():
+                read = read_unusual_state
+        encoded = []
+        for value in args:
+            kind = type(value)
+            if kind in PLAIN_TENSORS:
+                encoded.append(read(value))
+            else:
+                encoded.append(value if kind in KEPT_AS_IS else encode(value, read))
+        return (
+            tick(),
+            operation,
+            scope,
+            caller.f_lasti,
+            grad_enabled,
+            autocast_dtype(args) if _is_any_autocast_enabled() else None,
+            encoded,
+            {name: encode(value, read) for name, value in kwargs.items()} if kwargs else None,
+            [],
+        )
+
+    def _finish(
+        self, call: RawCall, first_node: int, args: Args, kwargs: Kwargs, result: Any
+    ) -> None:
+        _, operation, _, _, grad_enabled, _, encoded, _, outputs = call
+        read = read_state if grad_enabled or not is_inference_mode_enabled() else read_unusual_state
+        if type(result) is Tensor:
+            results = [result]
+            outputs.append(read(result))
+        else:
+            results = tensors_in(result)
+            outputs += map(read, results)
+            self.log.pad_for(len(results))
+        if operation.may_write:
+            results += _note_writes(call, args, kwargs, read)
+        if operation.starts_backward:
+            return  # It has a record of its own, and the calls inside it are in the log already.
+        if encoded and type(encoded[0]) is list:
+            self.log.pad_for(sum(1 for _ in states_in(encoded)))
+        self.log.calls.append(call)
+
+        next_node = _get_sequence_nr()
+        if next_node != first_node:
+            made = range(first_node, next_node)
+            for tensor in results:
+                try:
+                    node = tensor.grad_fn
+                except RuntimeError:  # An outdated view that the call only handed back.
+                    continue
+                if node is not None:
+                    self.graph.read(node, call, made, args)
+
+    def _fail(
+        self,
+        error: Exception,
+        operation: Operation,
+        call: RawCall | None,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> None:
+        call = call or self._begin(operation, _getframe(2), args, kwargs, always=True)
+        assert call is not None
+        failure = self.failures.open(error, since=call[0])
+        if failure.call is None and (failure.backward is None or not failure.graph):
+            failure.call = call
+            if self.graph.reads_saved:
+                failure.ranges = integer_ranges(error, [*args, *kwargs.values()])
+
+
+def _writes_parameter(operation: Operation, args: Args) -> bool:
+    if not (operation.writes_first_argument and args):
+        return False
+    target = args[0][0] if isinstance(args[0], (list, tuple)) and args[0] else args[0]
+    return isinstance(target, Tensor) and target.requires_grad
+
+
+def _note_writes(call: RawCall, args: Args, kwargs: Kwargs, read: Reader) -> list[Tensor]:
+    """Add what the call wrote to but did not return. Gives the tensors that hold their nodes."""
+    _, operation, _, _, _, _, encoded, encoded_kwargs, outputs = call
+    if operation.writes_first_argument and args:
+        returned = {state[IDENTITY] for state in outputs}
+        written = [tensor for tensor in tensors_in(args[0]) if id(tensor) not in returned]
+        outputs += map(read, written)
+    else:
+        before = states_in([*encoded, *(encoded_kwargs or {}).values()])
+        versions = {state[IDENTITY]: state[VERSION] for state in before}
+        written = []
+        for value in (*args, *kwargs.values()):
+            for tensor in tensors_in(value):
+                version = versions.get(id(tensor))
+                if version is not None and version != tensor._version:
+                    after: RawState = read(tensor)
+                    if all(after[STORAGE] is not state[STORAGE] for state in outputs):
+                        outputs.append(after)
+                        written.append(tensor)
+    # Asking a view for its node would rebuild it early, and so reorder the backward pass.
+    return [tensor if tensor._base is None else tensor._base for tensor in written]
+
+
+def recorder_in_use() -> Recorder | None:
+    """The recorder that sees this thread's calls right now. Modes follow backward's threads."""
+    if torch._C._is_torch_function_mode_enabled():
+        for mode in mode_stack.current_modes():
+            if type(mode) is Recorder and mode.is_on:
+                return mode
+    return None
+
+
+mode_stack.never_compile_code(STAND_IN)

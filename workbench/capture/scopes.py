@@ -1,0 +1,136 @@
+"""The call stack of an op, at the price of one attribute read.
+
+A frame's callers cannot change while it runs, so each frame is described once, by a Scope.
+Frames take no weak reference and holding one would keep its tensors alive, so the Scope rides
+in the frame's own `f_trace` slot, which is free unless a debugger is using it.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from enum import Enum, auto
+from types import CodeType, FrameType
+
+import torch
+
+from workbench.capture import modules
+from workbench.capture.sources import Code
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_CODES_KEPT = 20_000
+
+
+class Role(Enum):
+    MODULE_CALL = auto()
+    OPTIMIZER_STEP = auto()
+    FUNCTION_METHOD = auto()
+    """May be the `forward` or `backward` of a custom Function."""
+    LAUNCHER = auto()
+    """Runs a cell or a script, so nothing outside it is of interest."""
+
+
+class ScopeCode(Code):
+    def __init__(self, code: CodeType) -> None:
+        super().__init__(code)
+        self.role = _role_of(self)
+        self.is_cacheable = not code.co_flags & _RESUMABLE
+        self.in_torch_optim = (self.installed_in or "").startswith("torch/optim/")
+
+
+def _role_of(code: Code) -> Role | None:
+    if code.code is _MODULE_CALL:
+        return Role.MODULE_CALL
+    if code.code is _OPTIMIZER_STEP:
+        return Role.OPTIMIZER_STEP
+    if (code.installed_in, code.name) in (
+        ("IPython/core/interactiveshell.py", "run_code"),
+        ("workbench/cli/program.py", "execute"),
+    ):
+        return Role.LAUNCHER
+    if code.name == "forward" and code.code.co_varnames[:1] != ("self",):
+        return Role.FUNCTION_METHOD
+    return None
+
+
+_codes: dict[int, ScopeCode] = {}
+
+
+def code_of(code: CodeType) -> ScopeCode:
+    # By id: code objects hash slowly, and equal ones may come from different cells.
+    known = _codes.get(id(code))
+    if known is None:
+        if len(_codes) >= _CODES_KEPT:
+            _codes.clear()
+        known = _codes[id(code)] = ScopeCode(code)
+    return known
+
+
+class Scope:
+    """One run of one function."""
+
+    __slots__ = ("caller", "caller_offset", "code", "module", "optimizer")
+
+    def __init__(self, code: ScopeCode, caller: Scope | None, caller_offset: int) -> None:
+        self.code = code
+        self.caller = caller
+        self.caller_offset = caller_offset
+        self.module: modules.ModuleRecord | None = caller.module if caller is not None else None
+        self.optimizer: str | None = caller.optimizer if caller is not None else None
+
+    def __call__(self, *_event: object) -> None:
+        """Do nothing as a trace function, should a debugger start while the frame runs."""
+
+    def __bool__(self) -> bool:
+        """pdb takes over a frame's `f_trace` only if it is false."""
+        return False
+
+
+Site = tuple[Scope, int]
+FunctionMethods = list[tuple[FrameType, Scope]]
+
+
+def scope_of(
+    frame: FrameType,
+    on_function_methods: Callable[[FunctionMethods], None] | None = None,
+    thread_root: Site | None = None,
+) -> Scope:
+    """Describe a frame. `thread_root` stands in for the callers that a device thread lacks."""
+    unknown: list[tuple[FrameType, ScopeCode]] = []
+    caller: Scope | None = None
+    offset = 0
+    current: FrameType | None = frame
+    while current is not None:
+        cached = current.f_trace
+        if type(cached) is Scope:
+            caller, offset = cached, current.f_lasti
+            break
+        code = _codes.get(id(current.f_code)) or code_of(current.f_code)
+        if code.role is Role.LAUNCHER and unknown:
+            break
+        unknown.append((current, code))
+        current = current.f_back
+    else:
+        if thread_root is not None:
+            caller, offset = thread_root
+
+    may_cache = sys.gettrace() is None
+    methods: FunctionMethods = []
+    for current, code in reversed(unknown):
+        caller = Scope(code, caller, offset)
+        offset = current.f_lasti
+        if code.role is Role.MODULE_CALL:
+            caller.module = modules.record_of(current.f_locals["self"], caller.module)
+        elif code.role is Role.OPTIMIZER_STEP:
+            caller.optimizer = type(current.f_locals["args"][0]).__name__
+        elif code.role is Role.FUNCTION_METHOD:
+            methods.append((current, caller))
+        if may_cache and code.is_cacheable and current.f_trace is None:
+            current.f_trace = caller
+    if methods and on_function_methods:
+        on_function_methods(methods)
+    assert caller is not None
+    return caller

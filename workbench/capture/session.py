@@ -1,0 +1,106 @@
+"""Turning recording on and off. Sessions on one thread share a recorder, so they can nest."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from workbench.capture import mode_stack
+from workbench.capture.clock import tick
+from workbench.capture.decode import Decoder
+from workbench.capture.failure_report import describe_failure
+from workbench.capture.patches import PATCHES
+from workbench.capture.recorder import Recorder
+from workbench.capture.settings import Level, settings
+from workbench.trace.records import Recording
+
+_running: list[Session] = []
+_lock = threading.RLock()
+
+
+class Session:
+    def __init__(self, level: Level) -> None:
+        self._level = level
+        self._recorder: Recorder | None = None
+        self._thread = 0
+        self._first_id = tick()
+        self._at_stop: Recording | None = None
+
+    @property
+    def level(self) -> Level:
+        return self._level
+
+    @level.setter
+    def level(self, level: Level) -> None:
+        self._level = level
+        self._reconfigure()
+
+    def start(self) -> None:
+        """Also resumes a stopped session, and puts back a mode that an interrupt knocked off."""
+        with _lock:
+            if self not in _running:
+                self._thread = threading.get_ident()
+                shared = (other._recorder for other in _running if other._thread == self._thread)
+                self._recorder = next(shared, None) or self._recorder or Recorder()
+                self._at_stop = None
+                _running.append(self)
+            for patch in PATCHES:
+                patch.apply()
+            self._reconfigure()
+            is_off_stack = self._recorder not in mode_stack.current_modes()
+            if is_off_stack and self._thread == threading.get_ident():
+                mode_stack.push(self._recorder)
+
+    def stop(self) -> None:
+        if self in _running:
+            self._detach()
+            self._at_stop = self.recording()
+
+    def _detach(self) -> None:
+        with _lock:
+            _running.remove(self)
+            self._reconfigure()
+            assert self._recorder is not None
+            if not self._recorder.is_on:
+                mode_stack.remove(self._recorder)
+            if not _running:
+                for patch in PATCHES:
+                    patch.revert()
+
+    def recording(self) -> Recording:
+        """What was recorded since this session first started."""
+        if self._at_stop is not None:
+            return self._at_stop
+        if self._recorder is None:
+            return Recording()
+        return Decoder(self._recorder.log, since=self._first_id).recording()
+
+    def recording_of(self, error: BaseException) -> Recording | None:
+        """All evidence about an error, even from before this session. None if it is not torch's."""
+        return describe_failure(self._recorder, error) if self._recorder else None
+
+    def last_finished_backward(self) -> int:
+        passes = list(self._recorder.log.backwards) if self._recorder else []
+        return max((record.id for record in passes if record.finished), default=0)
+
+    def _reconfigure(self) -> None:
+        if self._recorder is None:
+            return
+        levels = [other.level for other in _running if other._recorder is self._recorder]
+        self._recorder.is_on = bool(levels)
+        if levels:
+            self._recorder.graph.reads_saved = "full" in levels
+            # Sized by the outermost session, so that one full cell does not evict a long history.
+            self._recorder.log.resize(settings.buffer_mb, full=levels[0] == "full")
+
+
+def _stop_in_forked_child() -> None:
+    """A DataLoader worker would otherwise record for nobody."""
+    global _lock
+    _lock = threading.RLock()
+    for session in list(_running):
+        session._detach()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_forked_child)

@@ -1,0 +1,41 @@
+"""What the user can set. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Level = Literal["light", "full"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+_LEAST_BUFFER_MB, _MOST_BUFFER_MB = 1, 100_000
+
+
+@dataclass
+class Settings:
+    user_packages: frozenset[str] = frozenset()
+    buffer_mb: float = 100
+
+
+settings = Settings()
+
+
+def update_settings(user_packages: Iterable[str] | None, buffer_mb: float | None) -> None:
+    """Changes nothing unless every value is good."""
+    packages = settings.user_packages
+    if user_packages is not None:
+        packages = frozenset([user_packages] if isinstance(user_packages, str) else user_packages)
+    for name in packages:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ValueError(
+                f"a user package is a top-level import name, like 'timm', not {name!r}"
+            )
+    megabytes = settings.buffer_mb if buffer_mb is None else buffer_mb
+    if not (
+        isinstance(megabytes, (int, float)) and _LEAST_BUFFER_MB <= megabytes <= _MOST_BUFFER_MB
+    ):
+        raise ValueError(
+            f"the buffer takes {_LEAST_BUFFER_MB} to {_MOST_BUFFER_MB:,} MB, not {buffer_mb!r}"
+        )
+    settings.user_packages, settings.buffer_mb = packages, megabytes

@@ -1,0 +1,166 @@
+"""The one reader of tensor state. It keeps no tensor, reads no value and never raises.
+
+States are plain tuples, because they are made several times per op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction, _functorch
+
+RawState = tuple[Any, ...]
+Reader = Callable[[Tensor], RawState]
+
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+KEPT_AS_IS = frozenset(
+    {int, float, bool, complex, type(None), type(...)}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
+_LONGEST_LIST, _LONGEST_TEXT, _DEEPEST_LIST = 16, 200, 2
+
+
+class StateFields(NamedTuple):
+    """The layout of a RawState."""
+
+    identity: int
+    storage: Any
+    """A weak reference. There is one per storage, so unlike an address it is never reused."""
+    version: int | None
+    shape: tuple[int, ...] | None
+    strides: tuple[int, ...] | None
+    offset: int
+    dtype: torch.dtype
+    device: torch.device | None
+    """None for the CPU."""
+    requires_grad: bool
+    storage_nbytes: int
+
+
+IDENTITY, STORAGE, VERSION = 0, 1, 2
+
+
+def read_state(tensor: Tensor) -> RawState:
+    # No weak reference to the tensor itself: torch.utils.swap_tensors would refuse it.
+    if type(tensor) in PLAIN_TENSORS:
+        try:
+            storage = tensor.untyped_storage()
+            return (
+                id(tensor),
+                ref(storage),
+                tensor._version,
+                tensor.shape,
+                tensor.stride(),
+                tensor.storage_offset(),
+                tensor.dtype,
+                None if tensor.is_cpu else tensor.device,
+                tensor.requires_grad,
+                storage.nbytes(),
+            )
+        except RuntimeError:
+            pass
+    return read_unusual_state(tensor)
+
+
+def read_unusual_state(tensor: Tensor) -> RawState:
+    """For subclasses, and for sparse, nested, inference and `torch.func` tensors."""
+    with DisableTorchFunction():
+        inner = tensor
+        while _functorch.is_functorch_wrapped_tensor(inner):
+            inner = _functorch.get_unwrapped(inner)
+        if not torch._C._has_storage(inner):
+            return _state_with(tensor, -id(tensor), 0)
+        storage = _attempt(inner.untyped_storage)
+        if storage is None:
+            return _state_with(tensor, -id(tensor), 0)
+        return _state_with(tensor, ref(storage), _concrete_int(_attempt(storage.nbytes)))
+
+
+def read_gradient(gradient: Tensor | None) -> RawState | None:
+    """Identifies the storage by address, which holds for as long as the gradient lives.
+
+    A storage with a Python object counts as shared, and autograd would stop adding into it.
+    """
+    if gradient is None:
+        return None
+    with DisableTorchFunction():
+        address = _attempt(lambda: torch._C._storage_id(gradient))  # type: ignore[attr-defined]
+        return _state_with(gradient, -(address or id(gradient)), 0)
+
+
+def _state_with(tensor: Tensor, storage: object, storage_nbytes: int) -> RawState:
+    regular = not tensor.is_nested
+    strided = regular and tensor.layout == torch.strided
+    return (
+        id(tensor),
+        storage,
+        None if tensor.is_inference() else _attempt(lambda: tensor._version),
+        _concrete(_attempt(tensor.size)) if regular else None,
+        _concrete(_attempt(tensor.stride)) if strided else None,
+        _concrete_int(_attempt(tensor.storage_offset)) if strided else 0,
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        storage_nbytes,
+    )
+
+
+def _attempt(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except Exception:
+        return None
+
+
+def _concrete(sizes: tuple[Any, ...] | None) -> tuple[int, ...] | None:
+    return sizes if sizes is not None and all(type(size) is int for size in sizes) else None
+
+
+def _concrete_int(number: object) -> int:
+    return number if type(number) is int else 0
+
+
+def encode(value: Any, read: Reader = read_state, depth: int = 0) -> Any:
+    """An argument in a form that is safe to keep: a state, a list, a scalar or text."""
+    kind = type(value)
+    if kind in KEPT_AS_IS:
+        return value
+    if issubclass(kind, Tensor):
+        return read(value)
+    if issubclass(kind, (list, tuple)):
+        holds_tensors = len(value) > 0 and issubclass(type(value[0]), Tensor)
+        if depth < _DEEPEST_LIST and (holds_tensors or len(value) <= _LONGEST_LIST):
+            return [encode(item, read, depth + 1) for item in value]
+        return f"<{kind.__name__} of {len(value)}>"
+    if kind is slice:
+        bounds = (value.start, value.stop) + (() if value.step is None else (value.step,))
+        return ":".join("" if n is None else str(n) if type(n) is int else "?" for n in bounds)
+    if kind is str:
+        return repr(value[:_LONGEST_TEXT])
+    if kind.__module__ == "numpy" and kind.__name__ == "ndarray":
+        return f"<ndarray {value.dtype} {list(value.shape)}>"
+    return f"<{kind.__name__}>"
+
+
+def states_in(encoded: Any) -> Iterator[RawState]:
+    if type(encoded) is tuple:
+        yield encoded
+    elif type(encoded) is list:
+        for item in encoded:
+            yield from states_in(item)
+
+
+def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
+    """The tensors in a result or in an argument."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        return [value]
+    if depth < _DEEPEST_LIST and issubclass(kind, (list, tuple)):
+        if len(value) > _LONGEST_LIST and not issubclass(type(value[0]), Tensor):
+            return []
+        return [tensor for item in value for tensor in tensors_in(item, depth + 1)]
+    return []

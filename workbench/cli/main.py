@@ -1,0 +1,114 @@
+"""The `workbench` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import workbench
+from workbench.capture.blame import drop_leading_frames
+from workbench.capture.faults import contained
+from workbench.capture.settings import update_settings
+from workbench.cli.program import CannotRun, Program, execute
+from workbench.display import print_findings
+from workbench.render.report import report_json
+from workbench.trace.findings import Finding
+from workbench.tracing import Tracing
+
+_USAGE_ERROR = 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="workbench", description="Debug PyTorch's autograd.")
+    parser.add_argument("--version", action="version", version=workbench.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser(
+        "run",
+        usage="%(prog)s [options] (script.py | -m module) [args ...]",
+        help="run a program and explain its failure",
+        description="Run a program as `python` would, and explain its failure on standard error.",
+        allow_abbrev=False,
+    )
+    run.add_argument("--light", action="store_true", help="record at the light level, not the full")
+    run.add_argument("--json", metavar="FILE", help="also write the findings to FILE")
+    run.add_argument(
+        "--user-package",
+        action="append",
+        metavar="NAME",
+        help="count this installed package as your own code; may be repeated",
+    )
+    run.add_argument("--buffer-mb", type=float, metavar="MB", help="bound the recorder's memory")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, not a script")
+    run.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    words = options.program[1:] if options.program[:1] == ["--"] else options.program
+    try:
+        if not words:
+            raise CannotRun("run needs a script, or -m and a module")
+        update_settings(options.user_package, options.buffer_mb)
+        program = Program(words[0], words[1:], options.is_module)
+        source = program.prepare()
+        report = None if options.json is None else _writable_path(options.json, program)
+    except (CannotRun, ValueError) as problem:
+        print(f"workbench: {problem}", file=sys.stderr)
+        return _USAGE_ERROR
+    return _run(program, source, Tracing("light" if options.light else "full"), report)
+
+
+def _writable_path(path: str, program: Program) -> str:
+    """Absolute, since the program may change directory. An existing file is left as it is."""
+    existed = os.path.exists(path)
+    if existed and not program.is_module and os.path.samefile(path, program.target):
+        raise CannotRun(f"cannot write the report to {path!r}: that is the script itself")
+    if path.endswith(".py"):
+        raise CannotRun(f"cannot write the report to {path!r}: that names a Python file")
+    try:
+        with open(path, "a"):
+            pass
+        if not existed:
+            os.remove(os.path.realpath(path))
+    except OSError as error:
+        raise CannotRun(f"cannot write the report to {path!r}: {error.strerror}") from None
+    return os.path.abspath(path)
+
+
+def _run(program: Program, source: bytes | None, tracing: Tracing, report: str | None) -> int:
+    process = os.getpid()
+    error = None
+    tracing.start()
+    try:
+        execute(program, source)
+    except BaseException as raised:
+        drop_leading_frames(raised)
+        error = raised
+    findings = tracing.explain(error) if error is not None else []
+    tracing.stop()
+
+    if error is not None and not isinstance(error, SystemExit):
+        sys.excepthook(type(error), error, error.__traceback__)
+    # A forked child that runs on to the program's end has no report of its own.
+    if os.getpid() == process:
+        _report(findings, report)
+    if isinstance(error, (SystemExit, KeyboardInterrupt)):
+        # Python ends the process for these in its own way. The traceback is shown already.
+        sys.excepthook = lambda *_: None
+        raise error
+    return 0 if error is None else 1
+
+
+def _report(findings: list[Finding], path: str | None) -> None:
+    with contained():
+        print_findings(findings)
+    if path is None:
+        return
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(report_json(findings))
+    except OSError as error:
+        print(f"workbench: cannot write the report to {path!r}: {error.strerror}", file=sys.stderr)

@@ -1,0 +1,166 @@
+"""`%load_ext workbench`: record every cell, and explain the ones that fail."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+
+from workbench import tracing
+from workbench.capture import sources
+from workbench.capture.faults import contained
+from workbench.capture.settings import settings
+from workbench.display import show_findings
+from workbench.ipython.cells import CellSources
+from workbench.trace.findings import Finding
+
+_RUN_CODE = InteractiveShell.run_code.__code__
+
+
+class Extension:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._tracing = tracing.NotebookTracing()
+        self._show_traceback = shell.showtraceback
+        self._had_own_show_traceback = "showtraceback" in vars(shell)
+        self._unshown: list[Finding] = []
+        self._explained_id = 0
+        self._inner_error: BaseException | None = None
+        self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
+
+    def install(self) -> None:
+        shell = self._shell
+        tracing.notebook = self._tracing
+        sources.cell_lookup = CellSources(shell).source_of
+        # Every error passes here, even those that `%run` and `%%capture` keep from the cell.
+        shell.showtraceback = self._explain_then_show_traceback
+        for event, callback in self._events.items():
+            shell.events.register(event, callback)
+        shell.register_magic_function(self.workbench, "line_cell", "workbench")
+        self._tracing.start()
+
+    def uninstall(self) -> None:
+        shell = self._shell
+        self._tracing.stop()
+        tracing.notebook = sources.cell_lookup = None
+        if vars(shell).get("showtraceback") == self._explain_then_show_traceback:
+            del shell.showtraceback
+            if self._had_own_show_traceback:
+                shell.showtraceback = self._show_traceback
+        for event, callback in self._events.items():
+            shell.events.unregister(event, callback)
+        for magics in shell.magics_manager.magics.values():
+            magics.pop("workbench", None)
+
+    def workbench(self, line: str, cell: str | None = None) -> None:
+        """Control the autograd workbench.
+
+        %workbench on       record at the light level
+        %workbench full     record at the full level
+        %workbench off      stop recording
+        %workbench status   say what is being recorded
+        %workbench show     show the latest finding again
+        %%workbench         run this one cell at the full level
+        """
+        command = line.partition("#")[0].strip()
+        if cell is not None:
+            if command:
+                raise UsageError(f"%%workbench takes no arguments, but got {command!r}")
+            self._run_at_full_level(cell)
+        elif command in ("on", "full"):
+            self._tracing.start("light" if command == "on" else "full")
+        elif command == "off":
+            self._tracing.stop()
+        elif command in ("status", ""):
+            print(self._status())
+        elif command == "show" and self._tracing.findings:
+            show_findings(self._tracing.findings)
+        elif command == "show":
+            print("workbench: no findings")
+        else:
+            raise UsageError(f"%workbench takes on, off, full, status or show, not {command!r}")
+
+    def _status(self) -> str:
+        recording = self._tracing.recording()
+        state = f"on, {self._tracing.level} level" if self._tracing.is_on else "off"
+        dropped = ", oldest dropped" if recording.evicted else ""
+        kinds = ", ".join(finding.kind for finding in self._tracing.findings)
+        return (
+            f"workbench: {state}; {len(recording.ops):,} calls and {len(recording.nodes):,} nodes "
+            f"in a {settings.buffer_mb:g} MB buffer{dropped}; "
+            + (f"latest finding: {kinds}" if kinds else "no findings")
+        )
+
+    def _run_at_full_level(self, cell: str) -> None:
+        was_on, level = self._tracing.is_on, self._tracing.level
+        self._tracing.start("full")
+        try:
+            result = self._shell.run_cell(cell)
+            self._inner_error = result.error_before_exec or result.error_in_exec
+        finally:
+            self._tracing.start(level)
+            if not was_on:
+                self._tracing.stop()
+
+    def _before_cell(self, _info: object = None) -> None:
+        if not _inside_a_cell():
+            self._unshown, self._explained_id = [], 0
+            if self._tracing.is_on:
+                self._tracing.start()
+
+    def _after_cell(self, result: ExecutionResult | None) -> None:
+        if result is not None and result.error_in_exec is not None:
+            self._explain(result.error_in_exec)
+        # Wait for the outermost cell: `%%capture` would swallow what an inner one shows.
+        if _inside_a_cell():
+            return
+        if result is not None and result.success:
+            result.error_in_exec = self._inner_error  # So that "Run All" stops here.
+        self._inner_error = None
+        self._show()
+        self._tracing.end_cell()
+
+    def _explain_then_show_traceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
+        error = exc_tuple[1] if exc_tuple else sys.exception()
+        if isinstance(error, BaseException):
+            self._explain(error)
+        result = self._show_traceback(exc_tuple, *args, **kwargs)
+        if not _inside_a_cell():
+            self._show()
+        return result
+
+    def _explain(self, error: BaseException) -> None:
+        if id(error) != self._explained_id:
+            self._explained_id = id(error)
+            if findings := self._tracing.explain(error):
+                self._tracing.keep(findings)
+                self._unshown += findings
+
+    def _show(self) -> None:
+        findings, self._unshown = self._unshown, []
+        with contained():
+            show_findings(findings)
+
+
+def _inside_a_cell() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _RUN_CODE:
+        frame = frame.f_back
+    return frame is not None
+
+
+_loaded: list[Extension] = []
+
+
+def load(shell: InteractiveShell) -> None:
+    unload(shell)
+    _loaded.append(Extension(shell))
+    _loaded[-1].install()
+
+
+def unload(_shell: InteractiveShell) -> None:
+    while _loaded:
+        _loaded.pop().uninstall()

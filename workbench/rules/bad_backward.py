@@ -1,0 +1,160 @@
+"""`bad-backward`: the `backward` of a custom Function raised, or autograd rejected its result.
+
+The line to change is the one that raised, or the `return` that was taken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import NamedTuple
+
+from workbench.rules.support import naming
+from workbench.rules.support.rule import Breadth, Rule
+from workbench.trace.findings import Evidence, Finding, Fix, Table
+from workbench.trace.messages import is_device_fault, is_freed_graph
+from workbench.trace.records import CustomBackward, ExpectedGradient, Failure, Recording, Value
+from workbench.trace.source import principal_place
+from workbench.trace.tensors import TensorState
+
+KIND = "bad-backward"
+_ABSENT = "nothing"
+
+
+class Comparison(NamedTuple):
+    input: str
+    expected: str
+    returned: str
+    problem: str
+
+
+def explain(recording: Recording, failure: Failure) -> Finding | None:
+    custom, node = failure.custom, failure.node
+    if custom is None or node is None:
+        return None
+    # Checkpointing and torch.compile are custom Functions too, but not the user's to mend.
+    if custom.definition is not None and custom.definition.package == "torch":
+        return None
+    if is_device_fault(failure.message) or is_freed_graph(failure.message):
+        return None
+    if custom.returned is None:
+        return _raised(failure, custom)
+    return _rejected(failure, custom, custom.returned)
+
+
+def _raised(failure: Failure, custom: CustomBackward) -> Finding:
+    assert failure.node is not None
+    op = failure.op
+    operands = f"{naming.op_name(op)} of {', '.join(map(str, op.inputs))}" if op else ""
+    received = ", ".join(map(str, custom.received))
+    return Finding(
+        KIND,
+        f"{custom.function}.backward raised {failure.error_type}: {naming.error_summary(failure)}",
+        evidence=(
+            naming.forward_evidence(failure.node),
+            Evidence("raised", failure.place, operands, is_cause=True),
+            *naming.backward_evidence(failure),
+        ),
+        node=failure.node,
+        fix=Fix(
+            f"Mend that line. The backward received {received}, and has to return the gradients "
+            "below.",
+            failure.place,
+        ),
+        table=Table(
+            ("input", "expected"), tuple((want.name, _wanted(want)) for want in custom.expected)
+        ),
+    )
+
+
+def _rejected(failure: Failure, custom: CustomBackward, returned: tuple[Value, ...]) -> Finding:
+    assert failure.node is not None
+    rows = list(_compare(custom.expected, returned))
+    wrong = [row for row in rows if row.problem]
+    count, wanted = len(returned), len(custom.expected)
+    if count < wanted or any(row.problem == "extra" for row in wrong):
+        what = f"{count} gradient{'s' * (count != 1)} for {wanted} input{'s' * (wanted != 1)}"
+        names = ", ".join(want.name for want in custom.expected)
+        advice = f"Return one value per input, in order ({names}), with None where none is needed."
+    elif wrong:
+        what = (
+            f"{wrong[0].returned} for `{wrong[0].input}`, but autograd expects {wrong[0].expected}"
+        )
+        advice = " ".join(f"Return {row.expected} for `{row.input}`." for row in wrong)
+    else:
+        what = f"gradients that autograd rejects: {naming.error_summary(failure)}"
+        advice = "Return gradients like the inputs in shape, dtype, device and layout."
+
+    line = custom.returned_at or custom.definition
+    outer = failure.backward.stack if failure.backward else ()
+    place = principal_place((*outer, line)) if line else None
+    unsure = ("Which of its `return` statements ran was not recorded.",)
+    return Finding(
+        KIND,
+        f"{custom.function}.backward returned {what}",
+        evidence=(
+            naming.forward_evidence(failure.node),
+            Evidence("returned", place, is_cause=True),
+            *naming.backward_evidence(failure),
+        ),
+        node=failure.node,
+        fix=Fix(advice, line),
+        notes=() if custom.returned_at else unsure,
+        table=Table(
+            ("input", "expected", "returned", ""),
+            tuple((*row[:3], row.problem or "ok") for row in rows),
+        ),
+        certain=custom.returned_at is not None,
+    )
+
+
+def _compare(
+    expected: tuple[ExpectedGradient, ...], returned: tuple[Value, ...]
+) -> Iterator[Comparison]:
+    for index, (want, got) in enumerate(zip_longest(expected, returned)):
+        if want is None:
+            # Autograd allows surplus Nones.
+            problem = "" if got is None else "extra"
+            yield Comparison("(none)", _ABSENT, naming.value_text(got), problem)
+        elif index >= len(returned):
+            yield Comparison(want.name, _wanted(want), _ABSENT, "missing")
+        else:
+            yield Comparison(want.name, _wanted(want), naming.value_text(got), _problem(want, got))
+
+
+def _wanted(want: ExpectedGradient) -> str:
+    if want.tensor is not None:
+        return str(want.tensor)
+    return "None (not a tensor)" if want.is_tensor is False else "None (needs no gradient)"
+
+
+def _problem(want: ExpectedGradient, got: Value) -> str:
+    if got is None:
+        return ""
+    if want.is_tensor is False:
+        return "must be None"
+    if not isinstance(got, TensorState):
+        return "not a tensor"
+    if want.tensor is None:
+        return ""
+    if not _sums_to(got.shape or (), want.tensor.shape or ()):
+        return "wrong shape"
+    if got.device != want.tensor.device and got.shape != ():
+        return "wrong device"
+    if _is_complex(got.dtype) != _is_complex(want.tensor.dtype):
+        return "wrong dtype"
+    return ""
+
+
+def _sums_to(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Autograd itself sums away the dimensions that broadcasting would have added."""
+    aligned = zip(reversed(shape), reversed(wanted), strict=False)
+    return len(shape) >= len(wanted) and all(want in (1, size) for size, want in aligned)
+
+
+def _is_complex(dtype: str) -> bool:
+    """Autograd casts between precisions, but not between real and complex."""
+    return dtype.startswith("complex")
+
+
+RULE = Rule(KIND, explain, Breadth.ANY_ERROR_IN_ONE_PLACE)

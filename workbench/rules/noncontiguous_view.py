@@ -1,0 +1,201 @@
+"""`noncontiguous-view`: a view, or a write, failed on a tensor's strides.
+
+The line to change is the op that brought the offending layout about. That can be far from the
+failure: views and most elementwise ops pass a layout on, and so do backward nodes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from workbench.rules.support import naming, strides
+from workbench.rules.support.later_use import Fate, later_use
+from workbench.rules.support.layout_origin import LayoutTracer, Origin
+from workbench.rules.support.rule import Rule
+from workbench.rules.support.strides import Flaw, Repeat, Seam
+from workbench.trace import history
+from workbench.trace.findings import Evidence, Finding, Fix, Table
+from workbench.trace.messages import LayoutNeed, layout_need
+from workbench.trace.records import Failure, Op, Recording, tensors_in
+from workbench.trace.source import Place
+from workbench.trace.tensors import TensorState
+
+KIND = "noncontiguous-view"
+_STEPS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Culprit:
+    tensor: TensorState
+    flaws: list[Flaw]
+    target: tuple[int, ...] | None = None
+    is_guess: bool = False
+
+
+def explain(recording: Recording, failure: Failure) -> Finding | None:
+    need = layout_need(failure.message)
+    culprit = _culprit(failure, need) if need else None
+    if need is None or culprit is None:
+        return None
+    op, tensor = failure.op, culprit.tensor
+    moment = op.id if op else failure.id
+    tracer = LayoutTracer(recording, failure.backward)
+    traced = [(tracer.trace(tensor, flaw, moment), flaw) for flaw in culprit.flaws]
+    origin, flaw = max(traced, key=lambda pair: len(pair[0].links))
+
+    cause = _cause(recording, origin, failure)
+    notes = [_flaw_note(tensor, flaw)]
+    if origin.unexplained:
+        notes.append(
+            "The op that made this layout was not recorded. It may have come with the data, from "
+            f"NumPy or a file. {naming.blind_spots(recording)}"
+        )
+    if culprit.is_guess:
+        notes.append("The failure came from inside the call; this is its likeliest tensor.")
+    is_gradient = bool(origin.links and origin.links[-1].node)
+    name = "the incoming gradient" if is_gradient else naming.tensor_name(recording, tensor, moment)
+    failed = op or (failure.node and failure.node.op)
+    what = naming.op_name(op) if op else failure.node.name if failure.node else "backward"
+    return Finding(
+        KIND,
+        _headline(name, need, culprit, what),
+        evidence=(
+            cause,
+            *([naming.forward_evidence(failure.node)] if op and failure.node else []),
+            Evidence(
+                "failed", failed.place if failed else failure.place, naming.layout_text(tensor)
+            ),
+        ),
+        node=failure.node,
+        fix=_fix(need, op, culprit, origin, cause.place),
+        notes=tuple(notes),
+        table=_steps_table(origin),
+        certain=not (origin.unexplained or culprit.is_guess),
+    )
+
+
+def _culprit(failure: Failure, need: LayoutNeed) -> Culprit | None:
+    op, node = failure.op, failure.node
+    if op and need is LayoutNeed.VIEWABLE and (target := _view_target(op)) is not None:
+        crossed: list[Flaw] = [*strides.seams_crossed(op.inputs[0], target)]
+        return Culprit(op.inputs[0], crossed, target) if crossed else None
+    if op:
+        operands = [*tensors_in(op.argument("out")), *op.inputs]
+    elif node:
+        operands = [*filter(None, node.run.received if node.run else ()), *node.inputs]
+    else:
+        return None
+    flawed = [(tensor, flaws) for tensor in operands if (flaws := _flaws(tensor, need))]
+    if not flawed:
+        return None
+    is_evident = op is not None and need is not LayoutNeed.VIEWABLE
+    is_sole = need is LayoutNeed.NO_OVERLAP or len({tensor for tensor, _ in flawed}) == 1
+    return Culprit(*flawed[0], is_guess=not (is_evident and is_sole))
+
+
+def _flaws(tensor: TensorState, need: LayoutNeed) -> list[Flaw]:
+    if need is LayoutNeed.NO_OVERLAP:
+        return [*strides.repeats(tensor)]
+    if need is LayoutNeed.DENSE_LAST_DIMENSION:
+        return [*strides.skips(tensor)]
+    return strides.contiguity_flaws(tensor)
+
+
+def _view_target(op: Op) -> tuple[int, ...] | None:
+    if op.name == "view_as" and len(op.inputs) == 2:
+        return op.inputs[1].shape
+    if op.name != "view" or not op.inputs:
+        return None
+    values = tuple(argument.value for argument in op.arguments[1:])
+    sizes = values[0] if len(values) == 1 and isinstance(values[0], tuple) else values
+    whole = tuple(size for size in sizes if isinstance(size, int))
+    return whole if len(whole) == len(sizes) else None
+
+
+def _headline(name: str, need: LayoutNeed, culprit: Culprit, what: str) -> str:
+    if need is LayoutNeed.NO_OVERLAP:
+        return f"{name} cannot be written to: several of its elements are one cell of memory"
+    if culprit.target is not None:
+        return (
+            f"{name} cannot be viewed as {list(culprit.target)}: it is not laid out in that order"
+        )
+    return f"{what} cannot take the strides of {name}"
+
+
+def _cause(recording: Recording, origin: Origin, failure: Failure) -> Evidence:
+    if origin.unexplained:
+        seen = history.first_sight(recording, origin.unexplained) or failure.op
+        detail = f"first seen here, already with {naming.layout_text(origin.unexplained)}"
+        return Evidence("arrived", seen.place if seen else None, detail, is_cause=True)
+    first = origin.links[0]
+    action = f"its backward, {first.name}, gives" if first.node else f"{first.name} gives"
+    return Evidence("laid out", first.place, f"{action} {naming.layout_text(first.tensor)}", True)
+
+
+def _flaw_note(tensor: TensorState, flaw: Flaw) -> str:
+    shape, steps = tensor.shape or (), tensor.strides or ()
+    if isinstance(flaw, Seam):
+        size, step = shape[flaw.inner], steps[flaw.inner]
+        return (
+            f"Dimensions {flaw.outer} and {flaw.inner} run on into each other only if the stride "
+            f"of the first is {size} x {step} = {size * step}; it is {steps[flaw.outer]}."
+        )
+    if isinstance(flaw, Repeat):
+        return (
+            f"Dimension {flaw.dim} has stride 0: its {shape[flaw.dim]} entries are the same memory."
+        )
+    return f"Dimension {flaw.dim} has stride {steps[flaw.dim]}, not 1."
+
+
+def _fix(
+    need: LayoutNeed, op: Op | None, culprit: Culprit, origin: Origin, cause: Place | None
+) -> Fix:
+    if need is LayoutNeed.NO_OVERLAP:
+        if origin.links and origin.links[0].node and op:
+            return Fix("Write to a `.clone()` of the gradient.", op.place)
+        return Fix(f"`.clone()` it {naming.at(cause)}, so that each element has a cell.", cause)
+    if op is None or culprit.target is None or not op.stack:
+        place = op.place if op else cause
+        return Fix(f"Call `.contiguous()` on it {naming.at(place)}.", place)
+
+    view = op.stack[-1]
+    use = later_use(view)
+    where = f" at {view.label}:{use.line}" if use.line else ""
+    if use.fate is Fate.WRITTEN:
+        return Fix(
+            f"`reshape` is not safe here: it would copy, and the write{where} would not reach the "
+            f"original. Make the tensor `.contiguous()` {naming.at(cause)}, or write to it in its "
+            "own shape.",
+            cause,
+        )
+    swap = f"Use `{op.name.replace('view', 'reshape')}` instead of `{op.name}` at {view}"
+    if not view.is_user:
+        swap = f"Hand the library a `.contiguous()` tensor. Or u{swap[1:]}"
+    if use.fate is Fate.READ:
+        verdict = "It will copy, which is safe: the code after it only reads the result."
+    else:
+        verdict = (
+            f"It will copy, which is safe unless the result, passed on{where}, is later written "
+            "to in order to change the original."
+        )
+    return Fix(f"{swap}. {verdict}", op.place if view.is_user else cause)
+
+
+def _steps_table(origin: Origin) -> Table | None:
+    if len(origin.links) < 2:
+        return None
+    return Table(("step", "at", "shape", "strides"), tuple(_step_rows(origin)))
+
+
+def _step_rows(origin: Origin) -> Iterator[tuple[str, ...]]:
+    half, count = _STEPS_SHOWN // 2, len(origin.links)
+    for index, link in enumerate(origin.links):
+        if index < half or index >= count - half:
+            shape = list(link.tensor.shape or ())
+            yield link.name, str(link.place or "?"), str(shape), str(link.tensor.strides)
+        elif index == half:
+            yield f"({count - _STEPS_SHOWN} more)", "", "", ""
+
+
+RULE = Rule(KIND, explain)

@@ -1,0 +1,149 @@
+"""`inplace-mutation`: autograd refused a write whose gradient it could not get right.
+
+That is a write to a leaf that requires grad, through `out=`, or to a view that it cannot replay.
+The line to change is the write, which for a write to such a view's base lies before the error.
+"""
+
+from __future__ import annotations
+
+from workbench.rules.support import naming
+from workbench.rules.support.out_of_place import out_of_place, sentence
+from workbench.rules.support.rule import Rule
+from workbench.trace import history
+from workbench.trace.findings import Evidence, Finding, Fix
+from workbench.trace.messages import Refusal, refusal, refuses_an_earlier_write
+from workbench.trace.records import Failure, Op, Recording, tensors_in
+from workbench.trace.source import Place
+from workbench.trace.tensors import TensorState
+
+KIND = "inplace-mutation"
+_WHAT_IT_IS = {
+    Refusal.LEAF: "a leaf that requires grad",
+    Refusal.VIEW_OF_LEAF: "a view of a leaf that requires grad",
+    Refusal.ONE_OF_SEVERAL_VIEWS: "one of several views from one call",
+    Refusal.CUSTOM_FUNCTION_VIEW: "a view that a custom Function returned",
+    Refusal.NO_GRAD_VIEW: "a view taken under no_grad",
+    Refusal.INFERENCE_VIEW: "a view taken under inference_mode",
+}
+_LEAVES = (Refusal.LEAF, Refusal.VIEW_OF_LEAF)
+
+
+def explain(recording: Recording, failure: Failure) -> Finding | None:
+    reason = refusal(failure.message)
+    if reason is None:
+        return None
+    if refuses_an_earlier_write(failure.message):
+        return _base_was_written(recording, failure, reason)
+
+    op = failure.op
+    place = op.place if op else failure.place
+    target = _target_of(op) if op else None
+    detail = f"{naming.op_name(op)}{naming.in_module(op)}, {target}" if op and target else ""
+    refused = Evidence("refused", place, detail, is_cause=True)
+    if reason is Refusal.OUT_ARGUMENT:
+        return Finding(
+            KIND,
+            "a call with `out=` cannot be differentiated, but one of its tensors requires grad",
+            evidence=(refused,),
+            fix=Fix(
+                "Drop `out=` and use the result, or call it under `torch.no_grad()` if no "
+                "gradient should flow through it.",
+                place,
+            ),
+        )
+
+    name = naming.tensor_name(recording, target, failure.id) if target else "a tensor"
+    chain = history.view_chain(recording, target, failure.id) if target else []
+    origin = _origin(chain, reason)
+    what = _WHAT_IT_IS[reason]
+    if reason is Refusal.VIEW_OF_LEAF and target and naming.parameter_name(recording, target):
+        message = f"autograd refuses a write to a view of {name}, {_WHAT_IT_IS[Refusal.LEAF]}"
+    else:
+        message = f"autograd refuses a write to {name}, {what}"
+    return Finding(
+        KIND,
+        message,
+        evidence=(*([_origin_evidence(origin, reason)] if origin else []), refused),
+        node=failure.node,
+        fix=_fix(op, place, reason, origin),
+    )
+
+
+def _target_of(op: Op) -> TensorState | None:
+    targets = list(
+        tensors_in(op.argument("out") or (op.arguments[0].value if op.arguments else ()))
+    )
+    if not targets:
+        return None
+    return next((tensor for tensor in targets if tensor.requires_grad), targets[0])
+
+
+def _origin(chain: list[history.Step], reason: Refusal) -> history.Step | None:
+    """The call that made the tensor what autograd objects to."""
+    views = [step for step in chain if history.viewed_input(step)]
+    if reason is Refusal.LEAF:
+        return chain[0] if chain else None
+    if reason is Refusal.VIEW_OF_LEAF:
+        views = [step for step in views if step.tensor.requires_grad]
+    elif reason is Refusal.ONE_OF_SEVERAL_VIEWS:
+        views = [step for step in views if len(step.op.outputs) > 1] or views[:1]
+    else:
+        views = [step for step in views if not step.op.grad_enabled]
+    return views[-1] if views else None
+
+
+def _origin_evidence(origin: history.Step, reason: Refusal) -> Evidence:
+    label = "made" if reason is Refusal.LEAF else "viewed"
+    return Evidence(label, origin.op.place, f"{naming.op_name(origin.op)}, {origin.tensor}")
+
+
+def _fix(op: Op | None, place: Place | None, reason: Refusal, origin: history.Step | None) -> Fix:
+    rewrite = out_of_place(op) if op else None
+    if reason in _LEAVES:
+        otherwise = rewrite.message if rewrite else "write to a `.clone()` of it"
+        return Fix(
+            "If the leaf itself should change, put the write under `with torch.no_grad():`. "
+            f"If not, {otherwise}.",
+            place,
+        )
+    where = f" {naming.at(origin.op.place)}" if origin else ""
+    copy = f"make a `.clone()` of the view{where}, and write to that"
+    if rewrite is None:
+        return Fix(sentence(copy), origin.op.place if origin else place)
+    return Fix(f"{sentence(rewrite.message)} Or {copy}.", rewrite.place)
+
+
+def _base_was_written(recording: Recording, failure: Failure, reason: Refusal) -> Finding:
+    used = Evidence("used", failure.op.place if failure.op else failure.place)
+    for tensor in failure.op.inputs if failure.op else ():
+        origin = _origin(history.view_chain(recording, tensor, failure.id), reason)
+        writes = history.writes_to(recording, tensor.storage, origin.op.id + 1) if origin else ()
+        for op, write in writes:
+            if origin is None or write.before.version != origin.tensor.version:
+                break
+            name = naming.tensor_name(recording, tensor, failure.id)
+            versions = f"version {write.before.version} -> {write.after.version}"
+            return Finding(
+                KIND,
+                f"{name} is {_WHAT_IT_IS[reason]}, and its base changed before it was used",
+                evidence=(
+                    _origin_evidence(origin, reason),
+                    Evidence("changed", op.place, f"{naming.op_name(op)}, {versions}", True),
+                    used,
+                ),
+                fix=Fix(
+                    f"Take the view after the write, or `.clone()` it {naming.at(origin.op.place)} "
+                    "to keep the old values.",
+                    origin.op.place,
+                ),
+            )
+    return Finding(
+        KIND,
+        f"the base of {_WHAT_IT_IS[reason]} changed, by a write that was not recorded",
+        evidence=(used,),
+        notes=(naming.blind_spots(recording),),
+        certain=False,
+    )
+
+
+RULE = Rule(KIND, explain)

@@ -1,0 +1,233 @@
+"""`inplace-mutation`: a tensor that backward needs was written to after forward saved it.
+
+Autograd reports the node that noticed. The line to change is the first write that took the
+tensor past its saved version, through any alias that shares its version counter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from workbench.rules.support import naming
+from workbench.rules.support.out_of_place import out_of_place, sentence
+from workbench.rules.support.reach import Reach, explain_reach
+from workbench.rules.support.rule import Rule
+from workbench.trace import history
+from workbench.trace.findings import Evidence, Finding, Fix
+from workbench.trace.messages import StaleVersion, stale_version
+from workbench.trace.records import Failure, Node, Op, Recording, Suspect, Write
+from workbench.trace.tensors import TensorState
+
+KIND = "inplace-mutation"
+_MOST_SUSPECTS = 200
+
+
+@dataclass(frozen=True)
+class Victim:
+    node: Node
+    tensor: TensorState
+    writer: tuple[Op, Write] | None
+
+
+def explain(recording: Recording, failure: Failure) -> Finding | None:
+    stale = stale_version(failure.message)
+    if stale is None:
+        return None
+    victims = [
+        Victim(suspect.node, tensor, _first_write(recording, suspect.node, tensor, stale, failure))
+        for suspect in failure.suspects[:_MOST_SUSPECTS]
+        for tensor in _possibly_stale(suspect, stale)
+    ]
+    explained = [victim for victim in victims if victim.writer]
+    if explained:
+        return _with_writer(recording, failure, stale, explained)
+    return _without_writer(recording, failure, stale, victims[0] if victims else None)
+
+
+def _possibly_stale(suspect: Suspect, stale: StaleVersion) -> Iterator[TensorState]:
+    read = [
+        saved.tensor
+        for saved in suspect.saved
+        if saved.tensor
+        and (saved.tensor.shape, saved.tensor.version) == (stale.shape, stale.found)
+        and saved.version in (None, stale.expected)
+    ]
+    # The call's own operands stand in where the node does not show what it saved, and where
+    # `.data =` has since moved a saved tensor to another storage.
+    operands = [
+        tensor
+        for tensor in suspect.node.inputs + suspect.node.outputs
+        if tensor.version == stale.expected
+    ]
+    for saved in read:
+        same = [tensor for tensor in operands if tensor.identity == saved.identity]
+        alike = [tensor for tensor in operands if tensor.storage == saved.storage]
+        yield from (same or alike)[:1]
+        yield saved
+    if not read:
+        yield from (tensor for tensor in operands if tensor.shape == stale.shape)
+
+
+def _first_write(
+    recording: Recording, node: Node, tensor: TensorState, stale: StaleVersion, failure: Failure
+) -> tuple[Op, Write] | None:
+    saved_at = node.op.id if node.op else 0
+    found = None
+    for op, write in history.writes_to(recording, tensor.storage, since=saved_at):
+        before, after = write.before.version, write.after.version
+        if op.id > failure.id or before is None or after is None:
+            break
+        if before <= stale.expected < after and (
+            _counter_of(recording, write.before, op.id) == _counter_of(recording, tensor, op.id)
+        ):
+            found = (op, write)
+            # A custom Function's `apply` spans its forward, which may hold the very line.
+            if not op.name.endswith(".apply"):
+                break
+    return found
+
+
+def _counter_of(recording: Recording, tensor: TensorState, moment: int) -> int | None:
+    """Views share their base's version counter, but `.data` starts one of its own."""
+    chain = history.view_chain(recording, tensor, moment)
+    return next((step.op.id for step in chain if step.op.name in ("data", "set_data")), None)
+
+
+def _with_writer(
+    recording: Recording, failure: Failure, stale: StaleVersion, victims: list[Victim]
+) -> Finding:
+    victim = victims[0]
+    assert victim.writer is not None
+    op, write = victim.writer
+    name = _name_of(recording, victim, failure)
+    reach = explain_reach(recording, failure.backward, victim.node) if failure.backward else None
+    notes = [*_alias_note(recording, victim, name), *([reach.sentence] if reach else [])]
+
+    rivals = {str(other.writer[0].place) for other in victims if other.writer} - {str(op.place)}
+    is_ambiguous = bool(rivals) and not any(suspect.saved for suspect in failure.suspects)
+    if is_ambiguous:
+        notes.append(
+            "Torch does not show what this node saved, and the write at "
+            f"{', '.join(sorted(rivals))} fits its report just as well."
+        )
+    writer = f"{op.optimizer}.step, " if op.optimizer else ""
+    versions = f"version {write.before.version} -> {write.after.version}"
+    detail = f"{writer}{naming.op_name(op)}{naming.in_module(op)}, {versions}"
+    return Finding(
+        KIND,
+        f"{name} changed after the forward pass saved it",
+        evidence=(
+            _saved_evidence(victim.node, victim.tensor, stale),
+            Evidence("changed", op.place, detail, is_cause=True),
+            _needed_evidence(failure, stale),
+        ),
+        node=victim.node,
+        fix=_fix(victim, op, reach),
+        notes=tuple(notes),
+        certain=not is_ambiguous,
+    )
+
+
+def _name_of(recording: Recording, victim: Victim, failure: Failure) -> str:
+    moment = victim.node.op.id + 1 if victim.node.op else failure.id
+    return naming.tensor_name(recording, victim.tensor, moment)
+
+
+def _saved_evidence(node: Node, tensor: TensorState | None, stale: StaleVersion) -> Evidence:
+    what = str(tensor) if tensor and tensor.shape == stale.shape else str(list(stale.shape))
+    detail = f"{node.name}{naming.in_module(node.op)}, {what}, version {stale.expected}"
+    return Evidence("saved", node.place, detail)
+
+
+def _needed_evidence(failure: Failure, stale: StaleVersion) -> Evidence:
+    place = failure.backward.place if failure.backward else failure.place
+    return Evidence("needed", place, f"found version {stale.found}")
+
+
+def _alias_note(recording: Recording, victim: Victim, name: str) -> Iterator[str]:
+    assert victim.writer is not None
+    op, write = victim.writer
+    if write.before.is_same_tensor(victim.tensor):
+        return
+    alias = naming.tensor_name(recording, write.before, op.id)
+    if alias != name:
+        yield (
+            f"The write went through {alias}, which shares its memory and its version counter; "
+            "a write to any part counts against the whole."
+        )
+    elif (step := history.producer(recording, write.before, op.id)) and history.viewed_input(step):
+        yield f"The write went through a view of it, taken {naming.at(step.op.place)}."
+
+
+def _fix(victim: Victim, op: Op, reach: Reach | None) -> Fix:
+    if op.optimizer:
+        advice = "Run every backward call before the first step"
+        if reach and reach.joined_at:
+            return Fix(
+                f"{advice}, or keep the parts apart in a list at {reach.joined_at}.", op.place
+            )
+        if reach and reach.carried_at:
+            return Fix(
+                f"If gradients should stop at {reach.carried_at}, `.detach()` the old result there. "
+                "If not, redo the forward pass after the step, or step after the last backward call.",
+                reach.carried_at,
+            )
+        return Fix(f"{advice}, or redo the forward pass after it.", op.place)
+
+    node = victim.node
+    is_result = any(tensor.storage == victim.tensor.storage for tensor in node.outputs)
+    copy = (
+        f"`.clone()` the result {naming.at(node.place)}, so that the write goes to a copy"
+        if is_result
+        else f"use a `.clone()` of it {naming.at(node.place)}, so that a copy is saved"
+    )
+    # Without gradients, a write is there to update state, so its effect has to stay.
+    rewrite = out_of_place(op) if op.grad_enabled else None
+    if rewrite is None:
+        return Fix(f"Move the write after the backward call, or {copy}.", op.place)
+    if node.op and node.op.id == op.id:
+        return Fix(sentence(rewrite.message), rewrite.place)
+    return Fix(f"{sentence(rewrite.message)} Or {copy}.", rewrite.place)
+
+
+def _without_writer(
+    recording: Recording, failure: Failure, stale: StaleVersion, victim: Victim | None
+) -> Finding:
+    node = victim.node if victim else failure.node
+    name = _name_of(recording, victim, failure) if victim else f"a {list(stale.shape)} tensor"
+    evidence = [_saved_evidence(node, victim and victim.tensor, stale)] if node else []
+    if victim:
+        evidence += _bracket(recording, victim, stale)
+    notes = [naming.blind_spots(recording)]
+    if node and failure.backward:
+        notes.append(explain_reach(recording, failure.backward, node).sentence)
+    return Finding(
+        KIND,
+        f"{name} changed after the forward pass saved it, by a write that was not recorded",
+        evidence=(*evidence, _needed_evidence(failure, stale)),
+        node=node,
+        fix=node and Fix(f"Have a `.clone()` of it saved {naming.at(node.place)}.", node.place),
+        notes=tuple(notes),
+        certain=False,
+    )
+
+
+def _bracket(recording: Recording, victim: Victim, stale: StaleVersion) -> Iterator[Evidence]:
+    """The recorded calls on either side of the unrecorded write."""
+    since = victim.node.op.id + 1 if victim.node.op else 0
+    intact = changed = None
+    for step in history.sightings(recording, victim.tensor.storage, since):
+        if (step.tensor.version or 0) > stale.expected:
+            changed = step
+            break
+        intact = step if step.tensor.version == stale.expected else intact
+    if intact:
+        yield Evidence("intact", intact.op.place, f"last seen at version {stale.expected}")
+    if changed:
+        yield Evidence(
+            "already", changed.op.place, f"next seen at version {changed.tensor.version}"
+        )
+
+
+RULE = Rule(KIND, explain)

@@ -1,0 +1,1 @@
+"""Reasoning and wording that rules draw on."""

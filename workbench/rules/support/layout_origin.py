@@ -1,0 +1,128 @@
+"""Following a layout back to where it arose: through views, through ops that keep their
+operand's order, and through the backward nodes that a gradient came down."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from workbench.rules.support import naming, strides
+from workbench.rules.support.strides import Flaw
+from workbench.trace import history
+from workbench.trace.records import Backward, Node, Op, Recording
+from workbench.trace.source import Place
+from workbench.trace.tensors import TensorState
+
+# These choose their result's layout themselves, so an operand that matches is a coincidence.
+_OWN_LAYOUT = (
+    "lstm",
+    "gru",
+    "rnn_",
+    "linalg_",
+    "einsum",
+    "svd",
+    "qr",
+    "cholesky",
+    "inverse",
+    "stft",
+)
+_LONGEST_CHAIN = 10_000
+
+
+@dataclass(frozen=True)
+class Link:
+    """One step on the way, and the tensor that it gave."""
+
+    name: str
+    place: Place | None
+    tensor: TensorState
+    operands: tuple[TensorState, ...]
+    moment: int
+    op: Op | None = None
+    node: Node | None = None
+    """Set when the tensor is a gradient that this node sent."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    links: list[Link]
+    """Earliest first."""
+    unexplained: TensorState | None
+    """The tensor that already had the layout when the record begins, if the trail runs out."""
+
+
+class LayoutTracer:
+    def __init__(self, recording: Recording, backward: Backward | None) -> None:
+        self._recording, self._backward = recording, backward
+
+    def trace(self, tensor: TensorState, flaw: Flaw | None, moment: int) -> Origin:
+        links: list[Link] = []
+        while len(links) < _LONGEST_CHAIN and (link := self._link_to(tensor, moment)):
+            links.append(link)
+            inherited = _inherited_from(link, tensor, flaw)
+            if inherited is None:
+                return Origin(links[::-1], None)
+            tensor, flaw = inherited
+            moment = link.moment
+        return Origin(links[::-1], tensor)
+
+    def _link_to(self, tensor: TensorState, moment: int) -> Link | None:
+        if step := history.producer(self._recording, tensor, moment):
+            op = step.op
+            return Link(naming.op_name(op), op.place, step.tensor, op.inputs, op.id, op=op)
+        seen = history.first_sight(self._recording, tensor)
+        if self._backward is None or (seen is not None and seen.id < self._backward.id):
+            return None
+        return next(self._senders(tensor, moment), None)
+
+    @functools.cached_property
+    def _runs(self) -> list[tuple[int, int]]:
+        """The pass's nodes as (run id, node id), latest first."""
+        start = self._backward.id if self._backward else 0
+        outlines = self._recording.outlines.items()
+        runs = [(o.run_id, node_id) for node_id, o in outlines if o.run_id and o.run_id > start]
+        return sorted(runs, reverse=True)
+
+    def _senders(self, gradient: TensorState, moment: int) -> Iterator[Link]:
+        earlier = (node_id for run_id, node_id in self._runs if run_id <= moment)
+        receiver = None
+        for count, node_id in enumerate(earlier):
+            if receiver and receiver not in self._recording.outlines[node_id].parents:
+                continue
+            node = self._recording.nodes[node_id]
+            assert node.run is not None
+            if count == 0 and any(_alike(got, gradient) for got in node.run.received):
+                receiver = node_id
+                continue
+            for edge, sent in zip(node.edges, node.run.sent or (), strict=False):
+                if sent and _alike(sent, gradient) and edge and receiver in (None, edge.node):
+                    # Backward formulas also follow the layout of the forward tensors that they use.
+                    operands = (*filter(None, node.run.received), *node.inputs, *node.outputs)
+                    yield Link(node.name, node.place, sent, operands, node.run.id, node=node)
+
+
+def _alike(one: TensorState | None, other: TensorState) -> bool:
+    return one is not None and one.has_layout_of(other) and one.dtype == other.dtype
+
+
+def _inherited_from(
+    link: Link, tensor: TensorState, flaw: Flaw | None
+) -> tuple[TensorState, Flaw | None] | None:
+    base = next((old for old in link.operands if old.storage == link.tensor.storage), None)
+    if base is not None:
+        if (base.shape, base.strides) == (tensor.shape, tensor.strides):
+            return base, flaw
+        earlier = strides.flaw_before_view(tensor, flaw, base) if flaw else None
+        return (base, earlier) if earlier else None
+    if isinstance(flaw, strides.Repeat) or (link.op and _chooses_its_layout(link.op)):
+        return None
+    for operand in link.operands:
+        if strides.passes_order_on(operand, tensor):
+            return operand, strides.flaw_before_copy(tensor, flaw, operand)
+    return None
+
+
+def _chooses_its_layout(op: Op) -> bool:
+    asks_for_format = op.argument("memory_format") not in (None, "torch.preserve_format")
+    return asks_for_format or op.name.startswith(_OWN_LAYOUT)

@@ -1,0 +1,61 @@
+"""How to say a write without writing."""
+
+from __future__ import annotations
+
+import ast
+
+from workbench.trace.findings import Fix
+from workbench.trace.records import Op
+from workbench.trace.syntax import expression_at
+
+# Their names without the underscore are not the same op, or do not exist.
+_NO_PLAIN_TWIN = frozenset(
+    {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "exponential_", "set_", "resize_"}
+    | {"fill_diagonal_", "bernoulli_", "apply_", "map_"}
+)
+
+
+def out_of_place(op: Op) -> Fix | None:
+    """A fix whose message is one clause, to be finished by the caller."""
+    innermost = op.stack[-1] if op.stack else None
+    if innermost is None:
+        return None
+    if op.argument("inplace") is True:
+        return _without_inplace_flag(op)
+    if innermost.package == "torch":
+        return None
+    where = "" if innermost.is_user else f" at {innermost}"
+    place = op.place if innermost.is_user else innermost
+    node = expression_at(innermost)
+    if isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Subscript):
+        rewritten = ast.unparse(ast.BinOp(node.target, node.op, node.value))
+        return Fix(f"write `{ast.unparse(node.target)} = {rewritten}`{where}", place)
+    if op.name == "__setitem__" or isinstance(node, ast.AugAssign):
+        return Fix(
+            f"build a new tensor{where} instead of assigning into this one (collect the parts "
+            "for `torch.stack` or `torch.cat`, use `torch.where`, or `.clone()` it first)",
+            place,
+        )
+    if op.argument("out") is not None:
+        return Fix(f"drop `out=`{where} and use the result", place)
+    if op.name.endswith("_") and not op.name.endswith("__") and op.name not in _NO_PLAIN_TWIN:
+        return Fix(f"call `{op.name[:-1]}` instead of `{op.name}`{where} and use its result", place)
+    return None
+
+
+def _without_inplace_flag(op: Op) -> Fix:
+    module = op.module
+    if module is None or op.stack[-1].package != "torch":
+        return Fix("pass `inplace=False`", op.place)
+    built = module.built
+    if (
+        built is not None
+        and built.is_user
+        and (not built.library or built.library.package == "torch")
+    ):
+        return Fix(f"build {module} with `inplace=False` at {built}", built)
+    return Fix(f"set `inplace = False` on {module}", built or op.place)
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."

@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from workbench.trace.findings import Finding
+from workbench.trace.records import Failure, Recording
+
+
+class Breadth(IntEnum):
+    ONE_ERROR = 0
+    ANY_ERROR_IN_ONE_PLACE = 1
+    ANY_ERROR = 2
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    explain: Callable[[Recording, Failure], Finding | None]
+    breadth: Breadth = Breadth.ONE_ERROR

@@ -1,0 +1,1 @@
+"""The records of a run, as plain data. Nothing here imports torch."""

@@ -1,0 +1,54 @@
+"""What a rule concludes. One description, which every renderer draws from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from workbench.trace.records import Node
+from workbench.trace.source import Place
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """A labelled place: `saved`, `changed`, `needed`."""
+
+    label: str
+    place: Place | None
+    detail: str = ""
+    is_cause: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Fix:
+    message: str
+    place: Place | None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    headings: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+    evidence: tuple[Evidence, ...] = ()
+    node: Node | None = None
+    fix: Fix | None = None
+    notes: tuple[str, ...] = ()
+    table: Table | None = None
+    severity: Severity = "error"
+    certain: bool = True
+    """False when the record does not settle the cause; the notes then say what is missing."""
+
+    @property
+    def cause(self) -> Place | None:
+        return next((item.place for item in self.evidence if item.is_cause), None)

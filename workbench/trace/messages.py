@@ -1,0 +1,91 @@
+"""The phrases by which torch's errors are recognised. Tests provoke each from torch itself."""
+
+from __future__ import annotations
+
+import re
+from enum import Enum
+from typing import NamedTuple
+
+
+class StaleVersion(NamedTuple):
+    shape: tuple[int, ...]
+    found: int
+    expected: int
+
+
+_STALE = re.compile(
+    r"modified by an inplace operation: \[.*?\[(?P<shape>[\d, ]*)\]\].*?"
+    r"is at version (?P<found>\d+); expected version (?P<expected>\d+)"
+)
+
+
+def stale_version(message: str) -> StaleVersion | None:
+    match = _STALE.search(message)
+    if match is None:
+        return None
+    shape = tuple(map(int, re.findall(r"\d+", match["shape"])))
+    return StaleVersion(shape, int(match["found"]), int(match["expected"]))
+
+
+class Refusal(Enum):
+    """Why autograd refuses a write. Each value is a pattern; the first that matches wins."""
+
+    VIEW_OF_LEAF = r"a view of a leaf Variable that requires grad"
+    LEAF = r"a leaf Variable that requires grad (is being|has been) used in an in-place"
+    OUT_ARGUMENT = r"functions with out=\.\.\. arguments don't support automatic differentiation"
+    ONE_OF_SEVERAL_VIEWS = r"modified inplace.*function that returns multiple views"
+    CUSTOM_FUNCTION_VIEW = r"modified inplace.*view was created inside a custom Function"
+    NO_GRAD_VIEW = r"A view was created in no_grad mode and"
+    INFERENCE_VIEW = r"A view was created in inference mode and"
+
+
+def refusal(message: str) -> Refusal | None:
+    return next((kind for kind in Refusal if re.search(kind.value, message, re.DOTALL)), None)
+
+
+def refuses_an_earlier_write(message: str) -> bool:
+    """The refusal came when the view was next used, not at the write."""
+    return "its base or another view of its base has been modified inplace" in message
+
+
+class LayoutNeed(Enum):
+    """What an op needs of a tensor's strides."""
+
+    VIEWABLE = (
+        r"view size is not compatible with input tensor's size and stride|Cannot view a tensor"
+    )
+    NO_OVERLAP = r"more than one element of the written-to tensor refers to a single memory"
+    DENSE_LAST_DIMENSION = r"last dimension with stride 1|stride\(-1\) must be 1"
+    CONTIGUOUS = r"(must|needs? to|has to|expected to|should) be contiguous|is not contiguous"
+
+
+def layout_need(message: str) -> LayoutNeed | None:
+    return next((need for need in LayoutNeed if re.search(need.value, message)), None)
+
+
+_DEVICE_FAULT = re.compile(
+    r"device-side assert|illegal memory access|misaligned address|unspecified launch failure"
+    r"|CUBLAS_STATUS_(EXECUTION_FAILED|NOT_INITIALIZED)|CUDNN_STATUS_EXECUTION_FAILED"
+)
+
+
+def is_device_fault(message: str) -> bool:
+    """A kernel failed, perhaps long before the call that reports it."""
+    return _DEVICE_FAULT.search(message) is not None
+
+
+def is_freed_graph(message: str) -> bool:
+    return "Trying to backward through the graph a second time" in message
+
+
+_REJECTED_SIGNATURE = re.compile(
+    r"^(\w+)\(\)(?: received an invalid combination of arguments|: argument '\w+'.* must be "
+    r"| missing \d+ required positional argument| takes \d+ positional argument"
+    r"| got an unexpected keyword argument)"
+)
+
+
+def rejected_signature(message: str) -> str | None:
+    """The function whose arguments did not fit, in the words of torch's argument parser."""
+    match = _REJECTED_SIGNATURE.match(message)
+    return match[1] if match else None

@@ -1,0 +1,237 @@
+"""Calls, writes, nodes and backward passes. Their ids share one clock: lower is earlier."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from workbench.trace.source import Place, Stack, principal_place
+from workbench.trace.tensors import NamedTensor, TensorState
+
+Value: TypeAlias = "TensorState | tuple[Value, ...] | str | int | float | complex | None"
+"""An argument. Anything but a tensor, a sequence or a number is kept as source-like text."""
+
+
+def tensors_in(value: Value) -> Iterator[TensorState]:
+    if isinstance(value, TensorState):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+class Argument(NamedTuple):
+    name: str | None
+    value: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    path: str
+    """As in `named_modules()` of the outermost module that was called; empty for that one."""
+    type_name: str
+    built: Place | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.type_name})" if self.path else self.type_name
+
+
+class Write(NamedTuple):
+    """The tensor that a write went through, on either side of it."""
+
+    before: TensorState
+    after: TensorState
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One call into torch."""
+
+    id: int
+    name: str
+    arguments: tuple[Argument, ...] = ()
+    outputs: tuple[TensorState, ...] = ()
+    writes: tuple[Write, ...] = ()
+    stack: Stack = field(default=(), repr=False)
+    module: Module | None = None
+    optimizer: str | None = None
+    """The class of the optimizer whose `step` made the call."""
+    grad_enabled: bool = True
+    autocast: str | None = None
+    """The dtype that autocast was casting to."""
+
+    @property
+    def place(self) -> Place | None:
+        return principal_place(self.stack)
+
+    @property
+    def inputs(self) -> tuple[TensorState, ...]:
+        return tuple(tensors_in(tuple(argument.value for argument in self.arguments)))
+
+    def argument(self, name: str) -> Value:
+        return next((value for key, value in self.arguments if key == name), None)
+
+
+class Edge(NamedTuple):
+    """Where one of a node's gradients goes: to output `slot` of the forward op behind `node`."""
+
+    node: int
+    slot: int
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    name: str
+    tensor: TensorState | None
+    """As it was when read. None if saved-tensor hooks had packed it."""
+    version: int | None
+    """Its version when it was saved, if that was recorded."""
+
+
+Gradients = tuple[TensorState | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class NodeRun:
+    """A node's part in the latest watched backward pass that reached it."""
+
+    id: int
+    received: Gradients
+    sent: Gradients | None
+    """One per edge. None if the node did not finish, or is a leaf."""
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One node of the autograd graph."""
+
+    id: int
+    name: str
+    edges: tuple[Edge | None, ...] = ()
+    op: Op | None = field(default=None, repr=False)
+    """The forward call that made it, if that was recorded."""
+    saved: tuple[Saved, ...] | None = field(default=None, repr=False)
+    """None if they were not read."""
+    run: NodeRun | None = field(default=None, repr=False)
+    leaf: TensorState | None = field(default=None, repr=False)
+
+    @property
+    def place(self) -> Place | None:
+        return self.op.place if self.op else None
+
+    @property
+    def module(self) -> Module | None:
+        return self.op.module if self.op else None
+
+    @property
+    def inputs(self) -> tuple[TensorState, ...]:
+        return self.op.inputs if self.op else ()
+
+    @property
+    def outputs(self) -> tuple[TensorState, ...]:
+        if self.leaf:
+            return (self.leaf,)
+        return self.op.outputs if self.op else ()
+
+
+class Outline(NamedTuple):
+    """As much of a node as a walk over a very large graph can afford."""
+
+    name: str
+    parents: Sequence[int]
+    run_id: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Backward:
+    """One call of `backward` or `grad`."""
+
+    id: int
+    stack: Stack = field(repr=False)
+    roots: tuple[int, ...] = ()
+    retain_graph: bool = False
+    create_graph: bool = False
+    finished: bool = False
+
+    @property
+    def place(self) -> Place | None:
+        return principal_place(self.stack)
+
+
+@dataclass(frozen=True, slots=True)
+class ExpectedGradient:
+    """What autograd wants from a custom backward for one argument of the forward."""
+
+    name: str
+    is_tensor: bool | None
+    """None if the forward call was not recorded and the argument needs no gradient."""
+    tensor: TensorState | None
+    """The shape, dtype and device wanted, or None if no gradient is needed."""
+
+
+@dataclass(frozen=True, slots=True)
+class CustomBackward:
+    """A run of the `backward` of a `torch.autograd.Function`."""
+
+    function: str
+    definition: Place | None
+    received: Gradients
+    expected: tuple[ExpectedGradient, ...]
+    returned: tuple[Value, ...] | None
+    """None if it raised."""
+    returned_at: Place | None
+
+
+@dataclass(frozen=True, slots=True)
+class Suspect:
+    """A node that may be the broken one, with its saved tensors as the failure left them."""
+
+    node: Node
+    saved: tuple[Saved, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An error that came out of torch and that the program did not handle."""
+
+    id: int
+    error_type: str
+    message: str
+    stack: Stack = field(default=(), repr=False)
+    """Where it was raised."""
+    op: Op | None = None
+    backward: Backward | None = None
+    suspects: tuple[Suspect, ...] = ()
+    """Likeliest first. Exactly one when the broken node is known."""
+    custom: CustomBackward | None = None
+    in_hook: bool = False
+    ranges: Mapping[TensorState, tuple[int, int]] = field(default_factory=dict)
+    """The least and greatest value of the op's integer inputs, at the full level."""
+    launch_blocking: bool = False
+
+    @property
+    def place(self) -> Place | None:
+        return principal_place(self.stack)
+
+    @property
+    def node(self) -> Node | None:
+        return self.suspects[0].node if len(self.suspects) == 1 else None
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """All that is known of a run. The mappings are in id order, and may decode on demand."""
+
+    ops: Mapping[int, Op] = field(default_factory=dict)
+    nodes: Mapping[int, Node] = field(default_factory=dict)
+    outlines: Mapping[int, Outline] = field(default_factory=dict)
+    ops_taking: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """By storage, the ids of the calls that were given it."""
+    ops_giving: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """By storage, the ids of the calls that made it, viewed it or wrote to it."""
+    backwards: Mapping[int, Backward] = field(default_factory=dict)
+    names: Sequence[NamedTensor] = ()
+    failure: Failure | None = None
+    evicted: bool = False
+    """The buffer filled up, so the oldest calls are gone."""

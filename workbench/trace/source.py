@@ -1,0 +1,59 @@
+"""Places in source code, and which of them a finding should name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """An expression's extent, counted as `ast` counts it."""
+
+    line: int
+    end_line: int
+    column: int
+    end_column: int
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """One line of a cell or a file."""
+
+    file: str
+    line: int
+    source: str
+    label: str
+    """The short form of `file`: `In[3]`, `train.py`, `torch/optim/adam.py`."""
+    function: str = "<module>"
+    package: str | None = None
+    """The library that holds the line, or None in the user's own code."""
+    library: Place | None = None
+    """On a user's line, the innermost library line that it was running."""
+    span: Span | None = field(default=None, repr=False)
+    code: str = field(default="", repr=False, compare=False)
+    """The whole cell or file as Python, with the same line numbers."""
+
+    def __str__(self) -> str:
+        return f"{self.label}:{self.line}"
+
+    @property
+    def is_user(self) -> bool:
+        return self.package is None
+
+
+Stack = tuple[Place, ...]
+"""Outermost call first."""
+
+
+def principal_place(stack: Stack) -> Place | None:
+    """The innermost user's line, with the library line under it that most likely matters."""
+    for depth in reversed(range(len(stack))):
+        if stack[depth].is_user:
+            return replace(stack[depth], library=_innermost_library(stack[depth + 1 :]))
+    return _innermost_library(stack)
+
+
+def _innermost_library(frames: Stack) -> Place | None:
+    # A model library's line says more than the torch.nn one-liner that it calls.
+    outside_torch = [frame for frame in frames if frame.package != "torch"]
+    return (outside_torch or frames)[-1] if frames else None

@@ -1,0 +1,53 @@
+"""What is known of a tensor at one moment. Never its values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TensorState:
+    shape: tuple[int, ...] | None
+    """None for a ragged or symbolic shape."""
+    strides: tuple[int, ...] | None
+    """None for a layout that has none, such as sparse."""
+    offset: int = 0
+    dtype: str = "float32"
+    device: str = "cpu"
+    version: int | None = 0
+    """None for an inference tensor, which keeps no count."""
+    requires_grad: bool = False
+    storage: int = 0
+    """Equal for tensors that share memory."""
+    storage_nbytes: int = 0
+    itemsize: int = 4
+    identity: int = 0
+    """Tells apart the tensors over one storage."""
+
+    def __str__(self) -> str:
+        shape = "[ragged]" if self.shape is None else list(self.shape)
+        where = "" if self.device == "cpu" else f" on {self.device}"
+        return f"{self.dtype} {shape}{where}"
+
+    @property
+    def nbytes(self) -> int:
+        if self.shape is None:
+            return self.storage_nbytes
+        return math.prod(self.shape) * self.itemsize
+
+    def is_same_tensor(self, other: TensorState) -> bool:
+        return (self.storage, self.identity) == (other.storage, other.identity)
+
+    def has_layout_of(self, other: TensorState) -> bool:
+        return (self.shape, self.strides, self.offset) == (other.shape, other.strides, other.offset)
+
+
+@dataclass(frozen=True, slots=True)
+class NamedTensor:
+    """A tensor that the program could still reach by name when it failed."""
+
+    name: str
+    tensor: TensorState
+    in_module: bool
+    """A parameter or a buffer, rather than a variable."""
