@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from workbench.api import Trace, configure, expect, last, trace
+from workbench.version import __version__
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-__all__ = ["Trace", "configure", "expect", "last", "trace"]
-__version__ = "0.1.0"
+__all__ = ["Trace", "__version__", "configure", "expect", "last", "trace"]
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

@@ -9,9 +9,9 @@ from types import TracebackType
 from workbench import tracing
 from workbench.capture.settings import Level, update_settings
 from workbench.display import ShownFinding, show_findings
+from workbench.record.events import Node, Op
+from workbench.record.findings import Finding
 from workbench.rules import all_rules
-from workbench.trace.findings import Finding
-from workbench.trace.records import Node, Op
 
 
 class Trace:
@@ -49,6 +49,7 @@ class Trace:
         if self._tracing.is_on or self._tracing is tracing.notebook:
             raise RuntimeError("this trace is already in use; call workbench.trace() for a new one")
         importlib.import_module("torch")
+        self._tracing = tracing.Tracing(self.level)
         self._tracing.start()
         return self
 

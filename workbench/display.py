@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable
 from dataclasses import fields
 
+from workbench.record.findings import Finding
 from workbench.render.html import finding_html
 from workbench.render.text import finding_text
-from workbench.trace.findings import Finding
 
 
 class ShownFinding(Finding):

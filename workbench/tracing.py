@@ -9,9 +9,9 @@ from workbench.capture.clock import tick
 from workbench.capture.faults import contained
 from workbench.capture.imports import AfterTorchImport
 from workbench.capture.settings import LEVELS, Level
+from workbench.record.events import Recording
+from workbench.record.findings import Finding
 from workbench.rules import diagnose
-from workbench.trace.findings import Finding
-from workbench.trace.records import Recording
 
 if TYPE_CHECKING:
     from workbench.capture.session import Session

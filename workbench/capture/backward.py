@@ -1,7 +1,7 @@
 """Following a backward pass.
 
-Hooks on every node say exactly which one broke, but cost more than tiny ops do. So the light
-level leaves them off for a pass that repeats one it has already watched to its end.
+Hooks on every node record its gradients and say exactly which one broke, but cost more than tiny
+ops do. So the light level watches a pass only when a failure could not be explained afterwards.
 """
 
 from __future__ import annotations
@@ -25,13 +25,12 @@ from workbench.capture.graph import TAG, GraphReader, LiveNode, reachable, read_
 from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall, RunRecord
 from workbench.capture.mode_stack import never_compiled
 from workbench.capture.scopes import Site
-from workbench.capture.states import read_gradient
+from workbench.capture.states import read_gradients
 
 if TYPE_CHECKING:
     from workbench.capture.custom import CustomRun
     from workbench.capture.recorder import Recorder
 
-_PASSES_REMEMBERED = 4096
 _LiveGradients = Sequence[torch.Tensor | None]
 
 
@@ -55,9 +54,9 @@ class Watch:
         self.running: dict[int, NodeRecord] = {}
         self._handles: list[RemovableHandle] = []
 
-    def add(self, node: LiveNode) -> None:
+    def add(self, node: LiveNode, reads_saved: bool) -> None:
         record: NodeRecord = node.metadata[TAG]
-        if record.saved is None:
+        if reads_saved and record.saved is None:
             record.saved = read_saved(node)
         self._handles.append(node.register_prehook(partial(self._enter, record)))
         if record.leaf is None:
@@ -70,7 +69,7 @@ class Watch:
     @never_compiled
     def _enter(self, record: NodeRecord, received: _LiveGradients) -> None:
         try:
-            record.run = RunRecord(tick(), [read_gradient(gradient) for gradient in received])
+            record.run = RunRecord(tick(), read_gradients(received))
             if record.leaf is None:
                 self.running[record.id] = record
         except Exception:
@@ -81,7 +80,7 @@ class Watch:
         try:
             self.running.pop(record.id, None)
             if record.run is not None:
-                record.run.sent = [read_gradient(gradient) for gradient in sent]
+                record.run.sent = read_gradients(sent)
         except Exception:
             report_fault()
 
@@ -90,8 +89,6 @@ class Watch:
 class Pass:
     record: BackwardRecord
     roots: list[LiveNode]
-    signature: tuple[object, ...]
-    last_call_before: RawCall | None
     watch: Watch | None = None
     last_custom: CustomRun | None = None
 
@@ -99,8 +96,7 @@ class Pass:
 class Backwards:
     def __init__(self, log: Log, graph: GraphReader, failures: Failures) -> None:
         self._log, self._graph, self._failures = log, graph, failures
-        self._uneventful: set[tuple[object, ...]] = set()
-        self._nodes_before = 0
+        self.hook_was_registered = False
         self.running: list[Pass] = []
 
     def announce(self, recorder: Recorder, call: RawCall) -> None:
@@ -118,37 +114,30 @@ class Backwards:
     def begin(self, site: Site, outputs: Sequence[Any], engine_args: Sequence[Any]) -> Pass:
         _, retain_graph, create_graph, inputs = engine_args[:4]
         roots = [node for output in outputs if (node := _node_of(output)) is not None]
-        root_ids = [self._graph.read(root, operands=outputs).id for root in roots]
+        records = [self._graph.read(root, operands=outputs) for root in roots]
+        root_ids = [root.id for root in records]
         record = BackwardRecord(tick(), *site, root_ids, bool(retain_graph), bool(create_graph))
         self._log.backwards.append(record)
-
-        signature = (site[0].code, site[1], self._graph.count - self._nodes_before)
-        self._nodes_before = self._graph.count
-        current = Pass(record, roots, signature, self._last_call())
+        current = Pass(record, roots)
         self.running.append(current)
+
         # A pass that frees nothing, or runs only part of the graph, leaves no trail to read later.
-        leaves_a_trail = not retain_graph and not inputs
-        is_routine = leaves_a_trail and signature in self._uneventful
-        if (self._graph.reads_saved or not is_routine) and not _is_compiling_autograd():
+        leaves_no_trail = retain_graph or inputs
+        # Python code can trip over a gradient's layout, whose origin only the hooks see.
+        runs_python = self.hook_was_registered or any(root.leads_to_python for root in records)
+        self.hook_was_registered = False
+        is_wanted = self._graph.reads_saved or leaves_no_trail or runs_python
+        if is_wanted and not _is_compiling_autograd():
             current.watch = Watch()
             try:
                 for node in reachable(roots):
-                    current.watch.add(node)
+                    current.watch.add(node, self._graph.reads_saved)
             except BaseException:
                 self.end(current)
                 raise
         return current
 
-    def succeed(self, current: Pass) -> None:
-        current.record.finished = True
-        ran_python = current.last_custom or self._last_call() is not current.last_call_before
-        if ran_python:
-            self._uneventful.discard(current.signature)
-        elif len(self._uneventful) < _PASSES_REMEMBERED:
-            self._uneventful.add(current.signature)
-
     def fail(self, current: Pass, error: Exception) -> None:
-        self._uneventful.discard(current.signature)
         failure = self._failures.open(error, since=current.record.id)
         if failure.backward is not None:
             return  # A pass nested in this one failed, and knows more.
@@ -166,9 +155,6 @@ class Backwards:
         if current.watch:
             current.watch.remove()
         current.roots.clear()
-
-    def _last_call(self) -> RawCall | None:
-        return self._log.calls[-1] if self._log.calls else None
 
 
 def _node_of(output: Any) -> LiveNode | None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,10 +16,10 @@ from torch.autograd.function import BackwardCFunction
 from workbench.capture.clock import tick
 from workbench.capture.failures import Failures
 from workbench.capture.graph import GraphReader, LiveNode
-from workbench.capture.log import Log, NodeRecord
+from workbench.capture.log import Log, NodeRecord, RawCall
 from workbench.capture.operations import Operation, autocast_dtype
-from workbench.capture.scopes import FunctionMethods, Role, Scope, ScopeCode, code_of
-from workbench.capture.states import RawState, encode, read_gradient, tensors_in
+from workbench.capture.scopes import Role, Scope, ScopeCode, code_of
+from workbench.capture.states import RawState, encode, read_gradients
 
 
 @dataclass(eq=False)
@@ -29,6 +28,7 @@ class CustomRun:
 
     node: NodeRecord
     function: str
+    is_torchs: bool
     code: ScopeCode | None
     received: list[RawState | None]
     id: int = field(default_factory=tick)
@@ -56,6 +56,8 @@ class CustomRun:
 class _Running(threading.local):
     def __init__(self) -> None:
         self.runs: list[CustomRun] = []
+        self.forward: tuple[ScopeCode, dict[str, Any]] | None = None
+        """The `forward` that is about to run, and where its arguments should go."""
 
 
 class CustomFunctions:
@@ -63,67 +65,56 @@ class CustomFunctions:
         self._log, self._graph, self._failures = log, graph, failures
         self._running = _Running()
 
-    def entered(self, methods: FunctionMethods) -> None:
-        """The first op under these frames is about to run."""
-        runs = self._running.runs
-        forwards = []
-        for frame, scope in methods:
-            if runs and scope.code is runs[-1].code:
-                runs[-1].frame = runs[-1].frame or frame
-            elif _function_with_forward(scope.code):
-                forwards.append((frame, scope))
-        # `apply` turns forward-mode AD off; a direct call of `forward` does not.
-        if forwards and not torch._C._is_fwd_grad_enabled():
-            newest = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-            with torch._C.DisableTorchFunction():
-                for sequence_nr, (frame, scope) in enumerate(forwards, newest - len(forwards)):
-                    self._log_apply(frame, scope, sequence_nr)
-
-    def _log_apply(self, frame: FrameType, scope: Scope, sequence_nr: int) -> None:
-        found = _function_with_forward(scope.code)
-        assert found is not None
-        name, decorators = found
-        arguments = dict(_arguments_of(frame))
-        first = next(iter(arguments), None)
-        if first is not None and isinstance(arguments[first], BackwardCFunction):
-            sequence_nr = arguments.pop(first)._sequence_nr()
-        while scope.caller is not None and scope.caller.code.code in decorators:
-            scope = scope.caller
-        if scope.caller is None:
-            return
-        values = tuple(arguments.values())
-        call = (
+    def applied(self, node: LiveNode, scope: Scope, offset: int) -> None:
+        """`apply` has just made its node, which is also the `ctx`."""
+        function = node._forward_cls
+        arguments: dict[str, Any] = {}
+        call: RawCall = (
             tick(),
-            Operation(f"{name}.apply"),
-            scope.caller,
-            scope.caller_offset,
-            True,  # Only a call with gradients on gets a node, and only nodes show this call.
-            autocast_dtype(values),
+            Operation(f"{function.__name__}.apply"),
+            scope,
+            offset,
+            torch.is_grad_enabled(),
+            autocast_dtype(()),
             [],
-            {parameter: encode(value) for parameter, value in arguments.items()},
+            arguments,
             [],
         )
-        if self._graph.expect_custom_node(sequence_nr, call):
-            self._log.pad_for(len(tensors_in(values)))
-            self._log.calls.append(call)
+        self._log.calls.append(call)
+        self._graph.expect_custom_node(node, call)
+        code = _followed(function.forward)
+        self._running.forward = (code, arguments) if code else None
+
+    def entered(self, frame: FrameType, code: ScopeCode) -> None:
+        """The first op under a `forward` or `backward` is about to run."""
+        runs, forward = self._running.runs, self._running.forward
+        if runs and code is runs[-1].code:
+            runs[-1].frame = runs[-1].frame or frame
+        elif forward and code is forward[0]:
+            self._running.forward = None
+            with torch._C.DisableTorchFunction():
+                forward[1].update(
+                    (name, encode(value))
+                    for name, value in _arguments_of(frame)
+                    if not isinstance(value, BackwardCFunction)
+                )
+            self._log.pad_for(len(forward[1]))
 
     def begin(self, node: LiveNode, gradients: tuple[Any, ...]) -> CustomRun:
         function = node._forward_cls
         method = function.backward if function.vjp is Function.vjp else function.vjp
-        raw_code = getattr(inspect.unwrap(method), "__code__", None)
-        code = raw_code and code_of(raw_code)
-        if code:
-            code.role = Role.FUNCTION_METHOD
+        code = _followed(method)
         if len(gradients) == 1 and isinstance(gradients[0], list):
             gradients = tuple(gradients[0])
-        received = [read_gradient(gradient) for gradient in gradients]
-        run = CustomRun(self._graph.read(node), function.__name__, code, received)
+        received = read_gradients(gradients)
+        is_torchs = function.__module__.partition(".")[0] == "torch"
+        run = CustomRun(self._graph.read(node), function.__name__, is_torchs, code, received)
         self._running.runs.append(run)
         return run
 
     def succeed(self, run: CustomRun, result: Any) -> None:
         run.returned = [
-            read_gradient(value) if isinstance(value, torch.Tensor) else encode(value)
+            read_gradients([value])[0] if isinstance(value, torch.Tensor) else encode(value)
             for value in (result if isinstance(result, tuple) else (result,))
         ]
         run.return_offset = run.frame.f_lasti if run.frame else None
@@ -138,20 +129,14 @@ class CustomFunctions:
         self._running.runs.remove(run)
 
 
-@functools.lru_cache(maxsize=4096)
-def _function_with_forward(code: ScopeCode) -> tuple[str, tuple[CodeType, ...]] | None:
-    """The name of the Function whose `forward` this is, and the code of its decorators."""
-    classes: list[type] = [Function]
-    for function in classes:
-        classes += type.__subclasses__(function)
-        forward = getattr(function, "forward", None) if "forward" in vars(function) else None
-        decorators = []
-        while (inner := getattr(forward, "__code__", None)) is not None:
-            if inner is code.code:
-                return function.__name__, tuple(decorators)
-            decorators.append(inner)
-            forward = getattr(forward, "__wrapped__", None)
-    return None
+def _followed(method: Any) -> ScopeCode | None:
+    """Have `entered` called for a method's frames."""
+    raw = getattr(inspect.unwrap(method), "__code__", None)
+    if raw is None:
+        return None
+    code = code_of(raw)
+    code.role = Role.FUNCTION_METHOD
+    return code
 
 
 def _arguments_of(frame: FrameType) -> Iterator[tuple[str, Any]]:

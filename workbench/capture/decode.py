@@ -1,4 +1,4 @@
-"""From the log's raw tuples to the records of `workbench.trace`, each only when it is asked for."""
+"""From the log's raw tuples to the records that rules read, each only when it is asked for."""
 
 from __future__ import annotations
 
@@ -8,12 +8,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, Generic, TypeVar
 
-from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall, RawSaved
+from workbench.capture.log import (
+    BackwardRecord,
+    CallFields,
+    Log,
+    NodeRecord,
+    RawCall,
+    RawSaved,
+    RunRecord,
+)
 from workbench.capture.modules import ModuleRecord
 from workbench.capture.operations import dtype_name, parameter_names
 from workbench.capture.stacks import StackReader
 from workbench.capture.states import STORAGE, RawState, StateFields, states_in
-from workbench.trace.records import (
+from workbench.record.events import (
     Argument,
     Backward,
     Edge,
@@ -29,8 +37,8 @@ from workbench.trace.records import (
     Write,
     tensors_in,
 )
-from workbench.trace.source import principal_place
-from workbench.trace.tensors import TensorState
+from workbench.record.source import principal_place
+from workbench.record.tensors import TensorState
 
 Raw = TypeVar("Raw")
 Decoded = TypeVar("Decoded")
@@ -60,7 +68,7 @@ class Decoder:
 
     def __init__(self, log: Log, since: int = 0, extra_nodes: Iterable[NodeRecord] = ()) -> None:
         self._calls = [call for call in list(log.calls) if call is not None and call[0] >= since]
-        self._nodes = [node for node in (*log.nodes, *extra_nodes) if node.id >= since]
+        self._nodes = [node for node in (*log.nodes, *extra_nodes) if node and node.id >= since]
         self._backwards = [record for record in list(log.backwards) if record.id >= since]
         oldest = next((call[0] for call in list(log.calls) if call is not None), 0)
         self._evicted = log.evicted and oldest > since
@@ -122,19 +130,13 @@ class Decoder:
 
     def node(self, record: NodeRecord) -> Node:
         pairs = zip(record.edges[::2], record.edges[1::2], strict=True)
-        run = record.run
         return Node(
             id=record.id,
             name=record.name,
             edges=tuple(Edge(node, slot) if node else None for node, slot in pairs),
             op=self.op(record.call) if record.call else None,
             saved=None if record.saved is None else self.saved(record, record.saved),
-            run=run
-            and NodeRun(
-                run.id,
-                gradients_of(run.received),
-                None if run.sent is None else gradients_of(run.sent),
-            ),
+            run=_run_of(record.run) if record.run else None,
             leaf=state_of(record.leaf) if record.leaf else None,
         )
 
@@ -158,6 +160,11 @@ class Decoder:
             record.create_graph,
             record.finished,
         )
+
+
+def _run_of(run: RunRecord) -> NodeRun:
+    sent = None if run.sent is None else gradients_of(run.sent)
+    return NodeRun(run.id, gradients_of(run.received), sent)
 
 
 def _outline_of(record: NodeRecord) -> Outline:

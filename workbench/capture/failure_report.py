@@ -15,22 +15,24 @@ from workbench.capture.names import names_at
 from workbench.capture.operations import dtype_name
 from workbench.capture.recorder import Recorder
 from workbench.capture.unrecorded import failure_outside_the_mode
-from workbench.trace.records import (
+from workbench.record.events import (
     CustomBackward,
     ExpectedGradient,
     Failure,
     Recording,
     Suspect,
 )
-from workbench.trace.source import Place
-from workbench.trace.syntax import returns_of
-from workbench.trace.tensors import TensorState
+from workbench.record.source import Place
+from workbench.record.syntax import function_at, own_nodes
+from workbench.record.tensors import TensorState
 
 
 def describe_failure(recorder: Recorder, error: BaseException) -> Recording | None:
     with torch._C.DisableTorchFunction():
         for candidate in underlying_errors(error):
-            record = recorder.failures.find(candidate) or failure_outside_the_mode(candidate)
+            record = recorder.failures.find(candidate)
+            if record is None or not record.lies_on_traceback_of(candidate):
+                record = failure_outside_the_mode(candidate)
             if record is not None:
                 decoder = Decoder(recorder.log, extra_nodes=record.graph)
                 failure = _decode_failure(decoder, record, candidate)
@@ -76,7 +78,8 @@ def _decode_custom(decoder: Decoder, run: CustomRun) -> CustomBackward:
     definition = run.code.place_of_line(run.code.code.co_firstlineno) if run.code else None
     return CustomBackward(
         function=run.function,
-        definition=definition,
+        is_torchs=run.is_torchs,
+        definition=_def_line(run, definition) if definition else None,
         received=received,
         expected=tuple(expected),
         returned=None if run.returned is None else tuple(map(value_of, run.returned)),
@@ -84,10 +87,19 @@ def _decode_custom(decoder: Decoder, run: CustomRun) -> CustomBackward:
     )
 
 
+def _def_line(run: CustomRun, first_line: Place) -> Place:
+    """Past the decorators, at which a code object starts."""
+    function = function_at(first_line)
+    if run.code is None or function is None:
+        return first_line
+    return run.code.place_of_line(run.code.code.co_firstlineno + function.lineno - first_line.line)
+
+
 def _return_taken(run: CustomRun, definition: Place) -> Place | None:
     if run.code is None or run.returned is None:
         return None
-    statements = returns_of(definition)
+    function = function_at(definition)
+    statements = [s for s in own_nodes(function) if isinstance(s, ast.Return)] if function else []
     if run.return_offset is not None:
         last = run.code.place(run.return_offset)
         # A `return` inside `with` or `try` is not the last line to run, nor is a missing one.

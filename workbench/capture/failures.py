@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from workbench.capture.blame import entries_of
 from workbench.capture.clock import tick
+from workbench.capture.log import CallFields
 
 if TYPE_CHECKING:
     from workbench.capture.custom import CustomRun
@@ -33,6 +35,24 @@ class FailureRecord:
     @property
     def message(self) -> str:
         return self.fingerprint[2]
+
+    def lies_on_traceback_of(self, error: BaseException) -> bool:
+        """A later error can have the same address, type and message as one that was handled."""
+        if self.call is not None:
+            call = CallFields(*self.call)
+            scope, offset = call.scope, call.offset
+        elif self.backward is not None:
+            scope, offset = self.backward.scope, self.backward.offset
+        else:
+            return False
+        while scope.code.is_ours and scope.caller is not None:
+            scope, offset = scope.caller, scope.caller_offset
+        line = scope.code.place(offset).line
+        return any(
+            entry.tb_frame.f_code is scope.code.code
+            and scope.code.place(entry.tb_lasti).line == line
+            for entry in entries_of(error.__traceback__)
+        )
 
 
 def fingerprint(error: BaseException) -> Fingerprint:

@@ -17,7 +17,14 @@ LiveNode = Any
 TAG = "workbench"
 """Our key in `node.metadata`. Sequence numbers would not do: each thread counts its own."""
 
-ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad
+_BUILTIN_NAMES = {
+    kind: kind.__name__
+    for kind in vars(torch._C._functions).values()
+    if isinstance(kind, type) and kind is not ACCUMULATE_GRAD
+}
+RUNS_FIRST = range(2**64 - 1, 2**64)
+"""The sequence number of the node that an op with no derivative leaves, to fail early."""
 _RAW_SAVED = "_raw_saved_"
 _UNCLAIMED_CALLS_KEPT = 1024
 
@@ -25,18 +32,14 @@ _UNCLAIMED_CALLS_KEPT = 1024
 class GraphReader:
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._custom_calls: dict[int, RawCall] = {}
+        self._custom_calls: dict[tuple[int, int], RawCall] = {}
         self.reads_saved = False
-        self.count = 0
 
-    def expect_custom_node(self, sequence_nr: int, call: RawCall) -> bool:
-        """Keep a `Function.apply` call until its node turns up. False if it is known already."""
-        if sequence_nr in self._custom_calls:
-            return False
+    def expect_custom_node(self, node: LiveNode, call: RawCall) -> None:
+        """Keep a `Function.apply` call until its node, which cannot be tagged yet, turns up."""
         if len(self._custom_calls) >= _UNCLAIMED_CALLS_KEPT:
             del self._custom_calls[next(iter(self._custom_calls))]
-        self._custom_calls[sequence_nr] = call
-        return True
+        self._custom_calls[id(node), id(type(node))] = call
 
     def read(
         self,
@@ -49,45 +52,59 @@ class GraphReader:
 
         `call` made those whose sequence number is in `made`, and was given `operands`.
         """
-        record: NodeRecord | None = root.metadata.get(TAG)
-        if record is not None:
-            return record
-        pending = [root]
+        record: NodeRecord | None = root.metadata.get(TAG) or self._add(root, call, made, operands)
+        pending = [] if record else [root]
         while pending:
             node = pending[-1]
-            edges: list[int] = []
-            depth = len(pending)
-            for parent, slot in node.next_functions:
-                if parent is None:
-                    edges += (0, 0)
-                elif (known := parent.metadata.get(TAG)) is None:
-                    pending.append(parent)
-                else:
-                    edges += (known.id, slot)
-            if len(pending) > depth:
-                continue
-            del pending[-1]
-            metadata = node.metadata
-            if TAG in metadata:
-                continue
-            kind = type(node)
-            maker = call if node._sequence_nr() in made else None
-            record = metadata[TAG] = NodeRecord(tick(), kind.__name__, edges, maker)
-            if kind is ACCUMULATE_GRAD:
-                record.leaf = read_state(node.variable)
-            elif isinstance(node, BackwardCFunction):
-                record.call = self._claim_custom_call(node, operands) or maker
-            elif record.name == "CppFunction":
-                record.name = node.name()
-            if self.reads_saved and maker is not None:
-                record.saved, record.saved_when_made = read_saved(node), True
-            self._log.nodes.append(record)
-            self.count += 1
+            record = node.metadata.get(TAG) or self._add(node, call, made, operands)
+            if record:
+                pending.pop()
+            else:
+                parents = [parent for parent, _ in node.next_functions if parent is not None]
+                pending += [parent for parent in reversed(parents) if TAG not in parent.metadata]
         assert record is not None
         return record
 
+    def _add(
+        self, node: LiveNode, call: RawCall | None, made: range, operands: Iterable[object]
+    ) -> NodeRecord | None:
+        """None if one of the node's parents has to be added first."""
+        edges: list[int] = []
+        leads_to_python = False
+        for parent, slot in node.next_functions:
+            if parent is None:
+                edges += (0, 0)
+                continue
+            known = parent.metadata.get(TAG)
+            if known is None:
+                return None
+            edges += (known.id, slot)
+            if known.leads_to_python:
+                leads_to_python = True
+        kind = type(node)
+        maker = call if node._sequence_nr() in made else None
+        name = _BUILTIN_NAMES.get(kind)
+        record = NodeRecord(tick(), name or kind.__name__, edges, maker, leads_to_python)
+        if name is not None:
+            pass
+        elif kind is ACCUMULATE_GRAD:
+            record.call = maker = None
+            record.leaf = read_state(node.variable)
+            record.leads_to_python = bool(node.variable._backward_hooks)
+        elif isinstance(node, BackwardCFunction):
+            record.call = self._claim_custom_call(node, operands) or maker
+            record.leads_to_python = True
+        else:
+            record.name = node.name()
+        if self.reads_saved and maker is not None:
+            record.saved, record.saved_when_made = read_saved(node), True
+            self._log.pad_for(len(record.saved) + len(edges))
+        node.metadata[TAG] = record
+        self._log.nodes.append(record)
+        return record
+
     def _claim_custom_call(self, node: LiveNode, operands: Iterable[object]) -> RawCall | None:
-        call = self._custom_calls.pop(node._sequence_nr(), None)
+        call = self._custom_calls.pop((id(node), id(type(node))), None)
         if call is not None:
             # `apply` returns out of our sight, so its outputs are read where they are first used.
             CallFields(*call).outputs.extend(

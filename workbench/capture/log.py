@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 RawCall = tuple[Any, ...]
 RawSaved = list[tuple[str, "RawState | None"]]
 
-# Measured with tracemalloc on calls with three tensors and one node; a test holds the bound.
-_BYTES_PER_CALL = {False: 2000, True: 4000}
+# Measured with tracemalloc on calls made through nested modules; a test holds the bound.
+_BYTES_PER_CALL = 2500
 _TENSORS_PER_CALL = 3
 _BACKWARDS_KEPT = 256
 
@@ -34,21 +34,21 @@ class CallFields(NamedTuple):
     outputs: list[RawState]
 
 
+@dataclass(slots=True, eq=False)
 class NodeRecord:
     """Lives in the log, and in `node.metadata` for as long as the node does."""
 
-    __slots__ = ("call", "edges", "id", "leaf", "name", "run", "saved", "saved_when_made")
-
-    def __init__(self, id: int, name: str, edges: list[int], call: RawCall | None) -> None:
-        self.id = id
-        self.name = name
-        self.edges = edges
-        """Pairs of node id and slot, flattened. Id 0 is no edge."""
-        self.call = call
-        self.leaf: RawState | None = None
-        self.saved: RawSaved | None = None
-        self.saved_when_made = False
-        self.run: RunRecord | None = None
+    id: int
+    name: str
+    edges: list[int]
+    """Pairs of node id and slot, flattened. Id 0 is no edge."""
+    call: RawCall | None
+    leads_to_python: bool
+    """Backward from here would run a custom Function or a leaf's hook."""
+    leaf: RawState | None = None
+    saved: RawSaved | None = None
+    saved_when_made: bool = False
+    run: RunRecord | None = None
 
 
 @dataclass(slots=True)
@@ -73,19 +73,22 @@ class Log:
     def __init__(self) -> None:
         self.calls: deque[RawCall | None] = deque()
         """None is padding, which makes a call with many tensors count for its size."""
-        self.nodes: deque[NodeRecord] = deque()
+        self.nodes: deque[NodeRecord | None] = deque()
         self.backwards: deque[BackwardRecord] = deque(maxlen=_BACKWARDS_KEPT)
         self._evicted = False
 
-    def resize(self, megabytes: float, full: bool) -> None:
-        capacity = int(megabytes * 1e6) // _BYTES_PER_CALL[full]
+    def resize(self, megabytes: float) -> None:
+        capacity = int(megabytes * 1e6) // _BYTES_PER_CALL
         if capacity != self.calls.maxlen:
             self._evicted = self.evicted
             self.calls = deque(self.calls, capacity)
             self.nodes = deque(self.nodes, capacity)
 
     def pad_for(self, tensor_count: int) -> None:
-        self.calls.extend([None] * (tensor_count // _TENSORS_PER_CALL))
+        # Nodes are padded too, since they hold on to their calls.
+        padding = [None] * (tensor_count // _TENSORS_PER_CALL)
+        self.calls.extend(padding)
+        self.nodes.extend(padding)
 
     @property
     def evicted(self) -> bool:

@@ -16,7 +16,7 @@ from workbench.capture.blame import entries_of
 from workbench.capture.decode import state_of
 from workbench.capture.scopes import code_of
 from workbench.capture.states import read_state
-from workbench.trace.tensors import NamedTensor
+from workbench.record.tensors import NamedTensor
 
 _ITEMS_PER_CONTAINER = 64
 

@@ -33,6 +33,7 @@ class Operation:
     is_query: bool = False
     is_recorded: bool = True
     starts_backward: bool = False
+    registers_hook: bool = False
     writes_first_argument: bool = False
     may_write: bool = False
     """Its name does not tell, so versions are compared afterwards."""
@@ -58,6 +59,7 @@ def classify(function: Callable[..., Any]) -> Operation:
         is_query=is_torchs and name in _QUERIES,
         is_recorded=starts_backward or name not in _UNRECORDED,
         starts_backward=starts_backward,
+        registers_hook=name == "register_hook",
         writes_first_argument=in_place,
         may_write=in_place or not (is_builtin or starts_backward),
     )
@@ -92,10 +94,11 @@ def parameter_names(function: Callable[..., Any] | None) -> tuple[str, ...]:
 
 
 def autocast_dtype(args: tuple[Any, ...]) -> str | None:
-    """What autocast is casting to on the device of a call's first tensor."""
-    device = next((arg.device.type for arg in args if isinstance(arg, torch.Tensor)), "cpu")
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return dtype_name(torch.get_autocast_dtype(device))
+    """What autocast is casting to on the device of a call's first tensor, if it has one."""
+    devices = [arg.device.type for arg in args if isinstance(arg, torch.Tensor)]
+    for device in devices[:1] or ("cuda", "cpu"):
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            return dtype_name(torch.get_autocast_dtype(device))
     return None
 
 

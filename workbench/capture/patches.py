@@ -40,6 +40,7 @@ class Patch:
 
 PATCHES = (
     Patch(torch.autograd, "_engine_run_backward", wrappers.following_backward),
+    Patch(BackwardCFunction, "__init__", wrappers.noting_apply),
     Patch(BackwardCFunction, "apply", wrappers.following_custom_backward),
     Patch(BackwardCFunction, "apply_boxed", wrappers.following_custom_backward),
     Patch(nn.Module, "__init__", wrappers.noting_construction),

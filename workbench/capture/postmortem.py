@@ -17,7 +17,16 @@ from workbench.capture.graph import (
 )
 from workbench.capture.log import NodeRecord
 from workbench.capture.states import VERSION
-from workbench.trace.messages import is_freed_graph, stale_version
+from workbench.record.messages import is_freed_graph, stale_version
+
+# These only rearrange, add up or cast a gradient whose shape the engine has already checked.
+_ONLY_MOVES = re.compile(
+    r"(Add|Sub|Rsub|Neg|Sum|Mean|Clone|ToCopy|Alias|View|UnsafeView|ReshapeAlias|AsStrided|Expand"
+    r"|T|Transpose|Permute|Select|Slice|Squeeze|Unsqueeze|Cat|Stack|Split|SplitWithSizes|Unbind)"
+    r"Backward"
+)
+_NO_DERIVATIVE = re.compile(r"derivative for '?(?:\w+::)?(\w+)")
+_CAN_BREAK_ANY_NODE = re.compile(r"memory|alloc|sparse|backend|CUDA", re.IGNORECASE)
 
 
 def examine(
@@ -49,6 +58,9 @@ def examine(
 
 
 def _names(message: str, record: NodeRecord) -> bool:
+    if missing := _NO_DERIVATIVE.search(message):
+        op = missing[1].replace("_", "")
+        return record.name in ("Error", "NotImplemented") or op in record.name.lower()
     return re.search(rf"[Ff]unction '?{re.escape(record.name)}\b", message) is not None
 
 
@@ -65,7 +77,10 @@ def _infer(message: str, nodes: list[LiveNode]) -> list[LiveNode]:
     if is_freed_graph(message):
         return []  # Nodes freed by this pass look just like the one freed before it.
     unfinished = _between_freed_and_holding(in_order)
-    return [node for node in unfinished if _names(message, node.metadata[TAG])] or unfinished
+    named = [node for node in unfinished if _names(message, node.metadata[TAG])]
+    if named or _CAN_BREAK_ANY_NODE.search(message):
+        return named or unfinished
+    return [node for node in unfinished if not _ONLY_MOVES.match(node.name())] or unfinished
 
 
 def _with_stale_tensor(message: str, version: int, in_order: list[LiveNode]) -> list[LiveNode]:

@@ -21,7 +21,7 @@ from workbench.capture.clock import tick
 from workbench.capture.custom import CustomFunctions
 from workbench.capture.failures import Failures
 from workbench.capture.faults import contained, report_fault
-from workbench.capture.graph import GraphReader
+from workbench.capture.graph import RUNS_FIRST, GraphReader
 from workbench.capture.log import Log, RawCall
 from workbench.capture.operations import KNOWN, Operation, autocast_dtype, classify
 from workbench.capture.scopes import Scope, scope_of
@@ -69,9 +69,9 @@ class Recorder(TorchFunctionMode):
         try:
             operation = KNOWN.get(func) or classify(func)
             if not operation.is_query:
-                caller: Any = _getframe(1)
+                caller = _getframe(1)
                 if caller.f_code is _DISPATCHER:
-                    caller = caller.f_back.f_back or caller
+                    caller = _past_dispatcher(caller)
                 stand_in = FunctionType(STAND_IN, caller.f_globals)
                 first_node = _get_sequence_nr()
                 # Subclasses and the user's own modes must not see our reads.
@@ -166,22 +166,27 @@ class Recorder(TorchFunctionMode):
             self.log.pad_for(len(results))
         if operation.may_write:
             results += _note_writes(call, args, kwargs, read)
-        if operation.starts_backward:
-            return  # It has a record of its own, and the calls inside it are in the log already.
+            if operation.registers_hook:
+                self.backwards.hook_was_registered = True
+        elif operation.starts_backward:
+            return  # It has a record of its own.
         if encoded and type(encoded[0]) is list:
             self.log.pad_for(sum(1 for _ in states_in(encoded)))
         self.log.calls.append(call)
 
-        next_node = _get_sequence_nr()
-        if next_node != first_node:
-            made = range(first_node, next_node)
-            for tensor in results:
-                try:
-                    node = tensor.grad_fn
-                except RuntimeError:  # An outdated view that the call only handed back.
-                    continue
-                if node is not None:
-                    self.graph.read(node, call, made, args)
+        made = range(first_node, _get_sequence_nr())
+        if not made:
+            if not grad_enabled:
+                return
+            made = RUNS_FIRST
+            results = [tensor for tensor in results if _is_new_and_differentiable(tensor, args)]
+        for tensor in results:
+            try:
+                node = tensor.grad_fn
+            except RuntimeError:  # An outdated view that the call only handed back.
+                continue
+            if node is not None:
+                self.graph.read(node, call, made, args)
 
     def _fail(
         self,
@@ -191,7 +196,9 @@ class Recorder(TorchFunctionMode):
         args: Args,
         kwargs: Kwargs,
     ) -> None:
-        call = call or self._begin(operation, _getframe(2), args, kwargs, always=True)
+        call = call or self._begin(
+            operation, _past_dispatcher(_getframe(2)), args, kwargs, always=True
+        )
         assert call is not None
         failure = self.failures.open(error, since=call[0])
         if failure.call is None and (failure.backward is None or not failure.graph):
@@ -200,11 +207,22 @@ class Recorder(TorchFunctionMode):
                 failure.ranges = integer_ranges(error, [*args, *kwargs.values()])
 
 
+def _past_dispatcher(frame: FrameType) -> FrameType:
+    """A Python function reaches the mode by way of itself and `handle_torch_function`."""
+    if frame.f_code is _DISPATCHER and frame.f_back is not None:
+        return frame.f_back.f_back or frame
+    return frame
+
+
 def _writes_parameter(operation: Operation, args: Args) -> bool:
     if not (operation.writes_first_argument and args):
         return False
     target = args[0][0] if isinstance(args[0], (list, tuple)) and args[0] else args[0]
     return isinstance(target, Tensor) and target.requires_grad
+
+
+def _is_new_and_differentiable(tensor: Tensor, args: Args) -> bool:
+    return tensor.requires_grad and tensor._base is None and all(tensor is not a for a in args)
 
 
 def _note_writes(call: RawCall, args: Args, kwargs: Kwargs, read: Reader) -> list[Tensor]:

@@ -28,7 +28,7 @@ class Role(Enum):
     MODULE_CALL = auto()
     OPTIMIZER_STEP = auto()
     FUNCTION_METHOD = auto()
-    """May be the `forward` or `backward` of a custom Function."""
+    """The `forward` or `backward` of a custom Function."""
     LAUNCHER = auto()
     """Runs a cell or a script, so nothing outside it is of interest."""
 
@@ -51,8 +51,6 @@ def _role_of(code: Code) -> Role | None:
         ("workbench/cli/program.py", "execute"),
     ):
         return Role.LAUNCHER
-    if code.name == "forward" and code.code.co_varnames[:1] != ("self",):
-        return Role.FUNCTION_METHOD
     return None
 
 
@@ -90,13 +88,12 @@ class Scope:
 
 
 Site = tuple[Scope, int]
-FunctionMethods = list[tuple[FrameType, Scope]]
 
 
 def scope_of(
     frame: FrameType,
-    on_function_methods: Callable[[FunctionMethods], None] | None = None,
-    thread_root: Site | None = None,
+    on_function_method: Callable[[FrameType, ScopeCode], None],
+    thread_root: Site | None,
 ) -> Scope:
     """Describe a frame. `thread_root` stands in for the callers that a device thread lacks."""
     unknown: list[tuple[FrameType, ScopeCode]] = []
@@ -118,7 +115,6 @@ def scope_of(
             caller, offset = thread_root
 
     may_cache = sys.gettrace() is None
-    methods: FunctionMethods = []
     for current, code in reversed(unknown):
         caller = Scope(code, caller, offset)
         offset = current.f_lasti
@@ -127,10 +123,8 @@ def scope_of(
         elif code.role is Role.OPTIMIZER_STEP:
             caller.optimizer = type(current.f_locals["args"][0]).__name__
         elif code.role is Role.FUNCTION_METHOD:
-            methods.append((current, caller))
+            on_function_method(current, code)
         if may_cache and code.is_cacheable and current.f_trace is None:
             current.f_trace = caller
-    if methods and on_function_methods:
-        on_function_methods(methods)
     assert caller is not None
     return caller

@@ -12,7 +12,7 @@ from workbench.capture.failure_report import describe_failure
 from workbench.capture.patches import PATCHES
 from workbench.capture.recorder import Recorder
 from workbench.capture.settings import Level, settings
-from workbench.trace.records import Recording
+from workbench.record.events import Recording
 
 _running: list[Session] = []
 _lock = threading.RLock()
@@ -90,8 +90,7 @@ class Session:
         self._recorder.is_on = bool(levels)
         if levels:
             self._recorder.graph.reads_saved = "full" in levels
-            # Sized by the outermost session, so that one full cell does not evict a long history.
-            self._recorder.log.resize(settings.buffer_mb, full=levels[0] == "full")
+            self._recorder.log.resize(settings.buffer_mb)
 
 
 def _stop_in_forked_child() -> None:

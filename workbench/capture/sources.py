@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType
 
 from workbench.capture.settings import settings
-from workbench.trace.source import Place, Span
+from workbench.record.source import Place, Span
 
 OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from workbench.capture.blame import entries_of
 from workbench.capture.scopes import Role, Scope, ScopeCode, code_of
-from workbench.trace.source import Place, Stack
+from workbench.record.source import Place, Stack
 
 Frames = Sequence[tuple[ScopeCode, int]]
 _PLUMBING_FILES = (
@@ -27,7 +27,8 @@ class StackReader:
         current: Scope | None = scope
         while current is not None:
             frames.append((current.code, offset))
-            current, offset = current.caller, current.caller_offset
+            offset = current.caller_offset
+            current = current.caller
         frames.reverse()
         return self._tidy(frames)
 

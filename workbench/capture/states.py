@@ -5,13 +5,13 @@ States are plain tuples, because they are made several times per op.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction, _functorch
+from torch._C import DisableTorchFunction, _functorch, _storage_id  # type: ignore[attr-defined]
 
 RawState = tuple[Any, ...]
 Reader = Callable[[Tensor], RawState]
@@ -80,16 +80,33 @@ def read_unusual_state(tensor: Tensor) -> RawState:
         return _state_with(tensor, ref(storage), _concrete_int(_attempt(storage.nbytes)))
 
 
-def read_gradient(gradient: Tensor | None) -> RawState | None:
+def read_gradients(gradients: Iterable[Tensor | None]) -> list[RawState | None]:
+    with DisableTorchFunction():
+        return [None if gradient is None else _read_gradient(gradient) for gradient in gradients]
+
+
+def _read_gradient(gradient: Tensor) -> RawState:
     """Identifies the storage by address, which holds for as long as the gradient lives.
 
     A storage with a Python object counts as shared, and autograd would stop adding into it.
     """
-    if gradient is None:
-        return None
-    with DisableTorchFunction():
-        address = _attempt(lambda: torch._C._storage_id(gradient))  # type: ignore[attr-defined]
-        return _state_with(gradient, -(address or id(gradient)), 0)
+    if type(gradient) is Tensor:
+        try:
+            return (
+                id(gradient),
+                -_storage_id(gradient),
+                gradient._version,
+                gradient.shape,
+                gradient.stride(),
+                gradient.storage_offset(),
+                gradient.dtype,
+                None if gradient.is_cpu else gradient.device,
+                gradient.requires_grad,
+                0,
+            )
+        except RuntimeError:
+            pass
+    return _state_with(gradient, -id(gradient), 0)
 
 
 def _state_with(tensor: Tensor, storage: object, storage_nbytes: int) -> RawState:

@@ -16,10 +16,10 @@ from workbench.capture.failures import FailureRecord, fingerprint
 from workbench.capture.operations import Operation
 from workbench.capture.scopes import Role, Scope, code_of
 from workbench.capture.states import encode
-from workbench.trace import messages
-from workbench.trace.syntax import expression_at
+from workbench.record import messages
+from workbench.record.syntax import expression_at
 
-_OP_NAMESPACES = (torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn, torch._C._linalg)
+_OP_NAMESPACES = (torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn)
 
 
 def failure_outside_the_mode(error: BaseException) -> FailureRecord | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench.capture.states import PLAIN_TENSORS, RawState, read_state, tensors_in
-from workbench.trace.messages import is_device_fault
+from workbench.record.messages import is_device_fault
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _MOST_TENSORS = 8

@@ -42,9 +42,8 @@ def following_backward(run_engine: Function) -> Function:
             if puts_mode_back:
                 mode_stack.push(recorder)
             result = run_engine(outputs, *args, **kwargs)
-            if recorder and current:
-                with contained():
-                    recorder.backwards.succeed(current)
+            if current:
+                current.record.finished = True
             return result
         except BaseException as error:
             if recorder and current and isinstance(error, Exception):
@@ -93,6 +92,20 @@ def following_custom_backward(apply: Function) -> Function:
     return mode_stack.never_compiled(apply_backward)
 
 
+def noting_apply(initialise: Function) -> Function:
+    """Wrap the constructor of custom nodes. Unlike `apply`, nobody keeps an alias of it."""
+
+    def __init__(node: Any) -> None:
+        initialise(node)
+        with contained():
+            recorder = recorder_in_use()
+            if recorder is not None and hasattr(node, "_forward_cls"):
+                caller = sys._getframe(1)
+                recorder.custom.applied(node, recorder.scope_of(caller), caller.f_lasti)
+
+    return mode_stack.never_compiled(__init__)
+
+
 def noting_construction(initialise: Function) -> Function:
     """Wrap `Module.__init__`."""
 
@@ -121,7 +134,7 @@ def _note_construction(module: Module) -> None:
         modules.built_at.set(module, (recorder.scope_of(frame), frame.f_lasti))
 
 
-def keeping_the_fast_path(_inherited: Function) -> Function:
+def keeping_the_fast_path(call_module: Function) -> Function:
     """Wrap the call of an attention module, which shuns its fused kernel under any function mode.
 
     Where that kernel could run, the whole call is recorded as one op.
@@ -130,10 +143,10 @@ def keeping_the_fast_path(_inherited: Function) -> Function:
     def _call_impl(self: Module, *args: Any, **kwargs: Any) -> Any:
         recorder = None if is_dynamo_compiling() else _recorder_in_the_way(self, args, kwargs)
         if recorder is None:
-            return Module._call_impl(self, *args, **kwargs)
+            return call_module(self, *args, **kwargs)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return Module._call_impl(self, *args, **kwargs)
+            return call_module(self, *args, **kwargs)
 
         call.__name__ = type(self).__name__
         position = mode_stack.remove(recorder)

@@ -7,22 +7,22 @@ import os
 import sys
 from collections.abc import Sequence
 
-import workbench
 from workbench.capture.blame import drop_leading_frames
 from workbench.capture.faults import contained
 from workbench.capture.settings import update_settings
 from workbench.cli.program import CannotRun, Program, execute
 from workbench.display import print_findings
+from workbench.record.findings import Finding
 from workbench.render.report import report_json
-from workbench.trace.findings import Finding
 from workbench.tracing import Tracing
+from workbench.version import __version__
 
 _USAGE_ERROR = 2
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="workbench", description="Debug PyTorch's autograd.")
-    parser.add_argument("--version", action="version", version=workbench.__version__)
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
         "run",

@@ -15,7 +15,7 @@ from workbench.capture.faults import contained
 from workbench.capture.settings import settings
 from workbench.display import show_findings
 from workbench.ipython.cells import CellSources
-from workbench.trace.findings import Finding
+from workbench.record.findings import Finding
 
 _RUN_CODE = InteractiveShell.run_code.__code__
 

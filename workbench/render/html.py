@@ -9,8 +9,8 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable
 
+from workbench.record.findings import Evidence, Finding, Table
 from workbench.render.wording import heading, library_line, printable, source_of
-from workbench.trace.findings import Evidence, Finding, Table
 
 _ACCENTS = {"error": "#d6403a", "warning": "#b57600", "note": "#3d7fd1"}
 _CAUSE_TINT = "rgba(214,64,58,0.13)"

@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from workbench.trace.findings import Finding
-from workbench.trace.records import Node
-from workbench.trace.source import Place
+from workbench.record.events import Node
+from workbench.record.findings import Finding
+from workbench.record.source import Place
 
 
 def report_json(findings: Iterable[Finding]) -> str:

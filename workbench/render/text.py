@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from workbench.record.findings import Evidence, Finding, Table
 from workbench.render.wording import heading, library_line, printable, source_of
-from workbench.trace.findings import Evidence, Finding, Table
 
 _WIDTH = 120
 _PROSE_WIDTH = 100

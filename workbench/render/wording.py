@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from workbench.trace.findings import Evidence, Finding
-from workbench.trace.source import Place
+from workbench.record.findings import Evidence, Finding
+from workbench.record.source import Place
 
 _LONGEST_SOURCE = 100
 # Control characters, and the marks that reorder text, would act on a terminal or a browser.

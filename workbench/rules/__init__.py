@@ -1,4 +1,4 @@
-"""The diagnoses. Each module here defines a `RULE`: a pure function from a recording to a finding."""
+"""The diagnoses. Each module defines a `RULE`: a pure function from a recording to a finding."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import functools
 import importlib
 import pkgutil
 
+from workbench.record.events import Recording
+from workbench.record.findings import Finding
 from workbench.rules.support.rule import Rule
-from workbench.trace.findings import Finding
-from workbench.trace.records import Recording
 
 
 @functools.cache

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
+from workbench.record.events import CustomBackward, ExpectedGradient, Failure, Recording, Value
+from workbench.record.findings import Evidence, Finding, Fix, Table
+from workbench.record.messages import is_device_fault, is_freed_graph
+from workbench.record.source import Place, principal_place
+from workbench.record.tensors import TensorState
 from workbench.rules.support import naming
 from workbench.rules.support.rule import Breadth, Rule
-from workbench.trace.findings import Evidence, Finding, Fix, Table
-from workbench.trace.messages import is_device_fault, is_freed_graph
-from workbench.trace.records import CustomBackward, ExpectedGradient, Failure, Recording, Value
-from workbench.trace.source import principal_place
-from workbench.trace.tensors import TensorState
 
 KIND = "bad-backward"
 _ABSENT = "nothing"
@@ -30,16 +30,39 @@ class Comparison(NamedTuple):
 
 def explain(recording: Recording, failure: Failure) -> Finding | None:
     custom, node = failure.custom, failure.node
-    if custom is None or node is None:
-        return None
-    # Checkpointing and torch.compile are custom Functions too, but not the user's to mend.
-    if custom.definition is not None and custom.definition.package == "torch":
+    if custom is None or node is None or custom.is_torchs:
         return None
     if is_device_fault(failure.message) or is_freed_graph(failure.message):
         return None
+    if custom.definition is not None and custom.definition.package == "torch":
+        return _missing(failure, custom)
     if custom.returned is None:
         return _raised(failure, custom)
     return _rejected(failure, custom, custom.returned)
+
+
+def _missing(failure: Failure, custom: CustomBackward) -> Finding:
+    assert failure.node is not None
+    return Finding(
+        KIND,
+        f"{custom.function} has no backward",
+        evidence=(
+            naming.forward_evidence(failure.node, is_cause=True),
+            *naming.backward_evidence(failure),
+        ),
+        node=failure.node,
+        fix=Fix(
+            f"Give {custom.function} a `backward` that returns the gradients below, or detach its "
+            "inputs.",
+            failure.node.place,
+        ),
+        table=_expectations(custom),
+    )
+
+
+def _expectations(custom: CustomBackward) -> Table:
+    rows = tuple((want.name, _wanted(want)) for want in custom.expected)
+    return Table(("input", "expected"), rows)
 
 
 def _raised(failure: Failure, custom: CustomBackward) -> Finding:
@@ -47,24 +70,30 @@ def _raised(failure: Failure, custom: CustomBackward) -> Finding:
     op = failure.op
     operands = f"{naming.op_name(op)} of {', '.join(map(str, op.inputs))}" if op else ""
     received = ", ".join(map(str, custom.received))
+    place = failure.place
+    # Its parameters did not fit the gradients, so it was never entered.
+    if custom.definition and not any(_is_in(frame, custom.definition) for frame in failure.stack):
+        place = custom.definition
     return Finding(
         KIND,
         f"{custom.function}.backward raised {failure.error_type}: {naming.error_summary(failure)}",
         evidence=(
             naming.forward_evidence(failure.node),
-            Evidence("raised", failure.place, operands, is_cause=True),
+            Evidence("raised", place, operands, is_cause=True),
             *naming.backward_evidence(failure),
         ),
         node=failure.node,
         fix=Fix(
             f"Mend that line. The backward received {received}, and has to return the gradients "
             "below.",
-            failure.place,
+            place,
         ),
-        table=Table(
-            ("input", "expected"), tuple((want.name, _wanted(want)) for want in custom.expected)
-        ),
+        table=_expectations(custom),
     )
+
+
+def _is_in(frame: Place, definition: Place) -> bool:
+    return (frame.file, frame.function) == (definition.file, definition.function)
 
 
 def _rejected(failure: Failure, custom: CustomBackward, returned: tuple[Value, ...]) -> Finding:

@@ -9,11 +9,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from workbench.record.events import Failure, Op, Recording
+from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.messages import is_device_fault
 from workbench.rules.support import naming
 from workbench.rules.support.rule import Rule
-from workbench.trace.findings import Evidence, Finding, Fix
-from workbench.trace.messages import is_device_fault
-from workbench.trace.records import Failure, Op, Recording
 
 KIND = "op-error"
 _INDEXING = (

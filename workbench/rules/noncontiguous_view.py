@@ -9,17 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from workbench.record import history
+from workbench.record.events import Failure, Op, Recording, tensors_in
+from workbench.record.findings import Evidence, Finding, Fix, Table
+from workbench.record.messages import LayoutNeed, layout_need
+from workbench.record.source import Place
+from workbench.record.tensors import TensorState
 from workbench.rules.support import naming, strides
 from workbench.rules.support.later_use import Fate, later_use
 from workbench.rules.support.layout_origin import LayoutTracer, Origin
 from workbench.rules.support.rule import Rule
 from workbench.rules.support.strides import Flaw, Repeat, Seam
-from workbench.trace import history
-from workbench.trace.findings import Evidence, Finding, Fix, Table
-from workbench.trace.messages import LayoutNeed, layout_need
-from workbench.trace.records import Failure, Op, Recording, tensors_in
-from workbench.trace.source import Place
-from workbench.trace.tensors import TensorState
 
 KIND = "noncontiguous-view"
 _STEPS_SHOWN = 10

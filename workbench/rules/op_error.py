@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from workbench.record import history
+from workbench.record.events import Failure, Op, Recording, tensors_in
+from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.messages import is_freed_graph
+from workbench.record.tensors import TensorState
 from workbench.rules.support import naming
 from workbench.rules.support.rule import Breadth, Rule
-from workbench.trace import history
-from workbench.trace.findings import Evidence, Finding, Fix
-from workbench.trace.messages import is_freed_graph
-from workbench.trace.records import Failure, Op, Recording, tensors_in
-from workbench.trace.tensors import TensorState
 
 KIND = "op-error"
 _ARGUMENTS_SHOWN, _SUSPECTS_SHOWN, _STEPS_FOLLOWED = 8, 4, 200
@@ -45,9 +45,7 @@ def explain(recording: Recording, failure: Failure) -> Finding:
         KIND,
         f"backward failed, and the node is uncertain: {summary}",
         evidence=(*suspects, *naming.backward_evidence(failure)),
-        notes=(
-            "The full level watches every node: rerun with `%workbench full`, or without `--light`.",
-        ),
+        notes=("The full level watches every node: rerun under `%%workbench`, or drop `--light`.",),
         certain=False,
     )
 

@@ -6,15 +6,15 @@ The line to change is the write, which for a write to such a view's base lies be
 
 from __future__ import annotations
 
+from workbench.record import history
+from workbench.record.events import Failure, Op, Recording, tensors_in
+from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.messages import Refusal, refusal, refuses_an_earlier_write
+from workbench.record.source import Place
+from workbench.record.tensors import TensorState
 from workbench.rules.support import naming
 from workbench.rules.support.out_of_place import out_of_place, sentence
 from workbench.rules.support.rule import Rule
-from workbench.trace import history
-from workbench.trace.findings import Evidence, Finding, Fix
-from workbench.trace.messages import Refusal, refusal, refuses_an_earlier_write
-from workbench.trace.records import Failure, Op, Recording, tensors_in
-from workbench.trace.source import Place
-from workbench.trace.tensors import TensorState
 
 KIND = "inplace-mutation"
 _WHAT_IT_IS = {

@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from workbench.record import history
+from workbench.record.events import Failure, Node, Op, Recording, Suspect, Write
+from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.messages import StaleVersion, stale_version
+from workbench.record.tensors import TensorState
 from workbench.rules.support import naming
 from workbench.rules.support.out_of_place import out_of_place, sentence
 from workbench.rules.support.reach import Reach, explain_reach
 from workbench.rules.support.rule import Rule
-from workbench.trace import history
-from workbench.trace.findings import Evidence, Finding, Fix
-from workbench.trace.messages import StaleVersion, stale_version
-from workbench.trace.records import Failure, Node, Op, Recording, Suspect, Write
-from workbench.trace.tensors import TensorState
 
 KIND = "inplace-mutation"
 _MOST_SUSPECTS = 200
@@ -169,8 +169,9 @@ def _fix(victim: Victim, op: Op, reach: Reach | None) -> Fix:
             )
         if reach and reach.carried_at:
             return Fix(
-                f"If gradients should stop at {reach.carried_at}, `.detach()` the old result there. "
-                "If not, redo the forward pass after the step, or step after the last backward call.",
+                f"If gradients should stop at {reach.carried_at}, `.detach()` the old result "
+                "there. If not, redo the forward pass after the step, or step after the last "
+                "backward call.",
                 reach.carried_at,
             )
         return Fix(f"{advice}, or redo the forward pass after it.", op.place)
@@ -196,7 +197,7 @@ def _without_writer(
 ) -> Finding:
     node = victim.node if victim else failure.node
     name = _name_of(recording, victim, failure) if victim else f"a {list(stale.shape)} tensor"
-    evidence = [_saved_evidence(node, victim and victim.tensor, stale)] if node else []
+    evidence = [_saved_evidence(node, victim.tensor if victim else None, stale)] if node else []
     if victim:
         evidence += _bracket(recording, victim, stale)
     notes = [naming.blind_spots(recording)]
@@ -207,7 +208,9 @@ def _without_writer(
         f"{name} changed after the forward pass saved it, by a write that was not recorded",
         evidence=(*evidence, _needed_evidence(failure, stale)),
         node=node,
-        fix=node and Fix(f"Have a `.clone()` of it saved {naming.at(node.place)}.", node.place),
+        fix=Fix(f"Have a `.clone()` of it saved {naming.at(node.place)}.", node.place)
+        if node
+        else None,
         notes=tuple(notes),
         certain=False,
     )

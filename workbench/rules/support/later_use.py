@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from workbench.trace.source import Place
-from workbench.trace.syntax import expression_at, own_nodes, parent_of, scope_around
+from workbench.record.source import Place
+from workbench.record.syntax import expression_at, own_nodes, parent_of, scope_around
 
 # Each may hand back the same memory.
 _ALIASING = frozenset(

@@ -7,12 +7,12 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from workbench.record import history
+from workbench.record.events import Backward, Node, Op, Recording
+from workbench.record.source import Place
+from workbench.record.tensors import TensorState
 from workbench.rules.support import naming, strides
 from workbench.rules.support.strides import Flaw
-from workbench.trace import history
-from workbench.trace.records import Backward, Node, Op, Recording
-from workbench.trace.source import Place
-from workbench.trace.tensors import TensorState
 
 # These choose their result's layout themselves, so an operand that matches is a coincidence.
 _OWN_LAYOUT = (

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 
-from workbench.trace import history
-from workbench.trace.findings import Evidence
-from workbench.trace.records import Failure, Node, Op, Recording, Value
-from workbench.trace.source import Place
-from workbench.trace.syntax import expression_at, parent_of
-from workbench.trace.tensors import TensorState
+from workbench.record import history
+from workbench.record.events import Failure, Node, Op, Recording, Value
+from workbench.record.findings import Evidence
+from workbench.record.source import Place
+from workbench.record.syntax import expression_at, parent_of
+from workbench.record.tensors import TensorState
 
 _LONGEST_EXPRESSION = 40
 _LONGEST_MESSAGE = 200

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 
-from workbench.trace.findings import Fix
-from workbench.trace.records import Op
-from workbench.trace.syntax import expression_at
+from workbench.record.events import Op
+from workbench.record.findings import Fix
+from workbench.record.syntax import expression_at
 
 # Their names without the underscore are not the same op, or do not exist.
 _NO_PLAIN_TWIN = frozenset(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import pairwise
 
-from workbench.trace.records import Backward, Node, Recording
-from workbench.trace.source import Place
+from workbench.record.events import Backward, Node, Recording
+from workbench.record.source import Place
 
 _PICKS = ("SelectBackward", "UnbindBackward", "IndexBackward", "SliceBackward")
 _JOINS = ("StackBackward", "CatBackward", "CopySlices")

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from workbench.trace.findings import Finding
-from workbench.trace.records import Failure, Recording
+from workbench.record.events import Failure, Recording
+from workbench.record.findings import Finding
 
 
 class Breadth(IntEnum):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from workbench.trace.tensors import TensorState
+from workbench.record.tensors import TensorState
 
 
 class Seam(NamedTuple):
@@ -113,7 +113,7 @@ def _memory_order(tensor: TensorState) -> list[int]:
 
 
 def is_channels_last(tensor: TensorState) -> bool:
-    """True even where sizes of 1 hide the order, as in a 1x1 kernel; convolutions still follow it."""
+    """True even for a 1x1 kernel, whose sizes hide the order: convolutions still follow it."""
     shape, strides = tensor.shape or (), tensor.strides or ()
     return len(strides) in (4, 5) and strides[1] == 1 and strides[-1] == shape[1] > 1
 

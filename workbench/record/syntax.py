@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections.abc import Iterator
 
-from workbench.trace.source import Place
+from workbench.record.source import Place
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
@@ -29,7 +29,7 @@ def expression_at(place: Place | None) -> ast.AST | None:
     if place is None or place.span is None:
         return None
     span = place.span
-    ending_here = [
+    ending_here: list[ast.expr | ast.AugAssign] = [
         node
         for node in _parents(place.code)
         if isinstance(node, (ast.expr, ast.AugAssign))
@@ -38,7 +38,7 @@ def expression_at(place: Place | None) -> ast.AST | None:
     exact = [node for node in ending_here if (node.lineno, node.col_offset) == span[::2]]
     # A method call that is spread over lines is said to start at the method's name.
     calls = [node for node in ending_here if isinstance(node, ast.Call)]
-    return (exact or calls or [None])[-1]
+    return exact[-1] if exact else calls[-1] if calls else None
 
 
 def parent_of(place: Place, node: ast.AST) -> ast.AST | None:
@@ -55,14 +55,14 @@ def scope_around(place: Place, node: ast.AST) -> ast.AST:
     return node
 
 
-def returns_of(definition: Place) -> list[ast.Return]:
-    """The `return` statements of the function whose definition starts at a place."""
-    for node in _parents(definition.code):
+def function_at(first_line: Place) -> ast.FunctionDef | None:
+    """The function whose definition, decorators included, starts at a place."""
+    for node in _parents(first_line.code):
         if isinstance(node, ast.FunctionDef):
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
-            if first_line == definition.line:
-                return [inner for inner in own_nodes(node) if isinstance(inner, ast.Return)]
-    return []
+            starts = [node.lineno, *(decorator.lineno for decorator in node.decorator_list)]
+            if min(starts) == first_line.line:
+                return node
+    return None
 
 
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:

@@ -6,8 +6,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from workbench.trace.records import Op, Recording, Write
-from workbench.trace.tensors import TensorState
+from workbench.record.events import Op, Recording, Write
+from workbench.record.tensors import TensorState
 
 
 class Step(NamedTuple):

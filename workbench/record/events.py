@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from workbench.trace.source import Place, Stack, principal_place
-from workbench.trace.tensors import NamedTensor, TensorState
+from workbench.record.source import Place, Stack, principal_place
+from workbench.record.tensors import NamedTensor, TensorState
 
 Value: TypeAlias = "TensorState | tuple[Value, ...] | str | int | float | complex | None"
 """An argument. Anything but a tensor, a sequence or a number is kept as source-like text."""
@@ -175,6 +175,8 @@ class CustomBackward:
     """A run of the `backward` of a `torch.autograd.Function`."""
 
     function: str
+    is_torchs: bool
+    """Checkpointing and torch.compile are custom Functions too."""
     definition: Place | None
     received: Gradients
     expected: tuple[ExpectedGradient, ...]

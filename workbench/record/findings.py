@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from workbench.trace.records import Node
-from workbench.trace.source import Place
+from workbench.record.events import Node
+from workbench.record.source import Place
 
 Severity = Literal["error", "warning", "note"]
 

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from workbench.capture import faults
+from workbench.capture.settings import settings
+
+pytest.register_assert_rewrite("support")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(params=["light", "full"])
+def level(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(monkeypatch):
+    """Our faults are swallowed by design, so every test checks that there was none."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(faults, "first_fault", None)
+    for name, value in vars(settings).items():
+        monkeypatch.setattr(settings, name, value)
+    yield
+    assert faults.first_fault is None, faults.first_fault
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")

@@ -1,0 +1,73 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import workbench
+
+
+def bad_view():
+    torch.ones(2, 3).t().view(-1)
+
+
+def test_the_error_passes_through_and_the_finding_is_not_printed(capsys):
+    with pytest.raises(RuntimeError, match="view size"), workbench.trace() as trace:
+        bad_view()
+    (finding,) = trace.findings
+    assert (trace.level, finding.kind, finding.severity) == ("full", "noncontiguous-view", "error")
+    assert str(finding).startswith(f"error[noncontiguous-view]: {finding.message}")
+    assert repr(trace) == "<Trace, full: 2 calls, 0 nodes, noncontiguous-view>"
+    assert capsys.readouterr() == ("", "")
+
+
+def test_expect_shows_the_finding_and_swallows_the_error(capsys):
+    with workbench.expect("noncontiguous-view") as trace:
+        bad_view()
+    assert capsys.readouterr().err.strip() == str(trace.findings[0])
+
+
+@pytest.mark.parametrize(
+    ("block", "says"),
+    [
+        (lambda: None, "ran with no finding"),
+        (bad_view, "got noncontiguous-view"),
+        (lambda: 1 / 0, "raised ZeroDivisionError"),
+    ],
+)
+def test_expect_fails_if_the_finding_does_not_come(block, says):
+    with pytest.raises(AssertionError, match=says), workbench.expect("inplace-mutation"):
+        block()
+
+
+def test_expect_lets_an_interrupt_through():
+    with pytest.raises(KeyboardInterrupt), workbench.expect("op-error"):
+        raise KeyboardInterrupt
+
+
+def test_a_trace_that_is_entered_again_starts_afresh():
+    expectation = workbench.expect("noncontiguous-view")
+    with expectation:
+        bad_view()
+    with pytest.raises(AssertionError, match="no finding"), expectation:
+        torch.ones(1)
+    assert [op.name for op in expectation.ops] == ["ones"]
+
+
+@pytest.mark.parametrize(
+    ("call", "says"),
+    [
+        (lambda: workbench.trace("lite"), "'light' or 'full', not 'lite'"),
+        (lambda: workbench.expect("inplace"), "the kinds are bad-backward, inplace-mutation"),
+        (lambda: workbench.configure(buffer_mb=float("nan")), "1 to 100,000 MB"),
+        (lambda: workbench.configure(user_packages=["a.b"]), "top-level import name"),
+    ],
+)
+def test_bad_arguments(call, says):
+    with pytest.raises(ValueError, match=says):
+        call()
+
+
+def test_importing_workbench_imports_neither_torch_nor_ipython():
+    check = "import sys, workbench; print({'torch', 'IPython'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"

@@ -1,0 +1,47 @@
+"""The two documented ways to install, used from outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.install
+CHECKOUT = Path(__file__).parent.parent
+
+
+def wheel(folder):
+    pip("wheel", "--no-deps", "--wheel-dir", folder, CHECKOUT)
+    (path,) = folder.glob("autodiff_workbench-*.whl")
+    return path
+
+
+def git_url(_folder):
+    if not (CHECKOUT / ".git").exists() or not shutil.which("git"):
+        pytest.skip("not a git checkout")
+    return f"git+{CHECKOUT.as_uri()}"
+
+
+def pip(*words):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *words], check=True)
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_the_installed_package_diagnoses(source, tmp_path):
+    target = tmp_path / "site-packages"
+    pip("install", "--no-deps", "--target", target, source(tmp_path))
+    (tmp_path / "bug.py").write_text(
+        "import sys, torch\nprint(sys.modules['workbench'].__file__)\n"
+        "x = torch.ones(2, 3).t()\nx.view(-1)\n"
+    )
+    done = subprocess.run(
+        [target / "bin" / "workbench", "run", "bug.py"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(target)},
+        capture_output=True,
+        text=True,
+    )
+    assert Path(done.stdout.strip()) == target / "workbench" / "__init__.py"
+    assert "> laid out  bug.py:3" in done.stderr
