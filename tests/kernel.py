@@ -44,7 +44,7 @@ class Kernel:
     def __init__(self, manager, client):
         self.manager, self.client = manager, client
 
-    def run(self, code, *, interrupt_on=None, answers=()):
+    def run(self, code, *, interrupt_on=None, answers=(), store_history=True):
         cell, answers = Cell(), list(answers)
 
         def on_output(message):
@@ -69,6 +69,7 @@ class Kernel:
             allow_stdin=True,
             stdin_hook=lambda _: self.client.input(answers.pop(0)),
             stop_on_error=False,
+            store_history=store_history,
         )
         cell.status, cell.number = reply["content"]["status"], reply["content"]["execution_count"]
         assert "workbench: internal error" not in cell.printed, cell.printed

@@ -40,6 +40,16 @@ def test_off_leaves_torch_as_it_was(level):
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
+def test_a_wrapper_that_someone_else_wrapped_is_taken_out_too(monkeypatch):
+    original = nn.Module.__init__
+    monkeypatch.setattr(nn.Module, "__init__", original)
+    with workbench.trace():
+        inner = nn.Module.__init__
+        nn.Module.__init__ = theirs = lambda self: inner(self)
+    assert nn.Module.__init__ is theirs
+    assert inner is original
+
+
 def test_no_hook_outlives_its_backward_pass():
     with workbench.trace():
         loss = torch.ones(2, requires_grad=True).exp().sum()
@@ -84,7 +94,7 @@ def test_threads_trace_apart(level):
         thread.start()
     for thread in threads:
         thread.join()
-    assert ops == {"ones": ["ones", "sum"], "zeros": ["zeros", "sum"]}
+    assert ops == {"ones": ["ones", "sum", "backward"], "zeros": ["zeros", "sum", "backward"]}
 
 
 class ModeCount(torch.utils.data.Dataset):

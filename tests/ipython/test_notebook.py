@@ -30,6 +30,13 @@ def test_a_first_cell_that_loads_imports_and_fails(tmp_path):
     assert_blames(cell, 5, "y += 1")
 
 
+def test_cells_are_numbered_even_with_history_off_as_under_nbval(tmp_path):
+    cells = ["import torch", "%load_ext workbench", FORWARD, "%%time\ny += 1", "y.sum().backward()"]
+    with running_kernel(tmp_path) as kernel:
+        *_, cell = [kernel.run(code, store_history=False) for code in cells]
+    assert_blames(cell, 2, "y += 1", number=4)
+
+
 def test_the_finding_is_text_and_html_under_the_usual_traceback(kernel):
     cell = kernel.run(BUG)
     assert (cell.status, cell.kinds) == ("error", ["error", "display_data"])

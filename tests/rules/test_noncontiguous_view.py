@@ -1,3 +1,5 @@
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -279,6 +281,12 @@ def hands_it_on(x):
 def test_says_whether_reshape_would_lose_a_write(use, verdict):
     finding = finding_of(lambda: use(torch.ones(3, 4).t()), "light")
     assert verdict in finding.fix.message
+
+
+def test_a_global_may_be_written_by_any_later_cell(tmp_path):
+    script = tmp_path / "cell.py"
+    script.write_text("import torch\nflat = torch.ones(3, 4).t().view(-1)\n")
+    assert "safe unless" in finding_of(lambda: runpy.run_path(script), "light").fix.message
 
 
 def test_a_view_of_the_wrong_size_is_not_about_strides(level):

@@ -217,6 +217,29 @@ def test_a_step_between_two_losses(optimizer, options, level):
     assert "@carried" in finding.fix.place.source
 
 
+def test_a_step_on_a_tensor_whose_gradient_was_set_by_hand(level):
+    def program():
+        scale = torch.ones(3)
+        scale.grad = torch.ones(3)
+        loss = (leaf(3) * scale).sum()  # @node
+        torch.optim.SGD([scale], lr=0.1).step()  # @cause
+        loss.backward()
+
+    assert_located(finding_of(program, level), KIND, node=True)
+
+
+def test_an_update_of_an_averaged_model(level):
+    def program():
+        student = nn.Linear(3, 3)
+        teacher = torch.optim.swa_utils.AveragedModel(student)
+        loss = teacher(leaf(3)).sum()  # @node
+        with torch.no_grad():
+            teacher.update_parameters(student)  # @cause
+        loss.backward()
+
+    assert_located(finding_of(program, level), KIND, node=True)
+
+
 def test_says_that_a_stack_joined_the_graphs(level):
     def program():
         heads = [nn.Linear(3, 1) for _ in range(2)]
@@ -278,12 +301,12 @@ def test_a_write_from_a_hook_during_backward(level):
 
 def test_a_write_that_only_the_second_derivative_minds(level):
     def program():
-        x, scale = leaf(3), torch.ones(3)
-        (slope,) = torch.autograd.grad((x.sin() * scale).sum(), x, create_graph=True)
-        scale.mul_(2)
-        slope.exp_().add_(1).sum().backward()  # @cause
+        x, seed = leaf(3), torch.ones(3)
+        (slope,) = torch.autograd.grad(x.sin(), x, seed, create_graph=True)  # @node
+        seed.mul_(2)  # @cause
+        slope.sum().backward()
 
-    assert_located(finding_of(program, level), KIND)
+    assert_located(finding_of(program, level), KIND, node=True)
 
 
 def test_inside_a_reentrant_checkpoint(level):
@@ -296,6 +319,52 @@ def test_inside_a_reentrant_checkpoint(level):
         lambda: checkpoint(block, leaf(3), use_reentrant=True).sum().backward(), level
     )
     assert_located(finding, KIND, node=True)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_the_input_of_a_checkpoint(reentrant, level):
+    def program():
+        h = leaf(3) * 1
+        y = checkpoint(torch.sin, h, use_reentrant=reentrant)
+        h.relu_()  # @cause
+        (leaf(4) * 1).relu_()
+        y.sum().backward()
+
+    finding = finding_of(program, level)
+    assert "@cause" in finding.cause.source
+    assert finding.certain or "fits the shape and the versions" in finding.notes[0]
+
+
+def test_a_gradient_that_a_later_backward_adds_to(level):
+    def program():
+        w = leaf(3)
+        w.sum().backward()
+        alignment = (w.grad * w).sum()  # @node
+        (w * 2).sum().backward()  # @cause
+        alignment.backward()
+
+    assert_located(finding_of(program, level), KIND, node=True, certain=False)
+
+
+def test_a_buffer_update_is_moved_rather_than_dropped(level):
+    def program():
+        norm = nn.BatchNorm1d(3).eval()
+        y = norm(leaf(4, 3))
+        norm.running_var.mul_(2)
+        y.sum().backward()
+
+    assert finding_of(program, level).fix.message.startswith("Move the write after")
+
+
+def test_the_result_of_a_compiled_function(level):
+    def program():
+        y = torch.compile(lambda x: (x * 2).exp(), backend="aot_eager")(leaf(3))
+        y.add_(1)  # @cause
+        y.sum().backward()
+
+    finding = finding_of(program, level)
+    assert_located(finding, KIND)
+    assert (finding.node.name, finding.message[:3]) == ("CompiledFunctionBackward", "`y`")
 
 
 def test_inside_torch_func_grad(level):

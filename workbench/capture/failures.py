@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from workbench.capture.blame import entries_of
 from workbench.capture.clock import tick
 from workbench.capture.log import CallFields
+from workbench.capture.scopes import code_of
 
 if TYPE_CHECKING:
     from workbench.capture.custom import CustomRun
@@ -31,6 +32,8 @@ class FailureRecord:
     suspects: list[tuple[NodeRecord, RawSaved]] = field(default_factory=list)
     custom: CustomRun | None = None
     in_hook: bool = False
+    outside_any_node: bool = False
+    """The engine refused the call itself, before or after running the graph."""
 
     @property
     def message(self) -> str:
@@ -49,7 +52,7 @@ class FailureRecord:
             scope, offset = scope.caller, scope.caller_offset
         line = scope.code.place(offset).line
         return any(
-            entry.tb_frame.f_code is scope.code.code
+            code_of(entry.tb_frame.f_code) is scope.code
             and scope.code.place(entry.tb_lasti).line == line
             for entry in entries_of(error.__traceback__)
         )

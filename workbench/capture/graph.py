@@ -23,6 +23,7 @@ _BUILTIN_NAMES = {
     for kind in vars(torch._C._functions).values()
     if isinstance(kind, type) and kind is not ACCUMULATE_GRAD
 }
+ANY_NUMBER = range(2**64)
 RUNS_FIRST = range(2**64 - 1, 2**64)
 """The sequence number of the node that an op with no derivative leaves, to fail early."""
 _RAW_SAVED = "_raw_saved_"

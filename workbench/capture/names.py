@@ -44,6 +44,8 @@ def names_at(error: BaseException) -> list[NamedTensor]:
 def _add(names: dict[int, NamedTensor], name: str, value: Any, in_module: bool) -> None:
     if issubclass(type(value), Tensor) and id(value) not in names:
         names[id(value)] = NamedTensor(name, state_of(read_state(value)), in_module)
+        if value._base is None and value.is_leaf:  # On a view, `is_leaf` can raise.
+            _add(names, f"{name}.grad", value.grad, False)
 
 
 def _namespaces(error: BaseException) -> Iterator[Mapping[str, Any]]:

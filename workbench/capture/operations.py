@@ -84,6 +84,8 @@ def parameter_names(function: Callable[..., Any] | None) -> tuple[str, ...]:
     """The names of a function's positional parameters, as far as torch tells them."""
     if function is None:
         return ()
+    if getattr(function, "__name__", "") in ("__getitem__", "__setitem__"):
+        return ("self", "index", "value")
     # Builtins have no signature, but torch keeps a stand-in with one for each.
     if not inspect.isfunction(function):
         function = torch.overrides.get_testing_overrides().get(function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -28,14 +29,29 @@ class Patch:
             setattr(self.owner, self.name, self._wrapper)
 
     def revert(self) -> None:
-        # If someone has wrapped our wrapper since, it stays under theirs, inert.
-        if self._wrapper is None or vars(self.owner).get(self.name) is not self._wrapper:
+        if self._wrapper is None:
+            return
+        current = vars(self.owner).get(self.name)
+        if current is not self._wrapper:
+            self._step_out_from_under(current)
             return
         if self._own_original is None:
             delattr(self.owner, self.name)
         else:
             setattr(self.owner, self.name, self._own_original)
         self._wrapper = None
+
+    def _step_out_from_under(self, other: object) -> None:
+        """Someone has wrapped our wrapper, as torch.compile does with `Module.__init__`.
+
+        If it is not in their closure, it stays where it is, inert.
+        """
+        for cell in getattr(other, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # An empty cell.
+                if cell.cell_contents is self._wrapper:
+                    cell.cell_contents = self._wrapper.__wrapped__
+                    self._wrapper = None
+                    return
 
 
 PATCHES = (

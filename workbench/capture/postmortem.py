@@ -50,6 +50,7 @@ def examine(
         suspects = _infer(failure.message, nodes)
     failure.suspects = [(node.metadata[TAG], read_saved(node)) for node in suspects]
     failure.in_hook = raised_in_python and not suspects
+    failure.outside_any_node = not raised_in_python and (running == [] or not nodes)
 
     custom = failure.custom or last_custom
     if custom is not None and [record for record, _ in failure.suspects] == [custom.node]:

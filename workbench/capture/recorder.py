@@ -21,7 +21,7 @@ from workbench.capture.clock import tick
 from workbench.capture.custom import CustomFunctions
 from workbench.capture.failures import Failures
 from workbench.capture.faults import contained, report_fault
-from workbench.capture.graph import RUNS_FIRST, GraphReader
+from workbench.capture.graph import ANY_NUMBER, RUNS_FIRST, GraphReader
 from workbench.capture.log import Log, RawCall
 from workbench.capture.operations import KNOWN, Operation, autocast_dtype, classify
 from workbench.capture.scopes import Scope, scope_of
@@ -129,7 +129,8 @@ class Recorder(TorchFunctionMode):
         grad_enabled = is_grad_enabled()
         if not grad_enabled:
             # Most of a step's calls are the optimizer's sums over its own state.
-            if scope.code.in_torch_optim and not (always or _writes_parameter(operation, args)):
+            in_step = scope.code.in_torch_optim and scope.optimizer
+            if in_step and not (always or _writes_parameter(operation, args)):
                 return None
             if is_inference_mode_enabled():
                 read = read_unusual_state
@@ -168,14 +169,13 @@ class Recorder(TorchFunctionMode):
             results += _note_writes(call, args, kwargs, read)
             if operation.registers_hook:
                 self.backwards.hook_was_registered = True
-        elif operation.starts_backward:
-            return  # It has a record of its own.
         if encoded and type(encoded[0]) is list:
             self.log.pad_for(sum(1 for _ in states_in(encoded)))
         self.log.calls.append(call)
 
-        made = range(first_node, _get_sequence_nr())
-        if not made:
+        # The nodes that `grad` makes may be numbered by a device's thread.
+        made = ANY_NUMBER if operation.starts_backward else range(first_node, _get_sequence_nr())
+        if made.start == made.stop:
             if not grad_enabled:
                 return
             made = RUNS_FIRST
@@ -201,7 +201,7 @@ class Recorder(TorchFunctionMode):
         )
         assert call is not None
         failure = self.failures.open(error, since=call[0])
-        if failure.call is None and (failure.backward is None or not failure.graph):
+        if failure.call is None and (failure.backward is None or failure.outside_any_node):
             failure.call = call
             if self.graph.reads_saved:
                 failure.ranges = integer_ranges(error, [*args, *kwargs.values()])
@@ -218,7 +218,7 @@ def _writes_parameter(operation: Operation, args: Args) -> bool:
     if not (operation.writes_first_argument and args):
         return False
     target = args[0][0] if isinstance(args[0], (list, tuple)) and args[0] else args[0]
-    return isinstance(target, Tensor) and target.requires_grad
+    return isinstance(target, Tensor) and (target.requires_grad or target.grad is not None)
 
 
 def _is_new_and_differentiable(tensor: Tensor, args: Args) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from enum import Enum, auto
 from types import CodeType, FrameType
@@ -19,9 +20,6 @@ from workbench.capture import modules
 from workbench.capture.sources import Code
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
-_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
-_CODES_KEPT = 20_000
 
 
 class Role(Enum):
@@ -33,25 +31,22 @@ class Role(Enum):
     """Runs a cell or a script, so nothing outside it is of interest."""
 
 
+_ROLES = {
+    id(torch.nn.Module._wrapped_call_impl.__code__): Role.MODULE_CALL,
+    id(torch.optim.Optimizer.profile_hook_step(lambda: None).__code__): Role.OPTIMIZER_STEP,
+}
+_LAUNCHERS: dict[tuple[str | None, str], Role] = {
+    ("IPython/core/interactiveshell.py", "run_code"): Role.LAUNCHER,
+    ("workbench/cli/program.py", "execute"): Role.LAUNCHER,
+}
+
+
 class ScopeCode(Code):
     def __init__(self, code: CodeType) -> None:
         super().__init__(code)
-        self.role = _role_of(self)
+        self.role = _ROLES.get(id(code)) or _LAUNCHERS.get((self.installed_in, self.name))
         self.is_cacheable = not code.co_flags & _RESUMABLE
         self.in_torch_optim = (self.installed_in or "").startswith("torch/optim/")
-
-
-def _role_of(code: Code) -> Role | None:
-    if code.code is _MODULE_CALL:
-        return Role.MODULE_CALL
-    if code.code is _OPTIMIZER_STEP:
-        return Role.OPTIMIZER_STEP
-    if (code.installed_in, code.name) in (
-        ("IPython/core/interactiveshell.py", "run_code"),
-        ("workbench/cli/program.py", "execute"),
-    ):
-        return Role.LAUNCHER
-    return None
 
 
 _codes: dict[int, ScopeCode] = {}
@@ -61,9 +56,8 @@ def code_of(code: CodeType) -> ScopeCode:
     # By id: code objects hash slowly, and equal ones may come from different cells.
     known = _codes.get(id(code))
     if known is None:
-        if len(_codes) >= _CODES_KEPT:
-            _codes.clear()
         known = _codes[id(code)] = ScopeCode(code)
+        weakref.finalize(code, _codes.pop, id(code), None).atexit = False
     return known
 
 

@@ -41,7 +41,7 @@ class Code:
     """A code object with its source, which is pinned now because cells and files get edited."""
 
     def __init__(self, code: CodeType) -> None:
-        self.code = code
+        self.code = code.replace()  # A copy: torch.compile cleans up when the original dies.
         self.name = code.co_name
         self._source = cell_lookup(code) if cell_lookup else None
         self.installed_in = None if self._source else _installed_path(code.co_filename)

@@ -72,6 +72,8 @@ def read_unusual_state(tensor: Tensor) -> RawState:
         inner = tensor
         while _functorch.is_functorch_wrapped_tensor(inner):
             inner = _functorch.get_unwrapped(inner)
+        if type(inner) not in PLAIN_TENSORS and inner._base is not None:
+            inner = inner._base  # A wrapper subclass need not give its views the same storage.
         if not torch._C._has_storage(inner):
             return _state_with(tensor, -id(tensor), 0)
         storage = _attempt(inner.untyped_storage)

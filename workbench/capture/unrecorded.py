@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
-from types import FrameType, TracebackType
+from types import FrameType, MethodDescriptorType, TracebackType
 from typing import Any
 
 import torch
@@ -19,8 +19,6 @@ from workbench.capture.states import encode
 from workbench.record import messages
 from workbench.record.syntax import expression_at
 
-_OP_NAMESPACES = (torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn)
-
 
 def failure_outside_the_mode(error: BaseException) -> FailureRecord | None:
     entries = entries_of(error.__traceback__)
@@ -32,21 +30,30 @@ def failure_outside_the_mode(error: BaseException) -> FailureRecord | None:
     if isinstance(error, RuntimeError) and messages.is_device_fault(failure.message):
         return failure  # From a synchronisation, say.
 
-    name = messages.rejected_signature(failure.message) if isinstance(error, TypeError) else None
     forward = _torch_forward(entries)
     if forward is not None:
         values = forward.f_locals
         parameters = inspect.getargs(forward.f_code).args[1:]
         arguments = {parameter: values.get(parameter) for parameter in parameters}
-        name = type(values["self"]).__name__
-    elif name and _is_torchs_parser(name, failure.message, entries[-1]):
+        name: str | None = type(values["self"]).__name__
+    elif name := _builtin_that_raised(entries[-1]) or messages.rejected_signature(failure.message):
         arguments = _named_operands(entries[-1])
     else:
         return None
     scope, offset = _site_of(entries)
     encoded = {parameter: encode(value) for parameter, value in arguments.items()}
     grad_enabled = torch.is_grad_enabled()
-    failure.call = (tick(), Operation(name), scope, offset, grad_enabled, None, [], encoded, [])
+    failure.call = (
+        tick(),
+        Operation(name or ""),
+        scope,
+        offset,
+        grad_enabled,
+        None,
+        [],
+        encoded,
+        [],
+    )
     failure.id = tick()
     return failure
 
@@ -69,18 +76,17 @@ def _call_at(entry: TracebackType) -> ast.Call | None:
     return node if isinstance(node, ast.Call) else None
 
 
-def _is_torchs_parser(name: str, message: str, entry: TracebackType) -> bool:
-    if not any(hasattr(namespace, name) for namespace in _OP_NAMESPACES):
-        return False
-    if "invalid combination" in message or "(): argument '" in message:
-        return True
-    # Python words its own complaints the same way, so look at what was called.
+def _builtin_that_raised(entry: TracebackType) -> str | None:
+    """The name of the function that the innermost frame was calling, if it is torch's C++."""
     call = _call_at(entry)
-    if call is None or not isinstance(call.func, ast.Attribute):
-        return False
-    owner = _look_up(call.func.value, entry.tb_frame)
-    is_torch_module = inspect.ismodule(owner) and owner.__name__.split(".")[0] == "torch"
-    return is_torch_module or issubclass(type(owner), torch.Tensor)
+    function = _look_up(call.func, entry.tb_frame) if call else None
+    if inspect.isbuiltin(function):
+        is_torchs = (function.__module__ or "").partition(".")[0] == "torch"
+    else:
+        is_torchs = (
+            type(function) is MethodDescriptorType and function.__objclass__ is torch._C.TensorBase
+        )
+    return getattr(function, "__name__", None) if is_torchs else None
 
 
 def _named_operands(entry: TracebackType) -> dict[str, Any]:
@@ -102,9 +108,12 @@ def _named_operands(entry: TracebackType) -> dict[str, Any]:
 
 
 def _look_up(expression: ast.expr, frame: FrameType) -> Any:
-    if not isinstance(expression, ast.Name):
-        return None
-    return frame.f_locals.get(expression.id, frame.f_globals.get(expression.id))
+    """The value of a dotted name, without running any property."""
+    if isinstance(expression, ast.Attribute):
+        return inspect.getattr_static(_look_up(expression.value, frame), expression.attr, None)
+    if isinstance(expression, ast.Name):
+        return frame.f_locals.get(expression.id, frame.f_globals.get(expression.id))
+    return None
 
 
 def _site_of(entries: list[TracebackType]) -> tuple[Scope, int]:

@@ -77,7 +77,9 @@ class Program:
 def execute(program: Program, source: bytes | None) -> None:
     """Stacks stop at this function, by its name."""
     main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        vars(main).update(__annotations__={})
     sys.modules["__main__"] = main
     if source is None:
         run_as_main: Any = runpy._run_module_as_main  # type: ignore[attr-defined]

@@ -3,75 +3,93 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import linecache
 import re
 import warnings
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
 from workbench.capture.sources import Source
 
+_CELLS_KEPT = 2000
 _TIMED = ("<timed exec>", "<timed eval>")
 _CELL_MAGIC_LINES = re.compile(r"(\s*%%.*\n)+")
 
 
+@dataclass(frozen=True)
+class Cell:
+    number: int
+    typed: str
+    magics: str
+    """The `%%` lines at its top."""
+    python: str
+    """The rest, as IPython turned it into Python."""
+
+    def source(self, file: str, python: str) -> Source:
+        # IPython drops `%%` lines, and some versions drop leading blank lines too.
+        body = self.typed[len(self.magics) :]
+        shift = self.magics.count("\n") + _blank_lines(body) - _blank_lines(python)
+        lines = self.typed.split("\n")
+        return Source(file, f"In[{self.number}]", lines, "\n" * shift + python, shift)
+
+
 class CellSources:
+    """Keeps its own list of cells, since nbval and others run them with IPython's history off."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
+        self._cells: deque[Cell] = deque(maxlen=_CELLS_KEPT)
+        history = shell.history_manager
+        earlier = zip(history.input_hist_raw, history.input_hist_parsed, strict=False)
+        for number, (typed, python) in enumerate(earlier):
+            self._add(number, typed, python)
+        self._unnumbered = 0 if len(self._cells) > 1 else len(shell.compile._filename_map)
+
+    def cell_started(self, info: Any) -> None:
+        if info.store_history:
+            number = len(self._shell.history_manager.input_hist_raw)
+        else:
+            number = max(self._cells[-1].number, self._unnumbered) + 1
+        self._add(number, info.raw_cell, getattr(info, "transformed_cell", None))
+
+    def _add(self, number: int, typed: str, python: str | None) -> None:
+        match = _CELL_MAGIC_LINES.match(typed)
+        magics = match[0] if match else ""
+        if magics or python is None:
+            python = ""
+            with contextlib.suppress(Exception):  # The body of `%%bash` need not be Python.
+                python = self._shell.transform_cell(typed[len(magics) :])
+        self._cells.append(Cell(number, typed, magics, python))
 
     def source_of(self, code: CodeType) -> Source | None:
         file = code.co_filename
         if file in _TIMED:
             return self._timed(code)
         named = self._shell.compile.format_code_name(file)
-        count = re.search(r"\d+", named[1]) if named else None
-        if count is None:
+        if named is None:
             return None
-        python, number = "".join(linecache.getlines(file)), int(count[0])
-        history = self._shell.history_manager
-        if _same_code(history.input_hist_parsed[number : number + 1], python):
-            return self._source(file, number, python)
-        # A cell magic ran its body as a cell of its own, under this number or the next.
-        for outer in (number, number - 1):
-            if _same_code(self._magic_body(outer), python):
-                return self._source(file, outer, python)
-        return Source(file, f"In[{number}]", python.splitlines(), python)
+        python = "".join(linecache.getlines(file))
+        words = python.split()
+        for cell in reversed(list(self._cells)):
+            if cell.python.split() == words:
+                return cell.source(file, python)
+        return Source(file, named[1].replace(" ", ""), python.splitlines(), python)
 
     def _timed(self, code: CodeType) -> Source | None:
         """All `%%time` bodies share one file name, so the code itself has to be matched."""
-        raw_cells = self._shell.history_manager.input_hist_raw
-        latest = len(raw_cells) - 1
-        numbers = [latest] if code.co_name == "<module>" else range(latest, 0, -1)
-        for number in numbers:
-            magics = _CELL_MAGIC_LINES.match(raw_cells[number])
-            if magics and re.search(r"%%time\b", magics[0]):
-                python = self._magic_body(number)[0]
-                if code.co_name == "<module>" or _defines(python, code):
-                    return self._source(code.co_filename, number, python)
+        is_body = code.co_name == "<module>"
+        for cell in [self._cells[-1]] if is_body else reversed(list(self._cells)):
+            if re.search(r"%%time\b", cell.magics) and (is_body or _defines(cell.python, code)):
+                return cell.source(code.co_filename, cell.python)
         return None
-
-    def _magic_body(self, number: int) -> list[str]:
-        """The Python under a cell's `%%` lines, if it has any."""
-        cells = self._shell.history_manager.input_hist_raw[number : number + 1]
-        magics = _CELL_MAGIC_LINES.match(cells[0]) if cells else None
-        return [self._shell.transform_cell(cells[0][magics.end() :])] if magics else []
-
-    def _source(self, file: str, number: int, python: str) -> Source:
-        raw = self._shell.history_manager.input_hist_raw[number]
-        magics = _CELL_MAGIC_LINES.match(raw)
-        start = magics.end() if magics else 0
-        # IPython drops `%%` lines, and some versions drop leading blank lines too.
-        shift = raw.count("\n", 0, start) + _blank_lines(raw[start:]) - _blank_lines(python)
-        return Source(file, f"In[{number}]", raw.split("\n"), "\n" * shift + python, shift)
 
 
 def _blank_lines(text: str) -> int:
     return text.count("\n", 0, len(text) - len(text.lstrip()))
-
-
-def _same_code(candidates: list[str], python: str) -> bool:
-    return any(candidate.split() == python.split() for candidate in candidates)
 
 
 def _defines(python: str, wanted: CodeType) -> bool:

@@ -24,6 +24,7 @@ class Extension:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._tracing = tracing.NotebookTracing()
+        self._cells = CellSources(shell)
         self._show_traceback = shell.showtraceback
         self._had_own_show_traceback = "showtraceback" in vars(shell)
         self._unshown: list[Finding] = []
@@ -34,7 +35,7 @@ class Extension:
     def install(self) -> None:
         shell = self._shell
         tracing.notebook = self._tracing
-        sources.cell_lookup = CellSources(shell).source_of
+        sources.cell_lookup = self._cells.source_of
         # Every error passes here, even those that `%run` and `%%capture` keep from the cell.
         shell.showtraceback = self._explain_then_show_traceback
         for event, callback in self._events.items():
@@ -105,8 +106,10 @@ class Extension:
             if not was_on:
                 self._tracing.stop()
 
-    def _before_cell(self, _info: object = None) -> None:
+    def _before_cell(self, info: object) -> None:
         if not _inside_a_cell():
+            with contained():
+                self._cells.cell_started(info)
             self._unshown, self._explained_id = [], 0
             if self._tracing.is_on:
                 self._tracing.start()

@@ -34,7 +34,9 @@ class Module:
     built: Place | None = None
 
     def __str__(self) -> str:
-        return f"{self.path} ({self.type_name})" if self.path else self.type_name
+        if not self.path:
+            return self.type_name
+        return f"{'layer ' if self.path[0].isdigit() else ''}{self.path} ({self.type_name})"
 
 
 class Write(NamedTuple):

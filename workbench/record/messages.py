@@ -79,9 +79,8 @@ def is_freed_graph(message: str) -> bool:
 
 
 _REJECTED_SIGNATURE = re.compile(
-    r"^(\w+)\(\)(?: received an invalid combination of arguments|: argument '\w+'.* must be "
-    r"| missing \d+ required positional argument| takes \d+ positional argument"
-    r"| got an unexpected keyword argument)"
+    r"(\w+)\(\)(?: received an invalid combination of arguments - got "
+    r"|: argument '\w+' (?:\(position \d+\) )?must be .*, (?:not|but found) )"
 )
 
 

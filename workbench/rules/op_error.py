@@ -22,7 +22,8 @@ _ARGUMENTS_SHOWN, _SUSPECTS_SHOWN, _STEPS_FOLLOWED = 8, 4, 200
 def explain(recording: Recording, failure: Failure) -> Finding:
     if failure.op is not None:
         return _in_call(recording, failure, failure.op)
-    if failure.node is not None and failure.custom is None:
+    is_freed = is_freed_graph(failure.message)
+    if failure.node is not None and (failure.custom is None or is_freed):
         return _in_node(recording, failure)
     summary = naming.error_summary(failure)
     if failure.in_hook or failure.custom or failure.backward is None:

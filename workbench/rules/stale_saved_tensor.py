@@ -7,7 +7,7 @@ tensor past its saved version, through any alias that shares its version counter
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workbench.record import history
 from workbench.record.events import Failure, Node, Op, Recording, Suspect, Write
@@ -20,7 +20,7 @@ from workbench.rules.support.reach import Reach, explain_reach
 from workbench.rules.support.rule import Rule
 
 KIND = "inplace-mutation"
-_MOST_SUSPECTS = 200
+_MOST_SUSPECTS, _OPS_SEARCHED = 200, 10_000
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     explained = [victim for victim in victims if victim.writer]
     if explained:
         return _with_writer(recording, failure, stale, explained)
-    return _without_writer(recording, failure, stale, victims[0] if victims else None)
+    if victims:
+        return _without_writer(recording, failure, stale, victims[0])
+    return _by_resemblance(recording, failure, stale)
 
 
 def _possibly_stale(suspect: Suspect, stale: StaleVersion) -> Iterator[TensorState]:
@@ -65,7 +67,8 @@ def _possibly_stale(suspect: Suspect, stale: StaleVersion) -> Iterator[TensorSta
         alike = [tensor for tensor in operands if tensor.storage == saved.storage]
         yield from (same or alike)[:1]
         yield saved
-    if not read:
+    # A wrapper subclass gives each alias a storage of its own.
+    if not any(saved.storage == tensor.storage for saved in read for tensor in operands):
         yield from (tensor for tensor in operands if tensor.shape == stale.shape)
 
 
@@ -111,19 +114,16 @@ def _with_writer(
             "Torch does not show what this node saved, and the write at "
             f"{', '.join(sorted(rivals))} fits its report just as well."
         )
-    writer = f"{op.optimizer}.step, " if op.optimizer else ""
-    versions = f"version {write.before.version} -> {write.after.version}"
-    detail = f"{writer}{naming.op_name(op)}{naming.in_module(op)}, {versions}"
     return Finding(
         KIND,
         f"{name} changed after the forward pass saved it",
         evidence=(
             _saved_evidence(victim.node, victim.tensor, stale),
-            Evidence("changed", op.place, detail, is_cause=True),
+            _changed_evidence(op, write),
             _needed_evidence(failure, stale),
         ),
         node=victim.node,
-        fix=_fix(victim, op, reach),
+        fix=_fix(recording, victim, op, reach),
         notes=tuple(notes),
         certain=not is_ambiguous,
     )
@@ -131,13 +131,23 @@ def _with_writer(
 
 def _name_of(recording: Recording, victim: Victim, failure: Failure) -> str:
     moment = victim.node.op.id + 1 if victim.node.op else failure.id
-    return naming.tensor_name(recording, victim.tensor, moment)
+    name = naming.known_name(recording, victim.tensor, moment)
+    if name is None and victim.writer:
+        return naming.tensor_name(recording, victim.writer[1].before, victim.writer[0].id)
+    return name or f"a {victim.tensor} tensor"
 
 
 def _saved_evidence(node: Node, tensor: TensorState | None, stale: StaleVersion) -> Evidence:
-    what = str(tensor) if tensor and tensor.shape == stale.shape else str(list(stale.shape))
+    what = replace(tensor, shape=stale.shape) if tensor else list(stale.shape)
     detail = f"{node.name}{naming.in_module(node.op)}, {what}, version {stale.expected}"
     return Evidence("saved", node.place, detail)
+
+
+def _changed_evidence(op: Op, write: Write) -> Evidence:
+    writer = f"{op.optimizer}.step, " if op.optimizer else ""
+    versions = f"version {write.before.version} -> {write.after.version}"
+    detail = f"{writer}{naming.op_name(op)}{naming.in_module(op)}, {versions}"
+    return Evidence("changed", op.place, detail, is_cause=True)
 
 
 def _needed_evidence(failure: Failure, stale: StaleVersion) -> Evidence:
@@ -160,7 +170,7 @@ def _alias_note(recording: Recording, victim: Victim, name: str) -> Iterator[str
         yield f"The write went through a view of it, taken {naming.at(step.op.place)}."
 
 
-def _fix(victim: Victim, op: Op, reach: Reach | None) -> Fix:
+def _fix(recording: Recording, victim: Victim, op: Op, reach: Reach | None) -> Fix:
     if op.optimizer:
         advice = "Run every backward call before the first step"
         if reach and reach.joined_at:
@@ -183,8 +193,9 @@ def _fix(victim: Victim, op: Op, reach: Reach | None) -> Fix:
         if is_result
         else f"use a `.clone()` of it {naming.at(node.place)}, so that a copy is saved"
     )
-    # Without gradients, a write is there to update state, so its effect has to stay.
-    rewrite = out_of_place(op) if op.grad_enabled else None
+    # A write that is there to update state has to keep its effect.
+    updates_state = not op.grad_enabled or naming.parameter_name(recording, victim.tensor)
+    rewrite = None if updates_state else out_of_place(op)
     if rewrite is None:
         return Fix(f"Move the write after the backward call, or {copy}.", op.place)
     if node.op and node.op.id == op.id:
@@ -193,25 +204,67 @@ def _fix(victim: Victim, op: Op, reach: Reach | None) -> Fix:
 
 
 def _without_writer(
-    recording: Recording, failure: Failure, stale: StaleVersion, victim: Victim | None
+    recording: Recording, failure: Failure, stale: StaleVersion, victim: Victim
 ) -> Finding:
-    node = victim.node if victim else failure.node
-    name = _name_of(recording, victim, failure) if victim else f"a {list(stale.shape)} tensor"
-    evidence = [_saved_evidence(node, victim.tensor if victim else None, stale)] if node else []
-    if victim:
-        evidence += _bracket(recording, victim, stale)
+    node, name = victim.node, _name_of(recording, victim, failure)
+    between = list(_bracket(recording, victim, stale))
     notes = [naming.blind_spots(recording)]
-    if node and failure.backward:
+    passes = [other for other in recording.backwards.values() if other.id > node.id]
+    if name.endswith(".grad`") and passes and passes[0].finished:
+        between = [Evidence("changed", passes[0].place, "adds into `.grad` in place", True)]
+        notes = ["The engine's own writes are not recorded; this is the first that could be it."]
+    if failure.backward:
         notes.append(explain_reach(recording, failure.backward, node).sentence)
     return Finding(
         KIND,
         f"{name} changed after the forward pass saved it, by a write that was not recorded",
-        evidence=(*evidence, _needed_evidence(failure, stale)),
+        evidence=(
+            _saved_evidence(node, victim.tensor, stale),
+            *between,
+            _needed_evidence(failure, stale),
+        ),
         node=node,
-        fix=Fix(f"Have a `.clone()` of it saved {naming.at(node.place)}.", node.place)
-        if node
-        else None,
+        fix=Fix(f"Have a `.clone()` of it saved {naming.at(node.place)}.", node.place),
         notes=tuple(notes),
+        certain=False,
+    )
+
+
+def _by_resemblance(recording: Recording, failure: Failure, stale: StaleVersion) -> Finding:
+    """No node shows the tensor, as when a checkpoint holds its inputs. Go by torch's report."""
+    node = failure.node
+    saved = [_saved_evidence(node, None, stale)] if node else []
+    needed = _needed_evidence(failure, stale)
+    for op_id in reversed(list(recording.ops)[-_OPS_SEARCHED:]):
+        op = recording.ops[op_id]
+        for write in op.writes:
+            if (write.before.shape, write.before.version) != (stale.shape, stale.expected):
+                continue
+            *_, (_, latest) = history.writes_to(recording, write.before.storage, op.id)
+            if latest.after.version != stale.found:
+                continue
+            name = naming.tensor_name(recording, write.before, op.id)
+            rewrite = out_of_place(op) if op.grad_enabled else None
+            return Finding(
+                KIND,
+                f"a tensor that backward needs has changed, most likely {name}",
+                evidence=(*saved, _changed_evidence(op, write), needed),
+                node=node,
+                fix=Fix(sentence(rewrite.message), rewrite.place)
+                if rewrite
+                else Fix("Move the write after the backward call.", op.place),
+                notes=(
+                    "No node shows the tensor, as when a checkpoint holds its inputs. This is the "
+                    "latest write that fits the shape and the versions that torch reports.",
+                ),
+                certain=False,
+            )
+    return Finding(
+        KIND,
+        f"a {list(stale.shape)} tensor that backward needs has changed, and no recorded write fits",
+        evidence=(*saved, needed),
+        node=node,
+        notes=(naming.blind_spots(recording),),
         certain=False,
     )
 

@@ -65,6 +65,8 @@ def _uses(place: Place, node: ast.expr) -> Iterator[Use]:
     elif isinstance(parent, ast.Call):
         yield from _uses_as_argument(place, parent, node)
     elif isinstance(parent, ast.Assign) and all(isinstance(t, ast.Name) for t in parent.targets):
+        if isinstance(scope_around(place, parent), ast.Module):
+            yield Use(Fate.PASSED_ON, line)  # A global, which any later cell can reach.
         for target in parent.targets:
             for mention in _mentions_after(place, parent, ast.unparse(target)):
                 yield from _uses(place, mention)

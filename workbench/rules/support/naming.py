@@ -34,6 +34,10 @@ def parameter_name(recording: Recording, tensor: TensorState) -> str | None:
 
 
 def tensor_name(recording: Recording, tensor: TensorState, moment: int) -> str:
+    return known_name(recording, tensor, moment) or f"a {tensor} tensor"
+
+
+def known_name(recording: Recording, tensor: TensorState, moment: int) -> str | None:
     if name := parameter_name(recording, tensor):
         return name
     chain = history.view_chain(recording, tensor, moment)
@@ -43,7 +47,7 @@ def tensor_name(recording: Recording, tensor: TensorState, moment: int) -> str:
         if named.tensor.is_same_tensor(tensor):
             return f"`{named.name}`"
     if not chain:
-        return f"a {tensor} tensor"
+        return None
     op = chain[0].op
     if text := _short(expression_at(op.stack[-1]) if op.stack and op.stack[-1].is_user else None):
         return f"`{text}`"
@@ -92,7 +96,7 @@ def error_summary(failure: Failure) -> str:
 
 
 def in_module(op: Op | None) -> str:
-    return f" in {op.module}" if op and op.module else ""
+    return f" in {op.module}" if op and op.module and str(op.module) != op.name else ""
 
 
 def at(place: Place | None) -> str:

@@ -51,7 +51,7 @@ def explain_reach(recording: Recording, backward: Backward, node: Node) -> Reach
     lines = _lines_along(recording, path[:-1], skipping=node.place)
     if not lines:
         return Reach("Backward reaches this node because it starts from that line's result.")
-    return Reach(f"Backward reaches this node because its result is used at {lines}.")
+    return Reach(f"Backward reaches this node because its result flows on through {lines}.")
 
 
 def _path(recording: Recording, backward: Backward, target: int) -> list[int]:

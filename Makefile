@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The versions that the project is developed on. Any torch from 2.10 on will do.
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+OTHER_TORCH ?= 2.13.0
+CASES ?= ../shared/score_cases.py
+KINDS = inplace-mutation noncontiguous-view bad-backward op-error healthy
+
+BIN = $(VENV)/bin
+OTHER = .venv-torch-$(OTHER_TORCH)
+
+.PHONY: lab test test-other-torch lint score bench
+
+lab: $(VENV)/installed
+	$(BIN)/jupyter lab notebooks/tour.ipynb
+
+test: $(VENV)/installed
+	$(BIN)/pytest
+	$(BIN)/pytest --nbval --nbval-current-env notebooks/
+
+test-other-torch: $(OTHER)/installed
+	$(OTHER)/bin/pytest -m "not models and not browser and not install"
+	$(OTHER)/bin/pytest --nbval --nbval-current-env notebooks/
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+score: $(VENV)/installed
+	$(BIN)/python $(CASES) --kind $(KINDS)
+	$(BIN)/python $(CASES) --kind $(KINDS) --light
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/overhead.py
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@
+
+$(OTHER)/installed: pyproject.toml
+	$(PYTHON) -m venv $(OTHER)
+	$(OTHER)/bin/pip install --quiet "torch==$(OTHER_TORCH)" --editable ".[test]"
+	touch $@
