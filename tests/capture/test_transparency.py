@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import subprocess
 import sys
 import traceback
 import warnings
@@ -167,6 +168,8 @@ def attention_fast_path():
 
 
 def torchscript():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     layer = nn.TransformerEncoderLayer(4, 2, 8)
     return [train(torch.jit.script(mlp()), batch), torch.jit.script(layer)(batch())]
 
@@ -405,6 +408,23 @@ def test_no_tensor_or_module_is_kept_alive(level):
             assert [reference() for reference in references] == [None] * 10
     finally:
         gc.enable()
+
+
+DEEP_GRAPHS = """
+import torch, workbench
+weight = torch.ones(1, requires_grad=True)
+for step in (lambda h: h + 1 + 1 + 1, lambda h: (h * weight).tanh() + h):
+    with workbench.trace("light"):
+        h = weight * 1
+        for _ in range(35_000):
+            h = step(h)
+    del h
+"""
+
+
+def test_freeing_a_very_deep_graph_does_not_overflow_the_stack():
+    done = subprocess.run([sys.executable, "-c", DEEP_GRAPHS], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_diagnosis_keeps_no_local_alive(level):

@@ -17,6 +17,13 @@ LiveNode = Any
 TAG = "workbench"
 """Our key in `node.metadata`. Sequence numbers would not do: each thread counts its own."""
 
+_PARENTS = "workbench.parents"
+"""Nodes that Python has seen are freed recursively, and a deep graph would overflow the C stack.
+
+A node's edges keep its parents alive anyway. Holding them here as well makes their last release
+go through Python's containers, which unwind such chains in a loop.
+"""
+
 ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad
 _BUILTIN_NAMES = {
     kind: kind.__name__
@@ -72,7 +79,8 @@ class GraphReader:
         """None if one of the node's parents has to be added first."""
         edges: list[int] = []
         leads_to_python = False
-        for parent, slot in node.next_functions:
+        parents = node.next_functions
+        for parent, slot in parents:
             if parent is None:
                 edges += (0, 0)
                 continue
@@ -100,7 +108,8 @@ class GraphReader:
         if self.reads_saved and maker is not None:
             record.saved, record.saved_when_made = read_saved(node), True
             self._log.pad_for(len(record.saved) + len(edges))
-        node.metadata[TAG] = record
+        metadata = node.metadata
+        metadata[TAG], metadata[_PARENTS] = record, parents
         self._log.nodes.append(record)
         return record
 
