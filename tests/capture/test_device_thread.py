@@ -34,6 +34,7 @@ def stale():
 def layout():
     y = Flatten.apply(ones(3, 4).requires_grad_(), False)
     y = y.t()  # @noncontiguous-view
+    y.register_hook(torch.neg)  # A call with no Python frame above it.
     (y * ones(4, 3)).sum().backward()
 
 def short():

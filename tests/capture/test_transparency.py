@@ -174,6 +174,17 @@ def torchscript():
     return [train(torch.jit.script(mlp()), batch), torch.jit.script(layer)(batch())]
 
 
+def traced_graphs():
+    model, x = mlp(), torch.ones(3, 4)
+    graphs = [
+        torch.fx.symbolic_trace(model).code,
+        torch.export.export(model, (x,)).graph_module.code,
+    ]
+    if hasattr(torch.jit, "trace"):
+        graphs.append(torch.jit.trace(lambda x: x.view(x.shape[0], -1).relu() + 1, x).code)
+    return graphs
+
+
 def copies():
     model = mlp()
     clones = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
@@ -251,6 +262,7 @@ def writes_to_views():
         *(convolutional, foreach_optimizer, fused_optimizer, closure_optimizer, autocast),
         *(checkpointing, second_order, gradient_edges, transforms, forward_mode, inference),
         *(unusual_tensors, lazy_module, attention_fast_path, torchscript, copies, swapped_tensors),
+        traced_graphs,
         *(default_device, saved_tensor_hooks, users_modes, subclass, writes_to_views),
     ],
 )
@@ -332,6 +344,15 @@ def test_warnings_name_the_same_lines(program, action, level):
     finally:
         torch.set_warn_always(False)
     assert len(plain) >= 3
+    assert traced == plain
+
+
+def test_anomaly_mode_keeps_the_same_forward_stack(level):
+    def program():
+        with torch.autograd.set_detect_anomaly(True):
+            return F.relu(batch()).grad_fn.metadata["traceback_"]
+
+    plain, traced = both_ways(program, level)
     assert traced == plain
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from workbench.capture.faults import contained
 from workbench.capture.sources import OWN_FOLDER
 
 _DISPATCHER = "handle_torch_function"
+_FORMATTED_FRAME = re.compile(r' *File "(.*)", line \d+, in (.*)')
 
 
 def _call_through(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -22,16 +24,27 @@ STAND_IN = _call_through.__code__
 """Run with the caller's globals, so that warning filters see the module that they expect."""
 
 
-def added_by_tracing(codes: Sequence[CodeType]) -> list[bool]:
-    """Which frames of a stack, outermost first, an untraced run would not have."""
-    added = [code.co_filename.startswith(OWN_FOLDER) for code in codes]
-    for depth in range(1, len(codes) - 1):
+def added_by_tracing(frames: Sequence[tuple[str, str]]) -> list[bool]:
+    """Which of a stack's (file, function) pairs, outermost first, an untraced run would lack."""
+    added = [file.startswith(OWN_FOLDER) for file, _ in frames]
+    for depth in range(1, len(frames) - 1):
         # A Python function hands itself to the mode, which calls it a second time.
         # In a traceback, our own frame between the two is already gone.
-        reaches_us = added[depth + 1] or codes[depth + 1].co_name != "__torch_function__"
-        if codes[depth].co_name == _DISPATCHER and reaches_us:
+        reaches_us = added[depth + 1] or frames[depth + 1][1] != "__torch_function__"
+        if frames[depth][1] == _DISPATCHER and reaches_us:
             added[depth - 1] = added[depth] = True
     return added
+
+
+def _where(frame: FrameType) -> tuple[str, str]:
+    return frame.f_code.co_filename, frame.f_code.co_name
+
+
+def restore_formatted_stack(entries: list[str]) -> list[str]:
+    """For the forward stacks that anomaly mode keeps as text."""
+    matches = (_FORMATTED_FRAME.match(entry) for entry in entries)
+    added = added_by_tracing([(match[1], match[2]) if match else ("", "") for match in matches])
+    return [entry for entry, is_added in zip(entries, added, strict=True) if not is_added]
 
 
 def drop_leading_frames(error: BaseException) -> None:
@@ -55,7 +68,7 @@ def restore_traceback(error: BaseException) -> None:
     queue = [error]
     for current in queue:
         entries = entries_of(current.__traceback__)
-        added = added_by_tracing([entry.tb_frame.f_code for entry in entries])
+        added = added_by_tracing([_where(entry.tb_frame) for entry in entries])
         following = None
         for entry, is_added in reversed(list(zip(entries, added, strict=True))):
             if not is_added:
@@ -86,7 +99,7 @@ def _reattribute(message: warnings.WarningMessage, innermost: FrameType | None) 
     while innermost is not None:
         frames.append(innermost)
         innermost = innermost.f_back
-    added = added_by_tracing([frame.f_code for frame in reversed(frames)])[::-1]
+    added = added_by_tracing([_where(frame) for frame in reversed(frames)])[::-1]
     blamed = (message.filename, message.lineno)
     places = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
     if blamed not in places or not added[level := places.index(blamed)]:

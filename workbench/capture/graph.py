@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from workbench.capture.blame import restore_formatted_stack
 from workbench.capture.clock import tick
 from workbench.capture.log import CallFields, Log, NodeRecord, RawCall, RawSaved
 from workbench.capture.states import read_state
@@ -33,6 +34,7 @@ _BUILTIN_NAMES = {
 ANY_NUMBER = range(2**64)
 RUNS_FIRST = range(2**64 - 1, 2**64)
 """The sequence number of the node that an op with no derivative leaves, to fail early."""
+_ANOMALY_STACK = "traceback_"
 _RAW_SAVED = "_raw_saved_"
 _UNCLAIMED_CALLS_KEPT = 1024
 
@@ -109,6 +111,8 @@ class GraphReader:
             record.saved, record.saved_when_made = read_saved(node), True
             self._log.pad_for(len(record.saved) + len(edges))
         metadata = node.metadata
+        if _ANOMALY_STACK in metadata:
+            metadata[_ANOMALY_STACK] = restore_formatted_stack(metadata[_ANOMALY_STACK])
         metadata[TAG], metadata[_PARENTS] = record, parents
         self._log.nodes.append(record)
         return record

@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
-from torch._C import DisableTorchFunction, _is_any_autocast_enabled, _len_torch_function_stack
+from torch._C import (
+    DisableTorchFunction,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_function_stack,
+)
 from torch.autograd import _get_sequence_nr  # type: ignore[attr-defined]
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
@@ -68,15 +73,16 @@ class Recorder(TorchFunctionMode):
         operation = call = stand_in = None
         try:
             operation = KNOWN.get(func) or classify(func)
-            if not operation.is_query:
-                caller = _getframe(1)
+            caller = None if operation.is_query else _getframe().f_back
+            if caller is not None:
                 if caller.f_code is _DISPATCHER:
                     caller = _past_dispatcher(caller)
                 stand_in = FunctionType(STAND_IN, caller.f_globals)
                 first_node = _get_sequence_nr()
                 # Subclasses and the user's own modes must not see our reads.
                 observed = types or _len_torch_function_stack()
-                if not (operation.is_recorded and self.is_on):
+                # torch.jit.trace would take our reads for the program's.
+                if not (operation.is_recorded and self.is_on) or _is_tracing():
                     pass
                 elif observed:
                     with DisableTorchFunction():
@@ -93,7 +99,9 @@ class Recorder(TorchFunctionMode):
         except BaseException as error:
             if isinstance(error, Exception) and operation is not None and self.is_on:
                 with contained(), DisableTorchFunction():
-                    self._fail(error, operation, call, args, kwargs)
+                    self._fail(
+                        error, call or self._late_call(operation, args, kwargs), args, kwargs
+                    )
             drop_leading_frames(error)
             raise
         finally:
@@ -188,18 +196,16 @@ class Recorder(TorchFunctionMode):
             if node is not None:
                 self.graph.read(node, call, made, args)
 
-    def _fail(
-        self,
-        error: Exception,
-        operation: Operation,
-        call: RawCall | None,
-        args: Args,
-        kwargs: Kwargs,
-    ) -> None:
-        call = call or self._begin(
-            operation, _past_dispatcher(_getframe(2)), args, kwargs, always=True
-        )
-        assert call is not None
+    def _late_call(self, operation: Operation, args: Args, kwargs: Kwargs) -> RawCall | None:
+        """The record of a call that would not have been logged, had it not failed."""
+        caller = _getframe(1).f_back
+        if caller is None:  # A torch function used as a hook, on a device's thread.
+            return None
+        return self._begin(operation, _past_dispatcher(caller), args, kwargs, always=True)
+
+    def _fail(self, error: Exception, call: RawCall | None, args: Args, kwargs: Kwargs) -> None:
+        if call is None:
+            return
         failure = self.failures.open(error, since=call[0])
         if failure.call is None and (failure.backward is None or failure.outside_any_node):
             failure.call = call

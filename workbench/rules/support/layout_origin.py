@@ -27,7 +27,7 @@ _OWN_LAYOUT = (
     "inverse",
     "stft",
 )
-_LONGEST_CHAIN = 10_000
+_LONGEST_CHAIN = 100_000
 
 
 @dataclass(frozen=True)
