@@ -95,6 +95,27 @@ def write_to_a_meshgrid():
     grid += 1
 
 
+def the_gradient_of_a_channels_last_weight():
+    conv = nn.Conv2d(2, 3, 2)
+    conv.to(memory_format=torch.channels_last)  # @cause
+    conv(torch.ones(1, 2, 4, 4)).sum().backward()
+    conv.weight.grad.view(-1)
+
+
+def a_gradient_that_grad_returned():
+    x = torch.ones(3, 4, requires_grad=True)
+    y = (x * 2).t()  # @cause
+    (slope,) = torch.autograd.grad((y * torch.ones(4, 3)).sum(), x)
+    torch.autograd.grad(x.exp().sum(), x)
+    slope.view(-1)
+
+
+def loading_into_an_expanded_buffer():
+    model = nn.Module()
+    model.register_buffer("positions", torch.arange(4).expand(2, -1))  # @cause
+    model.load_state_dict({"positions": torch.ones(2, 4)})
+
+
 def view_as_complex():
     pairs = torch.ones(2, 4).t()  # @cause
     torch.view_as_complex(pairs)
@@ -112,6 +133,8 @@ def view_as_another_dtype():
         *(transposed_after_a_harmless_slice, made_contiguous_and_spoiled_again, one_chunk),
         *(expanded, transposed_in_place, channels_last_weights, channels_last_pointwise_weights),
         *(images_from_height_width_channels, batch_first_lstm, a_parameter_made_from_a_transpose),
+        *(the_gradient_of_a_channels_last_weight, a_gradient_that_grad_returned),
+        loading_into_an_expanded_buffer,
         *(write_to_an_expanded_tensor, write_to_a_meshgrid, view_as_complex, view_as_another_dtype),
     ],
 )

@@ -32,7 +32,9 @@ def describe_failure(recorder: Recorder, error: BaseException) -> Recording | No
         for candidate in underlying_errors(error):
             record = recorder.failures.find(candidate)
             if record is None or not record.lies_on_traceback_of(candidate):
-                record = failure_outside_the_mode(candidate)
+                record = recorder.failures.quoted_by(candidate) or failure_outside_the_mode(
+                    candidate
+                )
             if record is not None:
                 decoder = Decoder(recorder.log, extra_nodes=record.graph)
                 failure = _decode_failure(decoder, record, candidate)

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from workbench.capture.blame import entries_of
 from workbench.capture.clock import tick
 from workbench.capture.log import CallFields
-from workbench.capture.scopes import code_of
+from workbench.capture.scopes import Scope, code_of
 
 if TYPE_CHECKING:
     from workbench.capture.custom import CustomRun
     from workbench.capture.log import BackwardRecord, NodeRecord, RawCall, RawSaved
     from workbench.capture.states import RawState
 
-_FAILURES_KEPT = 8
+_FAILURES_KEPT, _QUOTED_LENGTH = 8, 40
 Fingerprint = tuple[int, type, str]
 
 
@@ -81,6 +81,23 @@ class Failures:
             same = record.fingerprint[:2] == (identity, kind) and record.message in message
             if same and record.id >= since:
                 return record
+        return None
+
+    def quoted_by(self, error: BaseException) -> FailureRecord | None:
+        """A failure that torch itself caught and retold, as `load_state_dict` does."""
+        entries = entries_of(error.__traceback__)
+        raised_in = code_of(entries[-1].tb_frame.f_code) if entries else None
+        if raised_in is None or raised_in.package != "torch":
+            return None
+        message = message_of(error)
+        for record in reversed(list(self._recent)):
+            opening = record.message[:_QUOTED_LENGTH]
+            if record.call and len(opening) == _QUOTED_LENGTH and opening in message:
+                scope: Scope | None = CallFields(*record.call).scope
+                while scope is not None and scope.code is not raised_in:
+                    scope = scope.caller
+                if scope is not None:
+                    return record
         return None
 
     def open(self, error: BaseException, since: int) -> FailureRecord:

@@ -81,8 +81,8 @@ class GraphReader:
         """None if one of the node's parents has to be added first."""
         edges: list[int] = []
         leads_to_python = False
-        parents = node.next_functions
-        for parent, slot in parents:
+        parents = []
+        for parent, slot in node.next_functions:
             if parent is None:
                 edges += (0, 0)
                 continue
@@ -90,6 +90,7 @@ class GraphReader:
             if known is None:
                 return None
             edges += (known.id, slot)
+            parents.append(parent)
             if known.leads_to_python:
                 leads_to_python = True
         kind = type(node)

@@ -42,10 +42,14 @@ def names_at(error: BaseException) -> list[NamedTensor]:
 
 
 def _add(names: dict[int, NamedTensor], name: str, value: Any, in_module: bool) -> None:
-    if issubclass(type(value), Tensor) and id(value) not in names:
-        names[id(value)] = NamedTensor(name, state_of(read_state(value)), in_module)
-        if value._base is None and value.is_leaf:  # On a view, `is_leaf` can raise.
-            _add(names, f"{name}.grad", value.grad, False)
+    if not issubclass(type(value), Tensor) or id(value) in names:
+        return
+    state = state_of(read_state(value))
+    names[id(value)] = NamedTensor(name, state, in_module)
+    # On a view, `is_leaf` can raise.
+    if value._base is None and value.is_leaf and (gradient := value.grad) is not None:
+        named = NamedTensor(f"{name}.grad", state_of(read_state(gradient)), False, state)
+        names.setdefault(id(gradient), named)
 
 
 def _namespaces(error: BaseException) -> Iterator[Mapping[str, Any]]:

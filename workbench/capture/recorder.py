@@ -73,7 +73,10 @@ class Recorder(TorchFunctionMode):
         operation = call = stand_in = None
         try:
             operation = KNOWN.get(func) or classify(func)
-            caller = None if operation.is_query else _getframe().f_back
+            try:
+                caller = None if operation.is_query else _getframe(1)
+            except ValueError:  # A torch function used as a hook, on a device's thread.
+                caller = None
             if caller is not None:
                 if caller.f_code is _DISPATCHER:
                     caller = _past_dispatcher(caller)
@@ -199,7 +202,7 @@ class Recorder(TorchFunctionMode):
     def _late_call(self, operation: Operation, args: Args, kwargs: Kwargs) -> RawCall | None:
         """The record of a call that would not have been logged, had it not failed."""
         caller = _getframe(1).f_back
-        if caller is None:  # A torch function used as a hook, on a device's thread.
+        if caller is None:
             return None
         return self._begin(operation, _past_dispatcher(caller), args, kwargs, always=True)
 

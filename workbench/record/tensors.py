@@ -51,3 +51,5 @@ class NamedTensor:
     tensor: TensorState
     in_module: bool
     """A parameter or a buffer, rather than a variable."""
+    gradient_of: TensorState | None = None
+    """The leaf whose `.grad` it is."""

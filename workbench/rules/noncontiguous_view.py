@@ -17,7 +17,7 @@ from workbench.record.source import Place
 from workbench.record.tensors import TensorState
 from workbench.rules.support import naming, strides
 from workbench.rules.support.later_use import Fate, later_use
-from workbench.rules.support.layout_origin import LayoutTracer, Origin
+from workbench.rules.support.layout_origin import Origin, trace_layout
 from workbench.rules.support.rule import Rule
 from workbench.rules.support.strides import Flaw, Repeat, Seam
 
@@ -40,8 +40,10 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         return None
     op, tensor = failure.op, culprit.tensor
     moment = op.id if op else failure.id
-    tracer = LayoutTracer(recording, failure.backward)
-    traced = [(tracer.trace(tensor, flaw, moment), flaw) for flaw in culprit.flaws]
+    traced = [
+        (trace_layout(recording, failure.backward, tensor, flaw, moment), flaw)
+        for flaw in culprit.flaws
+    ]
     origin, flaw = max(traced, key=lambda pair: len(pair[0].links))
 
     cause = _cause(recording, origin, failure)

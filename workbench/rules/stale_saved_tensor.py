@@ -210,7 +210,7 @@ def _without_writer(
     between = list(_bracket(recording, victim, stale))
     notes = [naming.blind_spots(recording)]
     passes = [other for other in recording.backwards.values() if other.id > node.id]
-    if name.endswith(".grad`") and passes and passes[0].finished:
+    if naming.leaf_behind(recording, victim.tensor) and passes and passes[0].finished:
         between = [Evidence("changed", passes[0].place, "adds into `.grad` in place", True)]
         notes = ["The engine's own writes are not recorded; this is the first that could be it."]
     if failure.backward:

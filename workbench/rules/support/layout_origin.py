@@ -4,6 +4,8 @@ operand's order, and through the backward nodes that a gradient came down."""
 from __future__ import annotations
 
 import functools
+import sys
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -52,9 +54,16 @@ class Origin:
     """The tensor that already had the layout when the record begins, if the trail runs out."""
 
 
-class LayoutTracer:
+def trace_layout(
+    recording: Recording, backward: Backward | None, tensor: TensorState, flaw: Flaw, moment: int
+) -> Origin:
+    return _Tracer(recording, backward).trace(tensor, flaw, moment)
+
+
+class _Tracer:
     def __init__(self, recording: Recording, backward: Backward | None) -> None:
-        self._recording, self._backward = recording, backward
+        self._recording = recording
+        self._pass_start = backward.id if backward else None
 
     def trace(self, tensor: TensorState, flaw: Flaw | None, moment: int) -> Origin:
         links: list[Link] = []
@@ -70,22 +79,32 @@ class LayoutTracer:
     def _link_to(self, tensor: TensorState, moment: int) -> Link | None:
         if step := history.producer(self._recording, tensor, moment):
             op = step.op
-            return Link(naming.op_name(op), op.place, step.tensor, op.inputs, op.id, op=op)
+            link = Link(naming.op_name(op), op.place, step.tensor, op.inputs, op.id, op=op)
+            return (self._sender_within(op, tensor) if op.name == "grad" else None) or link
+        # Autograd lays out a `.grad` like its leaf.
+        leaf = naming.leaf_behind(self._recording, tensor)
+        if leaf is not None and strides.passes_order_on(leaf, tensor):
+            return Link(".grad", None, tensor, (leaf,), moment)
         seen = history.first_sight(self._recording, tensor)
-        if self._backward is None or (seen is not None and seen.id < self._backward.id):
+        if self._pass_start is None or (seen is not None and seen.id < self._pass_start):
             return None
         return next(self._senders(tensor, moment), None)
 
+    def _sender_within(self, call: Op, gradient: TensorState) -> Link | None:
+        """Go into the backward pass whose result `torch.autograd.grad` returned."""
+        self._pass_start = call.id
+        _, *later = [other for other in self._recording.backwards if other > call.id] or [0]
+        return next(self._senders(gradient, later[0] if later else sys.maxsize), None)
+
     @functools.cached_property
     def _runs(self) -> list[tuple[int, int]]:
-        """The pass's nodes as (run id, node id), latest first."""
-        start = self._backward.id if self._backward else 0
+        """Nodes as (run id, node id), in the order that they ran."""
         outlines = self._recording.outlines.items()
-        runs = [(o.run_id, node_id) for node_id, o in outlines if o.run_id and o.run_id > start]
-        return sorted(runs, reverse=True)
+        return sorted((outline.run_id, node_id) for node_id, outline in outlines if outline.run_id)
 
     def _senders(self, gradient: TensorState, moment: int) -> Iterator[Link]:
-        earlier = (node_id for run_id, node_id in self._runs if run_id <= moment)
+        first, last = (bisect(self._runs, (time + 1,)) for time in (self._pass_start or 0, moment))
+        earlier = (self._runs[index][1] for index in reversed(range(first, last)))
         receiver = None
         for count, node_id in enumerate(earlier):
             if receiver and receiver not in self._recording.outlines[node_id].parents:

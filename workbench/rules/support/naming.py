@@ -33,6 +33,12 @@ def parameter_name(recording: Recording, tensor: TensorState) -> str | None:
     return max(owners, key=lambda named: named.tensor.offset).name if owners else None
 
 
+def leaf_behind(recording: Recording, gradient: TensorState) -> TensorState | None:
+    """The leaf whose `.grad` a tensor is, or is a view of."""
+    owners = (n.gradient_of for n in recording.names if n.tensor.storage == gradient.storage)
+    return next(filter(None, owners), None)
+
+
 def tensor_name(recording: Recording, tensor: TensorState, moment: int) -> str:
     return known_name(recording, tensor, moment) or f"a {tensor} tensor"
 
