@@ -28,7 +28,7 @@ class Tracing:
         self._findings: list[Finding] = []
 
     def start(self, level: Level | None = None) -> None:
-        """Safe to call again, to change the level or to repair the mode stack."""
+        """Safe to call again, to change the level."""
         self.level = level or self.level
         self.is_on = True
         if self._waiting:
@@ -85,6 +85,11 @@ class NotebookTracing(Tracing):
 
     def keep(self, findings: list[Finding]) -> None:
         self._findings, self._findings_settled_at = findings, None
+
+    def begin_cell(self) -> None:
+        if self._session:
+            with contained():
+                self._session.recover()
 
     def end_cell(self) -> None:
         self._findings = self.findings

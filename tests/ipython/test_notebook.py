@@ -114,11 +114,25 @@ def test_after_an_await(kernel):
     "work", ["torch.nn.functional.relu(y)", "y.sum().backward(retain_graph=True)"]
 )
 def test_after_an_interrupt(kernel, work):
-    loop = f"{FORWARD}\nprint('started', flush=True)\nfor _ in range(10**7):\n    {work}"
+    # Python drops an interrupt that lands in a finalizer, so the cell asks again until one takes.
+    loop = f"""{FORWARD}
+import time
+for _ in range(10):
+    print("started", flush=True)
+    deadline = time.time() + 5
+    while time.time() < deadline:
+        {work}"""
     interrupted = kernel.run(loop, interrupt_on="started")
-    assert "KeyboardInterrupt" in interrupted.traceback
-    assert interrupted.displays == []
+    assert (interrupted.status, interrupted.displays) == ("error", [])
     assert_blames(kernel.run(BUG), 2, "y += 1")
+    assert kernel.ok("torch._C._len_torch_function_stack()").result == "1"
+
+
+@pytest.mark.parametrize(
+    "damage", ["_pop_mode()", "_push_mode(torch.overrides._get_current_function_mode())"]
+)
+def test_a_mode_that_an_interrupt_dropped_or_doubled_is_set_right(kernel, damage):
+    kernel.ok(f"torch.overrides.{damage};")
     assert kernel.ok("torch._C._len_torch_function_stack()").result == "1"
 
 

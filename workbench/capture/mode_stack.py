@@ -17,23 +17,24 @@ def current_modes() -> list[Any]:
 
 
 def push(mode: object, position: int | None = None) -> None:
-    modes = current_modes()
-    modes.insert(len(modes) if position is None else position, mode)
-    _replace(modes)
+    above = _pop_down_to(torch._C._len_torch_function_stack() if position is None else position)
+    _push_all([mode, *above])
 
 
 def remove(mode: object) -> int | None:
     """Returns where the mode was, if it was there."""
-    modes = current_modes()
-    position = next((index for index, other in enumerate(modes) if other is mode), None)
+    position = next((index for index, other in enumerate(current_modes()) if other is mode), None)
     if position is not None:
-        _replace([other for other in modes if other is not mode])
+        _push_all([other for other in _pop_down_to(position) if other is not mode])
     return position
 
 
-def _replace(modes: list[Any]) -> None:
-    for _ in range(torch._C._len_torch_function_stack()):
-        torch._C._pop_torch_function_stack()
+def _pop_down_to(position: int) -> list[Any]:
+    count = torch._C._len_torch_function_stack() - position
+    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+
+
+def _push_all(modes: list[Any]) -> None:
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
 

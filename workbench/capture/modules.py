@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Generic, TypeVar
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from weakref import ref
 
 from torch.nn import Module
@@ -12,6 +13,11 @@ if TYPE_CHECKING:
     from workbench.capture.scopes import Scope
 
 T = TypeVar("T")
+
+
+def forgetting(entries: dict[int, Any], key: int) -> Callable[[Any], object]:
+    """A weak reference's callback that runs no Python, in which an interrupt would be lost."""
+    return functools.partial(entries.pop, key)
 
 
 class ByModule(Generic[T]):
@@ -25,8 +31,7 @@ class ByModule(Generic[T]):
         return entry[1] if entry and entry[0]() is module else None
 
     def set(self, module: Module, value: T) -> None:
-        key, entries = id(module), self._entries
-        entries[key] = (ref(module, lambda _: entries.pop(key, None)), value)
+        self._entries[id(module)] = (ref(module, forgetting(self._entries, id(module))), value)
 
     def modules(self) -> list[Module]:
         return [

@@ -17,6 +17,7 @@ from types import CodeType, FrameType
 import torch
 
 from workbench.capture import modules
+from workbench.capture.modules import forgetting
 from workbench.capture.sources import Code
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -45,6 +46,7 @@ class ScopeCode(Code):
     def __init__(self, code: CodeType) -> None:
         super().__init__(code)
         self.role = _ROLES.get(id(code)) or _LAUNCHERS.get((self.installed_in, self.name))
+        self._original = weakref.ref(code, forgetting(_codes, id(code)))
         self.is_cacheable = not code.co_flags & _RESUMABLE
         self.in_torch_optim = (self.installed_in or "").startswith("torch/optim/")
 
@@ -57,7 +59,6 @@ def code_of(code: CodeType) -> ScopeCode:
     known = _codes.get(id(code))
     if known is None:
         known = _codes[id(code)] = ScopeCode(code)
-        weakref.finalize(code, _codes.pop, id(code), None).atexit = False
     return known
 
 

@@ -36,7 +36,7 @@ class Session:
         self._reconfigure()
 
     def start(self) -> None:
-        """Also resumes a stopped session, and puts back a mode that an interrupt knocked off."""
+        """Also resumes a stopped session."""
         with _lock:
             if self not in _running:
                 self._thread = threading.get_ident()
@@ -47,9 +47,25 @@ class Session:
             for patch in PATCHES:
                 patch.apply()
             self._reconfigure()
-            is_off_stack = self._recorder not in mode_stack.current_modes()
-            if is_off_stack and self._thread == threading.get_ident():
-                mode_stack.push(self._recorder)
+            if self._recorder not in mode_stack.current_modes():
+                self._set_mode_stack_right()
+
+    def recover(self) -> None:
+        """Undo what an interrupt may have left. Call it only while no torch call is running.
+
+        One that lands in torch's own mode handling drops the mode, and pushes it again later.
+        """
+        if self._recorder is not None:
+            for unfinished in list(self._recorder.backwards.running):
+                self._recorder.backwards.end(unfinished)
+            self._reconfigure()
+            self._set_mode_stack_right()
+
+    def _set_mode_stack_right(self) -> None:
+        if self._recorder is not None and self._thread == threading.get_ident():
+            position = mode_stack.remove(self._recorder)
+            if self._recorder.is_on:
+                mode_stack.push(self._recorder, position)
 
     def stop(self) -> None:
         if self in _running:

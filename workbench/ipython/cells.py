@@ -17,6 +17,7 @@ from workbench.capture.sources import Source
 
 _CELLS_KEPT = 2000
 _TIMED = ("<timed exec>", "<timed eval>")
+_CELL_FILE = re.compile(r"ipython-input-|ipykernel_\d+[/\\]")
 _CELL_MAGIC_LINES = re.compile(r"(\s*%%.*\n)+")
 
 
@@ -43,11 +44,13 @@ class CellSources:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._cells: deque[Cell] = deque(maxlen=_CELLS_KEPT)
+        # Cell numbers by file name. IPython 7, which Colab runs, does not keep them.
+        self._numbers: dict[str, int] = getattr(shell.compile, "_filename_map", {})
         history = shell.history_manager
         earlier = zip(history.input_hist_raw, history.input_hist_parsed, strict=False)
         for number, (typed, python) in enumerate(earlier):
             self._add(number, typed, python)
-        self._unnumbered = 0 if len(self._cells) > 1 else len(shell.compile._filename_map)
+        self._unnumbered = 0 if len(self._cells) > 1 else len(self._numbers)
 
     def cell_started(self, info: Any) -> None:
         if info.store_history:
@@ -69,15 +72,14 @@ class CellSources:
         file = code.co_filename
         if file in _TIMED:
             return self._timed(code)
-        named = self._shell.compile.format_code_name(file)
-        if named is None:
+        if file not in self._numbers and not _CELL_FILE.search(file):
             return None
         python = "".join(linecache.getlines(file))
         words = python.split()
         for cell in reversed(list(self._cells)):
             if cell.python.split() == words:
                 return cell.source(file, python)
-        return Source(file, named[1].replace(" ", ""), python.splitlines(), python)
+        return Source(file, f"In[{self._numbers.get(file, '?')}]", python.splitlines(), python)
 
     def _timed(self, code: CodeType) -> Source | None:
         """All `%%time` bodies share one file name, so the code itself has to be matched."""

@@ -111,8 +111,7 @@ class Extension:
             with contained():
                 self._cells.cell_started(info)
             self._unshown, self._explained_id = [], 0
-            if self._tracing.is_on:
-                self._tracing.start()
+            self._tracing.begin_cell()
 
     def _after_cell(self, result: ExecutionResult | None) -> None:
         if result is not None and result.error_in_exec is not None:
