@@ -12,7 +12,7 @@ OTHER = .venv-torch-$(OTHER_TORCH)
 .PHONY: lab test test-other-torch lint score bench
 
 lab: $(VENV)/installed
-	$(BIN)/jupyter lab notebooks/tour.ipynb
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/tour.ipynb
 
 test: $(VENV)/installed
 	$(BIN)/pytest

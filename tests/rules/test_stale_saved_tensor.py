@@ -153,6 +153,50 @@ def test_tells_look_alike_tensors_apart(level):
     assert_located(finding_of(program, level), KIND, node=True)
 
 
+def test_a_harmless_write_to_an_input_that_has_since_been_freed(level):
+    def forward():
+        h = leaf(3) * 1
+        y = h.exp()  # @node
+        h += 1
+        y += 1  # @cause
+        return y.sum()
+
+    finding = finding_of(lambda: forward().backward(), level)
+    assert_located(finding, KIND, node=True)
+    assert [(saved.name, saved.version) for saved in finding.node.saved] == [("result", 0)]
+
+
+@pytest.mark.parametrize("moves_first", [True, False])
+def test_a_tensor_that_was_given_other_data(moves_first, level):
+    def program():
+        w = leaf(3)
+        loss = w.sin().sum()
+        if moves_first:
+            w.data = torch.ones(3)
+        with torch.no_grad():
+            w += 1  # @cause
+        if not moves_first:
+            w.data = torch.ones(3)
+        loss.backward()
+
+    assert_located(finding_of(program, level), KIND)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_odd_modules_among_the_variables_do_not_get_in_the_way(level):
+    def program():
+        script = getattr(torch.jit, "script", lambda module: module)
+        models = {"lazy": nn.LazyLinear(2), "scripted": script(nn.Sequential(nn.Linear(3, 3)))}
+        models["unfinished"] = nn.Module.__new__(nn.Module)
+        loss = models["scripted"](leaf(2, 3)).sum()
+        torch.nn.init.zeros_(next(models["scripted"].parameters()))  # @cause
+        loss.backward()
+
+    finding = finding_of(program, level)
+    assert_located(finding, KIND)
+    assert finding.message.startswith("models['scripted'].0.weight changed")
+
+
 def test_a_node_inside_a_write_to_a_view(level):
     def program():
         table, scale = leaf(4, 3) * 1, leaf(3) * 1

@@ -52,7 +52,7 @@ def drop_leading_frames(error: BaseException) -> None:
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_code.co_filename.startswith(OWN_FOLDER):
         traceback = traceback.tb_next
-    error.__traceback__ = traceback
+    BaseException.with_traceback(error, traceback)  # A frozen dataclass would refuse `=`.
 
 
 def entries_of(traceback: TracebackType | None) -> list[TracebackType]:
@@ -73,7 +73,7 @@ def restore_traceback(error: BaseException) -> None:
         for entry, is_added in reversed(list(zip(entries, added, strict=True))):
             if not is_added:
                 entry.tb_next, following = following, entry
-        current.__traceback__ = following or current.__traceback__
+        BaseException.with_traceback(current, following or current.__traceback__)
         for linked in (current.__cause__, current.__context__):
             if linked is not None and not any(linked is seen for seen in queue):
                 queue.append(linked)

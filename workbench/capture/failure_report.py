@@ -11,6 +11,7 @@ import torch
 from workbench.capture.custom import CustomRun
 from workbench.capture.decode import Decoder, gradients_of, state_of, value_of
 from workbench.capture.failures import FailureRecord, underlying_errors
+from workbench.capture.faults import contained
 from workbench.capture.names import names_at
 from workbench.capture.operations import dtype_name
 from workbench.capture.recorder import Recorder
@@ -38,7 +39,10 @@ def describe_failure(recorder: Recorder, error: BaseException) -> Recording | No
             if record is not None:
                 decoder = Decoder(recorder.log, extra_nodes=record.graph)
                 failure = _decode_failure(decoder, record, candidate)
-                return replace(decoder.recording(), failure=failure, names=names_at(candidate))
+                names = []
+                with contained():  # It reads the user's objects, and a finding can do without.
+                    names = names_at(candidate)
+                return replace(decoder.recording(), failure=failure, names=names)
     return None
 
 

@@ -49,6 +49,8 @@ def examine(
     else:
         suspects = _infer(failure.message, nodes)
     failure.suspects = [(node.metadata[TAG], read_saved(node)) for node in suspects]
+    for record, saved in failure.suspects:
+        record.saved = record.saved or saved
     failure.in_hook = raised_in_python and not suspects
     failure.outside_any_node = not raised_in_python and (running == [] or not nodes)
 

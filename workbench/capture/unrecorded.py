@@ -112,7 +112,10 @@ def _look_up(expression: ast.expr, frame: FrameType) -> Any:
     if isinstance(expression, ast.Attribute):
         return inspect.getattr_static(_look_up(expression.value, frame), expression.attr, None)
     if isinstance(expression, ast.Name):
-        return frame.f_locals.get(expression.id, frame.f_globals.get(expression.id))
+        # Reading a running frame's locals prolongs their lives, so only if the name is one.
+        code = frame.f_code
+        is_local = expression.id in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        return (frame.f_locals if is_local else frame.f_globals).get(expression.id)
     return None
 
 

@@ -37,7 +37,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     victims = [
         Victim(suspect.node, tensor, _first_write(recording, suspect.node, tensor, stale, failure))
         for suspect in failure.suspects[:_MOST_SUSPECTS]
-        for tensor in _possibly_stale(suspect, stale)
+        for tensor in _possibly_stale(recording, suspect, stale, failure.id)
     ]
     explained = [victim for victim in victims if victim.writer]
     if explained:
@@ -47,7 +47,12 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     return _by_resemblance(recording, failure, stale)
 
 
-def _possibly_stale(suspect: Suspect, stale: StaleVersion) -> Iterator[TensorState]:
+def _possibly_stale(
+    recording: Recording, suspect: Suspect, stale: StaleVersion, moment: int
+) -> Iterator[TensorState]:
+    """The node's tensors that fit torch's report, as the forward call knew them if possible."""
+    if any(saved.tensor is None for saved in suspect.saved):
+        return  # Packed tensors get no version check, so the error came from unpacking them.
     read = [
         saved.tensor
         for saved in suspect.saved
@@ -55,20 +60,23 @@ def _possibly_stale(suspect: Suspect, stale: StaleVersion) -> Iterator[TensorSta
         and (saved.tensor.shape, saved.tensor.version) == (stale.shape, stale.found)
         and saved.version in (None, stale.expected)
     ]
-    # The call's own operands stand in where the node does not show what it saved, and where
-    # `.data =` has since moved a saved tensor to another storage.
     operands = [
         tensor
         for tensor in suspect.node.inputs + suspect.node.outputs
         if tensor.version == stale.expected
     ]
     for saved in read:
-        same = [tensor for tensor in operands if tensor.identity == saved.identity]
         alike = [tensor for tensor in operands if tensor.storage == saved.storage]
-        yield from (same or alike)[:1]
+        yield from sorted(alike, key=lambda tensor: not tensor.is_same_tensor(saved))[:1]
+        # `.data =` moves a saved tensor to another storage, but leaves it its version counter.
+        move = history.producer(recording, saved, moment)
+        if move and move.op.name == "set_data":
+            yield move.op.inputs[0]
         yield saved
-    # A wrapper subclass gives each alias a storage of its own.
-    if not any(saved.storage == tensor.storage for saved in read for tensor in operands):
+    # Some nodes do not show what they saved, and a wrapper subclass gives each alias a storage of
+    # its own. Then the call's operands stand in.
+    taken = recording.ops_taking
+    if not any(saved.storage in recording.ops_giving or saved.storage in taken for saved in read):
         yield from (tensor for tensor in operands if tensor.shape == stale.shape)
 
 
