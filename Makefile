@@ -3,7 +3,6 @@ VENV ?= .venv
 # The versions that the project is developed on. Any torch from 2.10 on will do.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 OTHER_TORCH ?= 2.13.0
-CASES ?= ../shared/score_cases.py
 KINDS = inplace-mutation noncontiguous-view bad-backward op-error healthy
 
 BIN = $(VENV)/bin
@@ -29,8 +28,9 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports
 
 score: $(VENV)/installed
-	$(BIN)/python $(CASES) --kind $(KINDS)
-	$(BIN)/python $(CASES) --kind $(KINDS) --light
+	$(if $(SCORER),,$(error give the path of the case scorer: make score SCORER=...))
+	$(BIN)/python $(SCORER) --kind $(KINDS)
+	$(BIN)/python $(SCORER) --kind $(KINDS) --light
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/overhead.py
