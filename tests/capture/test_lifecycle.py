@@ -1,6 +1,7 @@
 """Starting, stopping, nesting, faults and the bound on memory."""
 
 import gc
+import sys
 import threading
 import tracemalloc
 import warnings
@@ -179,6 +180,7 @@ def module_ops(x):
     LAYERS(x).sum().backward()
 
 
+@pytest.mark.skipif(sys.gettrace() is not None, reason="calls share no stacks under a debugger")
 @pytest.mark.parametrize(("step", "steps"), [(tiny_ops, 600), (wide_ops, 60), (module_ops, 600)])
 def test_memory_stays_under_the_bound(step, steps, level):
     workbench.configure(buffer_mb=2)
