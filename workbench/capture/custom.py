@@ -17,7 +17,7 @@ from workbench.capture.clock import tick
 from workbench.capture.failures import Failures
 from workbench.capture.graph import GraphReader, LiveNode
 from workbench.capture.log import Log, NodeRecord, RawCall
-from workbench.capture.operations import Operation, autocast_dtype
+from workbench.capture.operations import Operation, autocast_dtype, is_in_torch
 from workbench.capture.scopes import Role, Scope, ScopeCode, code_of
 from workbench.capture.states import RawState, encode, read_gradients
 
@@ -107,7 +107,7 @@ class CustomFunctions:
         if len(gradients) == 1 and isinstance(gradients[0], list):
             gradients = tuple(gradients[0])
         received = read_gradients(gradients)
-        is_torchs = function.__module__.partition(".")[0] == "torch"
+        is_torchs = is_in_torch(function.__module__)
         run = CustomRun(self._graph.read(node), function.__name__, is_torchs, code, received)
         self._running.runs.append(run)
         return run

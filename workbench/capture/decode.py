@@ -67,11 +67,11 @@ class Decoder:
     """A view of the log as it is now."""
 
     def __init__(self, log: Log, since: int = 0, extra_nodes: Iterable[NodeRecord] = ()) -> None:
-        self._calls = [call for call in list(log.calls) if call is not None and call[0] >= since]
+        calls = list(filter(None, log.calls))
+        self._calls = [call for call in calls if call[0] >= since]
         self._nodes = [node for node in (*log.nodes, *extra_nodes) if node and node.id >= since]
         self._backwards = [record for record in list(log.backwards) if record.id >= since]
-        oldest = next((call[0] for call in list(log.calls) if call is not None), 0)
-        self._evicted = log.evicted and oldest > since
+        self._evicted = log.evicted and bool(calls) and calls[0][0] > since
         self._ops: dict[int, Op] = {}
         self.stacks = StackReader()
 

@@ -42,10 +42,13 @@ class Operation:
 KNOWN: dict[object, Operation] = {}
 
 
+def is_in_torch(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] == "torch"
+
+
 def classify(function: Callable[..., Any]) -> Operation:
     name = _name_of(function)
-    module = getattr(function, "__module__", None) or "torch"
-    is_torchs = module.split(".")[0] == "torch"
+    is_torchs = is_in_torch(getattr(function, "__module__", None) or "torch")
     starts_backward = any(function is start for start in _STARTS_BACKWARD)
     is_builtin = inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
     in_place = (

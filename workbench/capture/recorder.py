@@ -102,9 +102,9 @@ class Recorder(TorchFunctionMode):
         except BaseException as error:
             if isinstance(error, Exception) and operation is not None and self.is_on:
                 with contained(), DisableTorchFunction():
-                    self._fail(
-                        error, call or self._late_call(operation, args, kwargs), args, kwargs
-                    )
+                    call = call or self._late_call(operation, args, kwargs)
+                    if call is not None:
+                        self._fail(error, call, args, kwargs)
             drop_leading_frames(error)
             raise
         finally:
@@ -206,9 +206,7 @@ class Recorder(TorchFunctionMode):
             return None
         return self._begin(operation, _past_dispatcher(caller), args, kwargs, always=True)
 
-    def _fail(self, error: Exception, call: RawCall | None, args: Args, kwargs: Kwargs) -> None:
-        if call is None:
-            return
+    def _fail(self, error: Exception, call: RawCall, args: Args, kwargs: Kwargs) -> None:
         failure = self.failures.open(error, since=call[0])
         if failure.call is None and (failure.backward is None or failure.outside_any_node):
             failure.call = call

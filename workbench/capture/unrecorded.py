@@ -13,7 +13,7 @@ from workbench.capture import modules
 from workbench.capture.blame import entries_of
 from workbench.capture.clock import tick
 from workbench.capture.failures import FailureRecord, fingerprint
-from workbench.capture.operations import Operation
+from workbench.capture.operations import Operation, is_in_torch
 from workbench.capture.scopes import Role, Scope, code_of
 from workbench.capture.states import encode
 from workbench.record import messages
@@ -81,7 +81,7 @@ def _builtin_that_raised(entry: TracebackType) -> str | None:
     call = _call_at(entry)
     function = _look_up(call.func, entry.tb_frame) if call else None
     if inspect.isbuiltin(function):
-        is_torchs = (function.__module__ or "").partition(".")[0] == "torch"
+        is_torchs = is_in_torch(function.__module__)
     else:
         is_torchs = (
             type(function) is MethodDescriptorType and function.__objclass__ is torch._C.TensorBase

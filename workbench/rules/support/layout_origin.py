@@ -93,8 +93,9 @@ class _Tracer:
     def _sender_within(self, call: Op, gradient: TensorState) -> Link | None:
         """Go into the backward pass whose result `torch.autograd.grad` returned."""
         self._pass_start = call.id
-        _, *later = [other for other in self._recording.backwards if other > call.id] or [0]
-        return next(self._senders(gradient, later[0] if later else sys.maxsize), None)
+        passes = [pass_id for pass_id in self._recording.backwards if pass_id > call.id]
+        end = passes[1] if len(passes) > 1 else sys.maxsize  # The first is the call's own.
+        return next(self._senders(gradient, end), None)
 
     @functools.cached_property
     def _runs(self) -> list[tuple[int, int]]:
