@@ -1,17 +1,27 @@
-"""What users import. docs/api.md says which parts are public."""
+"""What users import. docs/reference.md says which parts are public."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from types import TracebackType
+from typing import TYPE_CHECKING, Any
 
 from workbench import tracing
 from workbench.capture.settings import Level, update_settings
-from workbench.display import ShownFinding, show_findings
+from workbench.display import ShownFinding, show
 from workbench.record.events import Node, Op
 from workbench.record.findings import Finding
 from workbench.rules import all_rules
+
+if TYPE_CHECKING:
+    from graphviz import Digraph
+    from torch import Tensor
+
+    from workbench.record.tensors import TensorState
 
 
 class Trace:
@@ -19,6 +29,7 @@ class Trace:
 
     def __init__(self, source: tracing.Tracing) -> None:
         self._tracing = source
+        self._namespace: Mapping[str, Any] | None = None
 
     @property
     def level(self) -> Level:
@@ -32,24 +43,54 @@ class Trace:
     @property
     def nodes(self) -> list[Node]:
         """The autograd nodes, each after those that it sends gradients to."""
-        return list(self._tracing.recording().nodes.values())
+        from workbench import queries
+
+        return queries.nodes_listing(self._tracing.recording())
 
     @property
     def ops(self) -> list[Op]:
         """The calls into torch, in order."""
-        return list(self._tracing.recording().ops.values())
+        from workbench import queries
+
+        return queries.ops_listing(self._tracing.recording())
+
+    def writes(self, tensor: Tensor | TensorState) -> list[Op]:
+        """The calls that wrote to a tensor's memory, through any alias, in order."""
+        from workbench import queries
+
+        return queries.writes_listing(self._tracing.recording(), tensor)
+
+    def origin(self, tensor: Tensor | TensorState) -> list[Op]:
+        """The call that made a tensor's memory, then each view on the way to the tensor."""
+        from workbench import queries
+
+        return queries.origin_listing(self._tracing.recording(), tensor)
+
+    def to_dot(self) -> Digraph:
+        """The finding's graph, or else all that was recorded. A large one is folded."""
+        from workbench import drawings
+
+        return drawings.trace_dot(self._tracing.subject())
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the findings and the panels as one page that needs no kernel and no network."""
+        from workbench.panels.page import write_page
+
+        subject = self._tracing.subject()
+        write_page(Path(path), subject.recording, subject.findings, repr(self))
+
+    def _ipython_display_(self) -> None:
+        show(self._tracing.subject(), repr(self))
 
     def __repr__(self) -> str:
-        recording = self._tracing.recording()
-        kinds = ", ".join(finding.kind for finding in self._tracing.findings) or "no findings"
-        counts = f"{len(recording.ops):,} calls, {len(recording.nodes):,} nodes"
-        return f"<Trace, {self.level}: {counts}, {kinds}>"
+        return self._tracing.summary()
 
     def __enter__(self) -> Trace:
         if self._tracing.is_on or self._tracing is tracing.notebook:
             raise RuntimeError("this trace is already in use; call workbench.trace() for a new one")
         importlib.import_module("torch")
         self._tracing = tracing.Tracing(self.level)
+        self._namespace = sys._getframe(1).f_globals
         self._tracing.start()
         return self
 
@@ -63,7 +104,8 @@ class Trace:
             if error is not None:
                 self._tracing.explain(error)
         finally:
-            self._tracing.stop()
+            self._tracing.stop(self._namespace)
+            self._namespace = None
         return None
 
 
@@ -82,11 +124,11 @@ class _Expectation(Trace):
         super().__exit__(error_type, error, traceback)
         if error is not None and not isinstance(error, Exception):
             return False
-        findings = self._tracing.findings
-        if any(finding.kind == self._kind for finding in findings):
+        diagnosis, findings = self._tracing.diagnosis, self._tracing.findings
+        if diagnosis and any(finding.kind == self._kind for finding in findings):
             if tracing.notebook is not None:
-                tracing.notebook.keep(findings)
-            show_findings(findings)
+                tracing.notebook.keep(diagnosis)
+            show(diagnosis)
             return True
         if findings:
             outcome = f"got {findings[0].kind}: {findings[0].message}"
@@ -120,12 +162,29 @@ def last() -> Trace:
     return Trace(tracing.notebook)
 
 
+def make_dot(
+    var: Tensor | Sequence[Tensor],
+    params: Mapping[str, Tensor] | None = None,
+    show_attrs: bool = False,
+    show_saved: bool = False,
+    max_attr_chars: int = 50,
+) -> Digraph:
+    """Draw the graph under `var` as torchviz does, with versions, strides and stale tensors."""
+    from workbench import drawings
+
+    return drawings.live_dot(var, params, drawings.Options(show_attrs, show_saved, max_attr_chars))
+
+
 def configure(
-    *, user_packages: Iterable[str] | None = None, buffer_mb: float | None = None
+    *,
+    user_packages: Iterable[str] | None = None,
+    buffer_mb: float | None = None,
+    panels: bool | None = None,
 ) -> None:
     """Change the settings that are given, for every trace in this process.
 
     `user_packages` are installed packages whose lines count as the user's own.
     `buffer_mb` bounds the recorder's memory, from the next cell or trace on.
+    `panels=False` leaves a finding in a notebook with no picture and no widget.
     """
-    update_settings(user_packages, buffer_mb)
+    update_settings(user_packages, buffer_mb, panels)

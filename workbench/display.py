@@ -5,10 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from dataclasses import fields
+from typing import Any
 
+from workbench.capture.faults import contained
+from workbench.capture.settings import settings
 from workbench.record.findings import Finding
-from workbench.render.html import finding_html
+from workbench.render.html import finding_html, no_picture_html, summary_html
 from workbench.render.text import finding_text
+from workbench.tracing import Diagnosis
 
 
 class ShownFinding(Finding):
@@ -30,13 +34,43 @@ def print_findings(findings: Iterable[Finding]) -> None:
         print(f"\n{finding_text(finding)}", file=sys.stderr, flush=True)
 
 
-def show_findings(findings: Iterable[Finding]) -> None:
-    """As text and HTML under IPython, and on standard error elsewhere."""
+def show(subject: Diagnosis, summary: str = "") -> None:
+    """With panels in a notebook, as text at an IPython prompt, and on standard error elsewhere.
+
+    `summary` stands in for the findings if there are none.
+    """
     ipython = sys.modules.get("IPython")
-    if ipython is None or ipython.get_ipython() is None:
-        print_findings(findings)
+    shell = ipython.get_ipython() if ipython else None
+    if shell is None:
+        print_findings(subject.findings)
         return
     from IPython.display import display
 
-    for finding in findings:
-        display(ShownFinding.of(finding))  # type: ignore[no-untyped-call]
+    findings = subject.findings
+    text = "\n\n".join(map(finding_text, findings)) or summary
+    html = "\n".join(map(finding_html, findings)) or summary_html(summary)
+    still, live = "", None
+    if settings.panels and hasattr(shell, "kernel"):
+        with contained():
+            still, live = _panels_of(subject)
+    # Two outputs: in one bundle with the widget, the finding would need a kernel to be read.
+    for bundle in filter(None, ({"text/plain": text, "text/html": html + still}, live)):
+        display(bundle, raw=True)  # type: ignore[no-untyped-call]
+
+
+def _panels_of(subject: Diagnosis) -> tuple[str, dict[str, Any] | None]:
+    try:
+        from workbench.panels.explorer import Explorer
+        from workbench.panels.still import still_html
+        from workbench.panels.widget import Panels
+    except ModuleNotFoundError as error:
+        return no_picture_html(f"The panels need a package: `pip install {error.name}`."), None
+    explorer = Explorer(subject.recording, next(iter(subject.findings), None))
+    if explorer.graphs.foremost is None:
+        return "", None
+    return still_html(explorer), Panels(explorer).view_bundle()
+
+
+def close_panels() -> None:
+    if widgets := sys.modules.get("workbench.panels.widget"):
+        widgets.retire_all()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.capture.blame import restore_traceback
 from workbench.capture.clock import tick
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
     from workbench.capture.session import Session
 
 
+class Diagnosis(NamedTuple):
+    """Findings, with the recording that they were drawn from."""
+
+    findings: list[Finding]
+    recording: Recording
+
+
 class Tracing:
     def __init__(self, level: Level) -> None:
         if level not in LEVELS:
@@ -25,7 +33,7 @@ class Tracing:
         self.is_on = False
         self._session: Session | None = None
         self._waiting: AfterTorchImport | None = None
-        self._findings: list[Finding] = []
+        self._diagnosis: Diagnosis | None = None
 
     def start(self, level: Level | None = None) -> None:
         """Safe to call again, to change the level."""
@@ -43,30 +51,45 @@ class Tracing:
         self._session.level = self.level
         self._session.start()
 
-    def stop(self) -> None:
+    def stop(self, namespace: Mapping[str, Any] | None = None) -> None:
+        """`namespace` has the variables to name tensors by, if not those of `__main__`."""
         self.is_on = False
         if self._waiting:
             self._waiting.cancel()
         if self._session:
             with contained():
-                self._session.stop()
+                self._session.stop(namespace)
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        return self._diagnosis
 
     @property
     def findings(self) -> list[Finding]:
-        return self._findings
+        return self.diagnosis.findings if self.diagnosis else []
 
     def recording(self) -> Recording:
         return self._session.recording() if self._session else Recording()
 
-    def explain(self, error: BaseException) -> list[Finding]:
+    def subject(self) -> Diagnosis:
+        """What to show: the run as its failure left it, or else as it is now."""
+        return self.diagnosis or Diagnosis([], self.recording())
+
+    def summary(self) -> str:
+        recording = self.recording()
+        kinds = ", ".join(finding.kind for finding in self.findings) or "no findings"
+        counts = f"{len(recording.ops):,} calls, {len(recording.nodes):,} nodes"
+        return f"<Trace, {self.level}: {counts}, {kinds}>"
+
+    def explain(self, error: BaseException) -> Diagnosis | None:
         """Diagnose an error that the program did not handle, and tidy its traceback."""
-        found: list[Finding] = []
         with contained():
             restore_traceback(error)
             recording = self._session.recording_of(error) if self._session and self.is_on else None
-            found = diagnose(recording) if recording else []
-        self._findings = found or self._findings
-        return found
+            if recording and (findings := diagnose(recording)):
+                self._diagnosis = Diagnosis(findings, recording)
+                return self._diagnosis
+        return None
 
 
 class NotebookTracing(Tracing):
@@ -77,14 +100,14 @@ class NotebookTracing(Tracing):
         self._findings_settled_at: int | None = None
 
     @property
-    def findings(self) -> list[Finding]:
+    def diagnosis(self) -> Diagnosis | None:
         settled = self._findings_settled_at
         if settled and self._session and self._session.last_finished_backward() > settled:
-            self._findings = []
-        return self._findings
+            self._diagnosis = None
+        return self._diagnosis
 
-    def keep(self, findings: list[Finding]) -> None:
-        self._findings, self._findings_settled_at = findings, None
+    def keep(self, diagnosis: Diagnosis) -> None:
+        self._diagnosis, self._findings_settled_at = diagnosis, None
 
     def begin_cell(self) -> None:
         if self._session:
@@ -92,7 +115,7 @@ class NotebookTracing(Tracing):
                 self._session.recover()
 
     def end_cell(self) -> None:
-        self._findings = self.findings
+        self._diagnosis = self.diagnosis
         self._findings_settled_at = tick()
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from workbench.capture.blame import entries_of
 from workbench.capture.clock import tick
 from workbench.capture.failures import Failures
 from workbench.capture.faults import report_fault
+from workbench.capture.gradient_sizes import GradientSizes, Reached
 from workbench.capture.graph import TAG, GraphReader, LiveNode, reachable, read_saved
 from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall, RunRecord
 from workbench.capture.mode_stack import never_compiled
@@ -52,6 +53,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.running: dict[int, NodeRecord] = {}
+        self.leaves: list[LiveNode] = []
         self._handles: list[RemovableHandle] = []
 
     def add(self, node: LiveNode, reads_saved: bool) -> None:
@@ -61,8 +63,11 @@ class Watch:
         self._handles.append(node.register_prehook(partial(self._enter, record)))
         if record.leaf is None:
             self._handles.append(node.register_hook(partial(self._leave, record)))
+        else:
+            self.leaves.append(node)
 
     def remove(self) -> None:
+        self.leaves.clear()
         for handle in self._handles:
             handle.remove()
 
@@ -91,6 +96,7 @@ class Pass:
     roots: list[LiveNode]
     watch: Watch | None = None
     last_custom: CustomRun | None = None
+    reached: Reached = field(default_factory=dict)
 
 
 class Backwards:
@@ -98,6 +104,8 @@ class Backwards:
         self._log, self._graph, self._failures = log, graph, failures
         self.hook_was_registered = False
         self.running: list[Pass] = []
+        self._sizes = GradientSizes(log)
+        self._last_measured = 0
 
     def announce(self, recorder: Recorder, call: RawCall) -> None:
         fields = CallFields(*call)
@@ -116,7 +124,8 @@ class Backwards:
         roots = [node for output in outputs if (node := _node_of(output)) is not None]
         records = [self._graph.read(root, operands=outputs) for root in roots]
         root_ids = [root.id for root in records]
-        record = BackwardRecord(tick(), *site, root_ids, bool(retain_graph), bool(create_graph))
+        flags = bool(retain_graph), bool(create_graph), bool(inputs), bool(self.running)
+        record = BackwardRecord(tick(), *site, root_ids, *flags)
         self._log.backwards.append(record)
         current = Pass(record, roots)
         self.running.append(current)
@@ -137,6 +146,22 @@ class Backwards:
                 raise
         return current
 
+    def succeed(self, current: Pass) -> None:
+        current.record.finished = True
+        if current.watch is None or not self._graph.reads_saved:
+            return
+        # Reentrant checkpoints reach their parameters in passes of their own.
+        outermost = self.running[0] if self.running else current
+        for node in current.watch.leaves:
+            run, leaf = node.metadata[TAG].run, node.variable
+            if run is not None and run.id > current.record.id:
+                arrived = any(run.received) or outermost.reached.get(id(leaf), (None, False))[1]
+                if current is outermost or isinstance(leaf, torch.nn.Parameter):
+                    outermost.reached[id(leaf)] = (leaf, arrived)
+        if current is outermost and current.reached:
+            self._sizes.measure(current.reached, self._last_measured)
+            self._last_measured = tick()
+
     def fail(self, current: Pass, error: Exception) -> None:
         failure = self._failures.open(error, since=current.record.id)
         if failure.backward is not None:
@@ -155,6 +180,7 @@ class Backwards:
         if current.watch:
             current.watch.remove()
         current.roots.clear()
+        current.reached.clear()
 
 
 def _node_of(output: Any) -> LiveNode | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, Generic, TypeVar
 
+from workbench.capture.gradient_sizes import gradient_of
 from workbench.capture.log import (
     BackwardRecord,
     CallFields,
@@ -16,11 +17,21 @@ from workbench.capture.log import (
     RawCall,
     RawSaved,
     RunRecord,
+    StepRecord,
 )
 from workbench.capture.modules import ModuleRecord
 from workbench.capture.operations import dtype_name, parameter_names
+from workbench.capture.sites import SiteReader
 from workbench.capture.stacks import StackReader
-from workbench.capture.states import STORAGE, RawState, StateFields, states_in
+from workbench.capture.states import (
+    OFFSET,
+    SHAPE,
+    STORAGE,
+    STRIDES,
+    RawState,
+    StateFields,
+    states_in,
+)
 from workbench.record.events import (
     Argument,
     Backward,
@@ -37,26 +48,28 @@ from workbench.record.events import (
     Write,
     tensors_in,
 )
+from workbench.record.gradients import GradientStep, Leaf
 from workbench.record.source import principal_place
-from workbench.record.tensors import TensorState
+from workbench.record.tensors import Footprint, TensorState
 
+Key = TypeVar("Key")
 Raw = TypeVar("Raw")
 Decoded = TypeVar("Decoded")
 
 
-class OnDemand(Mapping[int, Decoded], Generic[Raw, Decoded]):
+class OnDemand(Mapping[Key, Decoded], Generic[Key, Raw, Decoded]):
     def __init__(
-        self, load: Callable[[], Mapping[int, Raw]], decode: Callable[[Raw], Decoded]
+        self, load: Callable[[], Mapping[Key, Raw]], decode: Callable[[Raw], Decoded]
     ) -> None:
         self._load, self._decode = functools.cache(load), decode
 
-    def __getitem__(self, key: int) -> Decoded:
+    def __getitem__(self, key: Key) -> Decoded:
         return self._decode(self._load()[key])
 
     def __contains__(self, key: object) -> bool:
         return key in self._load()
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Key]:
         return iter(self._load())
 
     def __len__(self) -> int:
@@ -66,29 +79,49 @@ class OnDemand(Mapping[int, Decoded], Generic[Raw, Decoded]):
 class Decoder:
     """A view of the log as it is now."""
 
-    def __init__(self, log: Log, since: int = 0, extra_nodes: Iterable[NodeRecord] = ()) -> None:
+    def __init__(
+        self,
+        log: Log,
+        since: int = 0,
+        extra_nodes: Iterable[NodeRecord] = (),
+        failed_call: RawCall | None = None,
+    ) -> None:
         calls = list(filter(None, log.calls))
         self._calls = [call for call in calls if call[0] >= since]
         self._nodes = [node for node in (*log.nodes, *extra_nodes) if node and node.id >= since]
         self._backwards = [record for record in list(log.backwards) if record.id >= since]
         self._evicted = log.evicted and bool(calls) and calls[0][0] > since
+        self._steps = [step for step in list(log.steps) if step.id >= since]
+        self._failed_call = failed_call
         self._ops: dict[int, Op] = {}
+        self._modules: dict[ModuleRecord, Module] = {}
+        self._leaves: dict[int, list[Leaf]] = {}
         self.stacks = StackReader()
 
     def recording(self) -> Recording:
         calls = functools.cache(lambda: {c[0]: c for c in sorted(self._calls, key=itemgetter(0))})
-        nodes = functools.cache(
-            lambda: {n.id: n for n in sorted(self._nodes, key=attrgetter("id"))}
-        )
+        nodes = functools.cache(self._nodes_by_id)
+
+        def calls_with_sites() -> dict[int, RawCall]:
+            unlogged = [*(node.call for node in self._nodes), self._failed_call]
+            return {call[0]: call for call in unlogged if call} | calls()
+
         return Recording(
             ops=OnDemand(calls, self.op),
             nodes=OnDemand(nodes, self.node),
             outlines=OnDemand(nodes, _outline_of),
-            ops_taking=OnDemand(lambda: _by_storage(calls(), _inputs_of), list),
-            ops_giving=OnDemand(lambda: _by_storage(calls(), itemgetter(-1)), list),
+            ops_taking=OnDemand(lambda: _index(calls(), _inputs_of, _storage_of), list),
+            ops_giving=OnDemand(lambda: _index(calls(), itemgetter(-1), _storage_of), list),
+            ops_laying_out=OnDemand(lambda: _index(calls(), itemgetter(-1), _footprint_of), list),
+            sites=OnDemand(calls_with_sites, SiteReader(self.module).site_of),
             backwards=OnDemand(lambda: {b.id: b for b in self._backwards}, self.backward),
+            gradient_steps=OnDemand(lambda: {s.id: s for s in self._steps}, self._gradient_step),
             evicted=self._evicted,
         )
+
+    def _nodes_by_id(self) -> dict[int, NodeRecord]:
+        leaves = [leaf for node in self._nodes for leaf in node.leaves]
+        return {node.id: node for node in sorted([*self._nodes, *leaves], key=attrgetter("id"))}
 
     def op(self, raw: RawCall) -> Op:
         if raw[0] not in self._ops:
@@ -116,17 +149,17 @@ class Decoder:
             outputs=outputs,
             writes=writes,
             stack=self.stacks.at(call.scope, call.offset),
-            module=self.module(call.scope.module),
+            module=self.module(call.scope.module) if call.scope.module else None,
             optimizer=call.scope.optimizer,
             grad_enabled=call.grad_enabled,
             autocast=call.autocast,
         )
 
-    def module(self, record: ModuleRecord | None) -> Module | None:
-        if record is None:
-            return None
-        built = principal_place(self.stacks.at(*record.built)) if record.built else None
-        return Module(record.path, record.type_name, built)
+    def module(self, record: ModuleRecord) -> Module:
+        if record not in self._modules:
+            built = principal_place(self.stacks.at(*record.built)) if record.built else None
+            self._modules[record] = Module(record.path, record.type_name, built)
+        return self._modules[record]
 
     def node(self, record: NodeRecord) -> Node:
         pairs = zip(record.edges[::2], record.edges[1::2], strict=True)
@@ -159,7 +192,15 @@ class Decoder:
             record.retain_graph,
             record.create_graph,
             record.finished,
+            record.is_partial,
+            record.is_nested,
         )
+
+    def _gradient_step(self, step: StepRecord) -> GradientStep:
+        if id(step.leaves) not in self._leaves:
+            self._leaves[id(step.leaves)] = [Leaf(state_of(s), owner) for s, owner in step.leaves]
+        gradients = list(map(gradient_of, step.sizes[::2], step.sizes[1::2]))
+        return GradientStep(step.number, self._leaves[id(step.leaves)], gradients)
 
 
 def _run_of(run: RunRecord) -> NodeRun:
@@ -168,7 +209,9 @@ def _run_of(run: RunRecord) -> NodeRun:
 
 
 def _outline_of(record: NodeRecord) -> Outline:
-    return Outline(record.name, record.edges[::2], record.run.id if record.run else None)
+    run, call = record.run, record.call
+    run_id, op_id = run.id if run else None, call[0] if call else None
+    return Outline(record.name, record.edges[::2], run_id, op_id, record.leaf is not None)
 
 
 def _inputs_of(call: RawCall) -> Iterable[RawState]:
@@ -176,14 +219,24 @@ def _inputs_of(call: RawCall) -> Iterable[RawState]:
     return states_in([*fields.args, *fields.kwargs.values()] if fields.kwargs else fields.args)
 
 
-def _by_storage(
-    calls: Mapping[int, RawCall], states_of: Callable[[RawCall], Iterable[RawState]]
-) -> dict[int, dict[int, None]]:
-    index: dict[int, dict[int, None]] = defaultdict(dict)
+def _index(
+    calls: Mapping[int, RawCall],
+    states_of: Callable[[RawCall], Iterable[RawState]],
+    key_of: Callable[[RawState], Key],
+) -> dict[Key, dict[int, None]]:
+    index: dict[Key, dict[int, None]] = defaultdict(dict)
     for call_id, call in calls.items():
         for state in states_of(call):
-            index[_storage_key(state[STORAGE])][call_id] = None
+            index[key_of(state)][call_id] = None
     return dict(index)
+
+
+def _storage_of(state: RawState) -> int:
+    return _storage_key(state[STORAGE])
+
+
+def _footprint_of(state: RawState) -> Footprint:
+    return _storage_key(state[STORAGE]), state[SHAPE], state[STRIDES], state[OFFSET]
 
 
 def _version_in(op: Op | None, name: str, tensor: TensorState | None) -> int | None:

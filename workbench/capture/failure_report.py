@@ -37,7 +37,7 @@ def describe_failure(recorder: Recorder, error: BaseException) -> Recording | No
                     candidate
                 )
             if record is not None:
-                decoder = Decoder(recorder.log, extra_nodes=record.graph)
+                decoder = Decoder(recorder.log, extra_nodes=record.graph, failed_call=record.call)
                 failure = _decode_failure(decoder, record, candidate)
                 names = []
                 with contained():  # It reads the user's objects, and a finding can do without.

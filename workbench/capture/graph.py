@@ -82,6 +82,7 @@ class GraphReader:
         edges: list[int] = []
         leads_to_python = False
         parents = []
+        leaves: tuple[NodeRecord, ...] = ()
         for parent, slot in node.next_functions:
             if parent is None:
                 edges += (0, 0)
@@ -93,10 +94,13 @@ class GraphReader:
             parents.append(parent)
             if known.leads_to_python:
                 leads_to_python = True
+            if known.leaf:
+                leaves += (known,)
         kind = type(node)
         maker = call if node._sequence_nr() in made else None
         name = _BUILTIN_NAMES.get(kind)
         record = NodeRecord(tick(), name or kind.__name__, edges, maker, leads_to_python)
+        record.leaves = leaves
         if name is not None:
             pass
         elif kind is ACCUMULATE_GRAD:
@@ -191,6 +195,8 @@ def unpack_error(node: LiveNode) -> str | None:
         return None  # Unpacking would run the user's hook.
     node = saving_node(node)
     is_custom = isinstance(node, BackwardCFunction)
+    if is_custom and getattr(node._forward_cls, "clear_saved_tensors_on_access", False):
+        return None
     for attribute in _saved_attributes(type(node)):  # type: ignore[arg-type]
         try:
             getattr(node, "saved_tensors" if is_custom else attribute.removeprefix("_raw"))

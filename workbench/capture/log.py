@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,14 +11,18 @@ if TYPE_CHECKING:
     from workbench.capture.operations import Operation
     from workbench.capture.scopes import Scope
     from workbench.capture.states import RawState
+    from workbench.record.gradients import Owner
 
 RawCall = tuple[Any, ...]
 RawSaved = list[tuple[str, "RawState | None"]]
+RawLeaf = tuple["RawState", "Owner | None"]
 
 # Measured with tracemalloc on calls made through nested modules; a test holds the bound.
 _BYTES_PER_CALL = 2500
 _TENSORS_PER_CALL = 3
 _BACKWARDS_KEPT = 256
+_STEPS_KEPT, _STEPS_SHARE_OF_BUFFER = 500, 0.05
+_BYTES_PER_LEAF, _BYTES_PER_SIZE = 700, 8
 
 
 class CallFields(NamedTuple):
@@ -49,6 +54,8 @@ class NodeRecord:
     saved: RawSaved | None = None
     saved_when_made: bool = False
     run: RunRecord | None = None
+    leaves: tuple[NodeRecord, ...] = ()
+    """Its parents that are leaves. Those can last a whole run, and so drop out of the log."""
 
 
 @dataclass(slots=True)
@@ -66,7 +73,18 @@ class BackwardRecord:
     roots: list[int]
     retain_graph: bool
     create_graph: bool
+    is_partial: bool
+    is_nested: bool
     finished: bool = False
+
+
+@dataclass(slots=True)
+class StepRecord:
+    id: int
+    number: int
+    leaves: list[RawLeaf]
+    sizes: array[float]
+    """For each leaf, its gradient's norm and then its largest magnitude."""
 
 
 class Log:
@@ -75,6 +93,7 @@ class Log:
         """None is padding, which makes a call with many tensors count for its size."""
         self.nodes: deque[NodeRecord | None] = deque()
         self.backwards: deque[BackwardRecord] = deque(maxlen=_BACKWARDS_KEPT)
+        self.steps: deque[StepRecord] = deque(maxlen=_STEPS_KEPT)
         self._evicted = False
 
     def resize(self, megabytes: float) -> None:
@@ -89,6 +108,17 @@ class Log:
         padding = [None] * (tensor_count // _TENSORS_PER_CALL)
         self.calls.extend(padding)
         self.nodes.extend(padding)
+
+    def add_step(self, step: StepRecord) -> None:
+        self.steps.append(step)
+        allowed = (self.calls.maxlen or 0) * _BYTES_PER_CALL * _STEPS_SHARE_OF_BUFFER
+        while len(self.steps) > 1 and self._bytes_in_steps() > allowed:
+            self.steps.popleft()
+
+    def _bytes_in_steps(self) -> int:
+        leaves = {id(step.leaves): len(step.leaves) for step in self.steps}
+        sizes = sum(len(step.sizes) for step in self.steps)
+        return sum(leaves.values()) * _BYTES_PER_LEAF + sizes * _BYTES_PER_SIZE
 
     @property
     def evicted(self) -> bool:

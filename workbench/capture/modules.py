@@ -9,6 +9,8 @@ from weakref import ref
 
 from torch.nn import Module
 
+from workbench.capture.clock import tick
+
 if TYPE_CHECKING:
     from workbench.capture.scopes import Scope
 
@@ -43,6 +45,7 @@ class ModuleRecord:
     """A module as seen from the module that called it."""
 
     def __init__(self, module: Module, path: str, caller: ModuleRecord | None) -> None:
+        self.id = self.called_at = tick()
         self.module = ref(module)
         self.path = path
         self.type_name = type(module).__name__
@@ -61,6 +64,7 @@ def record_of(module: Module, caller: ModuleRecord | None) -> ModuleRecord:
     if record is None:
         record = ModuleRecord(module, _path_of(module, caller), caller)
         known.set(module, record)
+    record.called_at = tick()
     return record
 
 
@@ -75,12 +79,30 @@ def _path_of(module: Module, caller: ModuleRecord | None) -> str:
     return ""
 
 
+def in_definition_order(root: Module) -> Iterator[tuple[str, Module]]:
+    pending, seen = [("", root)], set()
+    while pending:
+        prefix, module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield prefix, module
+            pending += reversed(_children(module, prefix))
+
+
 def descendants(root: Module, path: str) -> Iterator[tuple[str, Module]]:
     """Like `named_modules`, but nearest first, and runs none of the user's overrides."""
     queue, seen = [(path, root)], {id(root)}
     for prefix, module in queue:
         yield prefix, module
-        for name, child in vars(module).get("_modules", {}).items():
-            if child is not None and id(child) not in seen:
+        for child_path, child in _children(module, prefix):
+            if id(child) not in seen:
                 seen.add(id(child))
-                queue.append((f"{prefix}.{name}" if prefix else name, child))
+                queue.append((child_path, child))
+
+
+def _children(module: Module, prefix: str) -> list[tuple[str, Module]]:
+    return [
+        (f"{prefix}.{name}" if prefix else name, child)
+        for name, child in vars(module).get("_modules", {}).items()
+        if child is not None
+    ]

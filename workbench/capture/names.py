@@ -1,14 +1,15 @@
-"""The names by which the program knows its tensors, read once it has failed."""
+"""The names by which the program knows its tensors, read when it fails or someone looks."""
 
 from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch._C import DisableTorchFunction
 from torch.nn import Module
 
 from workbench.capture import modules
@@ -16,14 +17,18 @@ from workbench.capture.blame import entries_of
 from workbench.capture.decode import state_of
 from workbench.capture.scopes import code_of
 from workbench.capture.states import read_state
-from workbench.record.tensors import NamedTensor
+from workbench.record.tensors import NamedTensor, TensorState
 
 _ITEMS_PER_CONTAINER = 64
 
 
 def names_at(error: BaseException) -> list[NamedTensor]:
+    return names_in(_namespaces(error))
+
+
+def names_in(namespaces: Iterable[Mapping[str, Any]]) -> list[NamedTensor]:
     """Best names first."""
-    variables = [pair for space in _namespaces(error) for pair in _variables(space)]
+    variables = [pair for space in namespaces for pair in _variables(space)]
     named_roots = [(name, value) for name, value in variables if issubclass(type(value), Module)]
     # `model.fc.weight` says more than the loop variable's `layer.weight`, or `self.weight`.
     trees = [list(modules.descendants(root, name)) for name, root in named_roots]
@@ -78,3 +83,9 @@ def _variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         elif type(value) is dict:
             entries = itertools.islice(value.items(), _ITEMS_PER_CONTAINER)
             yield from ((f"{name}[{key!r}]", item) for key, item in entries if type(key) is str)
+
+
+def state_now(tensor: Tensor) -> TensorState:
+    """Read without the recorder, or the user's own modes, seeing it."""
+    with DisableTorchFunction():
+        return state_of(read_state(tensor))

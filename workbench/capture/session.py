@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
 
 from workbench.capture import mode_stack
 from workbench.capture.clock import tick
 from workbench.capture.decode import Decoder
 from workbench.capture.failure_report import describe_failure
+from workbench.capture.faults import contained
+from workbench.capture.names import names_in
 from workbench.capture.patches import PATCHES
 from workbench.capture.recorder import Recorder
 from workbench.capture.settings import Level, settings
@@ -67,10 +75,10 @@ class Session:
             if self._recorder.is_on:
                 mode_stack.push(self._recorder, position)
 
-    def stop(self) -> None:
+    def stop(self, namespace: Mapping[str, Any] | None = None) -> None:
         if self in _running:
             self._detach()
-            self._at_stop = self.recording()
+            self._at_stop = self.recording(namespace)
 
     def _detach(self) -> None:
         with _lock:
@@ -83,13 +91,17 @@ class Session:
                 for patch in PATCHES:
                     patch.revert()
 
-    def recording(self) -> Recording:
-        """What was recorded since this session first started."""
+    def recording(self, namespace: Mapping[str, Any] | None = None) -> Recording:
+        """What was recorded since this session first started, with the names in use now."""
         if self._at_stop is not None:
             return self._at_stop
         if self._recorder is None:
             return Recording()
-        return Decoder(self._recorder.log, since=self._first_id).recording()
+        recording = Decoder(self._recorder.log, since=self._first_id).recording()
+        main = getattr(sys.modules.get("__main__"), "__dict__", {})
+        with contained(), torch._C.DisableTorchFunction():
+            return replace(recording, names=names_in([namespace or main]))
+        return recording
 
     def recording_of(self, error: BaseException) -> Recording | None:
         """All evidence about an error, even from before this session. None if it is not torch's."""

@@ -16,12 +16,15 @@ _LEAST_BUFFER_MB, _MOST_BUFFER_MB = 1, 100_000
 class Settings:
     user_packages: frozenset[str] = frozenset()
     buffer_mb: float = 100
+    panels: bool = True
 
 
 settings = Settings()
 
 
-def update_settings(user_packages: Iterable[str] | None, buffer_mb: float | None) -> None:
+def update_settings(
+    user_packages: Iterable[str] | None, buffer_mb: float | None, panels: bool | None = None
+) -> None:
     """Changes nothing unless every value is good."""
     packages = settings.user_packages
     if user_packages is not None:
@@ -38,4 +41,7 @@ def update_settings(user_packages: Iterable[str] | None, buffer_mb: float | None
         raise ValueError(
             f"the buffer takes {_LEAST_BUFFER_MB} to {_MOST_BUFFER_MB:,} MB, not {buffer_mb!r}"
         )
+    if not isinstance(panels, bool | None):
+        raise ValueError(f"panels takes True or False, not {panels!r}")
+    settings.panels = settings.panels if panels is None else panels
     settings.user_packages, settings.buffer_mb = packages, megabytes

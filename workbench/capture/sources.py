@@ -77,6 +77,7 @@ class Code:
             package=self.package,
             span=span and span._replace(line=line, end_line=span.end_line + shift),
             code=source.code,
+            lines=source.lines,
         )
 
 

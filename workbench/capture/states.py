@@ -41,7 +41,7 @@ class StateFields(NamedTuple):
     storage_nbytes: int
 
 
-IDENTITY, STORAGE, VERSION = 0, 1, 2
+IDENTITY, STORAGE, VERSION, SHAPE, STRIDES, OFFSET = range(6)
 
 
 def read_state(tensor: Tensor) -> RawState:

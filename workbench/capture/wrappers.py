@@ -42,8 +42,9 @@ def following_backward(run_engine: Function) -> Function:
             if puts_mode_back:
                 mode_stack.push(recorder)
             result = run_engine(outputs, *args, **kwargs)
-            if current:
-                current.record.finished = True
+            if recorder and current:
+                with contained(), DisableTorchFunction():
+                    recorder.backwards.succeed(current)
             return result
         except BaseException as error:
             if recorder and current and isinstance(error, Exception):

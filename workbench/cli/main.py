@@ -5,18 +5,19 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from workbench.capture.blame import drop_leading_frames
 from workbench.capture.faults import contained
 from workbench.capture.settings import update_settings
 from workbench.cli.program import CannotRun, Program, execute
 from workbench.display import print_findings
-from workbench.record.findings import Finding
 from workbench.render.report import report_json
 from workbench.tracing import Tracing
 from workbench.version import __version__
 
+Writer = Callable[[Path, Tracing], None]
 _USAGE_ERROR = 2
 
 
@@ -33,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--light", action="store_true", help="record at the light level, not the full")
     run.add_argument("--json", metavar="FILE", help="also write the findings to FILE")
+    run.add_argument("--html", metavar="FILE", help="also write the findings and panels to FILE")
     run.add_argument(
         "--user-package",
         action="append",
@@ -54,11 +56,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         update_settings(options.user_package, options.buffer_mb)
         program = Program(words[0], words[1:], options.is_module)
         source = program.prepare()
-        report = None if options.json is None else _writable_path(options.json, program)
+        reports = _reports(options, program)
     except (CannotRun, ValueError) as problem:
         print(f"workbench: {problem}", file=sys.stderr)
         return _USAGE_ERROR
-    return _run(program, source, Tracing("light" if options.light else "full"), report)
+    return _run(program, source, Tracing("light" if options.light else "full"), reports)
+
+
+def _reports(options: argparse.Namespace, program: Program) -> dict[str, Writer]:
+    """By absolute path."""
+    asked = [(options.json, _write_json), (options.html, _write_html)]
+    reports = [(_writable_path(path, program), write) for path, write in asked if path is not None]
+    if len({os.path.realpath(path) for path, _ in reports}) < len(reports):
+        raise CannotRun("--json and --html name the same file")
+    return dict(reports)
+
+
+def _write_json(path: Path, tracing: Tracing) -> None:
+    path.write_text(report_json(tracing.findings), encoding="utf-8")
+
+
+def _write_html(path: Path, tracing: Tracing) -> None:
+    from workbench.panels.page import write_page
+
+    subject = tracing.subject()
+    write_page(path, subject.recording, subject.findings, tracing.summary())
 
 
 def _writable_path(path: str, program: Program) -> str:
@@ -78,7 +100,9 @@ def _writable_path(path: str, program: Program) -> str:
     return os.path.abspath(path)
 
 
-def _run(program: Program, source: bytes | None, tracing: Tracing, report: str | None) -> int:
+def _run(
+    program: Program, source: bytes | None, tracing: Tracing, reports: dict[str, Writer]
+) -> int:
     process = os.getpid()
     error = None
     tracing.start()
@@ -87,14 +111,15 @@ def _run(program: Program, source: bytes | None, tracing: Tracing, report: str |
     except BaseException as raised:
         drop_leading_frames(raised)
         error = raised
-    findings = tracing.explain(error) if error is not None else []
+    if error is not None:
+        tracing.explain(error)
     tracing.stop()
 
     if error is not None and not isinstance(error, SystemExit):
         sys.excepthook(type(error), error, error.__traceback__)
     # A forked child that runs on to the program's end has no report of its own.
     if os.getpid() == process:
-        _report(findings, report)
+        _report(tracing, reports)
     if isinstance(error, (SystemExit, KeyboardInterrupt)):
         # Python ends the process for these in its own way. The traceback is shown already.
         sys.excepthook = lambda *_: None
@@ -102,13 +127,13 @@ def _run(program: Program, source: bytes | None, tracing: Tracing, report: str |
     return 0 if error is None else 1
 
 
-def _report(findings: list[Finding], path: str | None) -> None:
+def _report(tracing: Tracing, reports: dict[str, Writer]) -> None:
     with contained():
-        print_findings(findings)
-    if path is None:
-        return
-    try:
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(report_json(findings))
-    except OSError as error:
-        print(f"workbench: cannot write the report to {path!r}: {error.strerror}", file=sys.stderr)
+        print_findings(tracing.findings)
+    for path, write in reports.items():
+        with contained():
+            try:
+                write(Path(path), tracing)
+            except OSError as error:
+                problem = f"cannot write the report to {path!r}: {error.strerror}"
+                print(f"workbench: {problem}", file=sys.stderr)

@@ -13,9 +13,8 @@ from workbench import tracing
 from workbench.capture import sources
 from workbench.capture.faults import contained
 from workbench.capture.settings import settings
-from workbench.display import show_findings
+from workbench.display import close_panels, show
 from workbench.ipython.cells import CellSources
-from workbench.record.findings import Finding
 
 _RUN_CODE = InteractiveShell.run_code.__code__
 
@@ -27,7 +26,7 @@ class Extension:
         self._cells = CellSources(shell)
         self._show_traceback = shell.showtraceback
         self._had_own_show_traceback = "showtraceback" in vars(shell)
-        self._unshown: list[Finding] = []
+        self._unshown: list[tracing.Diagnosis] = []
         self._explained_id = 0
         self._inner_error: BaseException | None = None
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
@@ -47,6 +46,7 @@ class Extension:
         shell = self._shell
         self._tracing.stop()
         tracing.notebook = sources.cell_lookup = None
+        close_panels()
         if vars(shell).get("showtraceback") == self._explain_then_show_traceback:
             del shell.showtraceback
             if self._had_own_show_traceback:
@@ -63,7 +63,7 @@ class Extension:
         %workbench full     record at the full level
         %workbench off      stop recording
         %workbench status   say what is being recorded
-        %workbench show     show the latest finding again
+        %workbench show     open the panels, on the latest finding if there is one
         %%workbench         run this one cell at the full level
         """
         command = line.partition("#")[0].strip()
@@ -77,12 +77,17 @@ class Extension:
             self._tracing.stop()
         elif command in ("status", ""):
             print(self._status())
-        elif command == "show" and self._tracing.findings:
-            show_findings(self._tracing.findings)
         elif command == "show":
-            print("workbench: no findings")
+            self._show_again()
         else:
             raise UsageError(f"%workbench takes on, off, full, status or show, not {command!r}")
+
+    def _show_again(self) -> None:
+        subject, summary = self._tracing.subject(), "workbench: no findings"
+        if subject.findings or subject.recording.nodes:
+            show(subject, summary)
+        else:
+            print(summary)
 
     def _status(self) -> str:
         recording = self._tracing.recording()
@@ -137,14 +142,15 @@ class Extension:
     def _explain(self, error: BaseException) -> None:
         if id(error) != self._explained_id:
             self._explained_id = id(error)
-            if findings := self._tracing.explain(error):
-                self._tracing.keep(findings)
-                self._unshown += findings
+            if diagnosis := self._tracing.explain(error):
+                self._tracing.keep(diagnosis)
+                self._unshown.append(diagnosis)
 
     def _show(self) -> None:
-        findings, self._unshown = self._unshown, []
-        with contained():
-            show_findings(findings)
+        unshown, self._unshown = self._unshown, []
+        for diagnosis in unshown:
+            with contained():
+                show(diagnosis)
 
 
 def _inside_a_cell() -> bool:

@@ -6,8 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from workbench.record.gradients import GradientStep
 from workbench.record.source import Place, Stack, principal_place
-from workbench.record.tensors import NamedTensor, TensorState
+from workbench.record.tensors import Footprint, NamedTensor, TensorState
+
+END_OF_TIME = 2**63
+"""A moment after every id."""
 
 Value: TypeAlias = "TensorState | tuple[Value, ...] | str | int | float | complex | None"
 """An argument. Anything but a tensor, a sequence or a number is kept as source-like text."""
@@ -143,6 +147,23 @@ class Outline(NamedTuple):
     name: str
     parents: Sequence[int]
     run_id: int | None
+    op_id: int | None
+    is_leaf: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ModuleCall:
+    """A module, as called from one place. Every pass through that place shares this object."""
+
+    module: Module
+    caller: ModuleCall | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Site:
+    """A call stack. Calls with the same stack, in the same modules, share this object."""
+
+    inside: ModuleCall | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +176,10 @@ class Backward:
     retain_graph: bool = False
     create_graph: bool = False
     finished: bool = False
+    is_partial: bool = False
+    """It was given `inputs`, so it ran only the nodes that lead to them."""
+    is_nested: bool = False
+    """Made from inside another, as a reentrant checkpoint's is."""
 
     @property
     def place(self) -> Place | None:
@@ -234,7 +259,12 @@ class Recording:
     """By storage, the ids of the calls that were given it."""
     ops_giving: Mapping[int, Sequence[int]] = field(default_factory=dict)
     """By storage, the ids of the calls that made it, viewed it or wrote to it."""
+    ops_laying_out: Mapping[Footprint, Sequence[int]] = field(default_factory=dict)
+    """The same calls, by the layout that they gave."""
+    sites: Mapping[int, Site] = field(default_factory=dict)
+    """By call id. Includes the evicted calls that a node still holds."""
     backwards: Mapping[int, Backward] = field(default_factory=dict)
+    gradient_steps: Mapping[int, GradientStep] = field(default_factory=dict)
     names: Sequence[NamedTensor] = ()
     failure: Failure | None = None
     evicted: bool = False

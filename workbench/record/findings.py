@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from workbench.record.events import Node
 from workbench.record.source import Place
+from workbench.record.strides import Flaw
+from workbench.record.tensors import TensorState
 
 Severity = Literal["error", "warning", "note"]
 
@@ -19,6 +21,27 @@ class Evidence:
     place: Place | None
     detail: str = ""
     is_cause: bool = False
+    event: int | None = None
+    """The id of the call or node that it tells of, for the panels to mark."""
+
+
+class LayoutStep(NamedTuple):
+    name: str
+    place: Place | None
+    tensor: TensorState
+    event: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Focus:
+    """The tensor that a finding is about, for the panels to open on."""
+
+    tensor: TensorState
+    layouts: tuple[LayoutStep, ...] = ()
+    """How it came by its strides, from the step at fault on."""
+    flaw: Flaw | None = None
+    target: tuple[int, ...] | None = None
+    """The shape that it could not be viewed as."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +71,7 @@ class Finding:
     severity: Severity = "error"
     certain: bool = True
     """False when the record does not settle the cause; the notes then say what is missing."""
+    focus: Focus | None = None
 
     @property
     def cause(self) -> Place | None:

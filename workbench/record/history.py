@@ -36,7 +36,7 @@ def writes_to(recording: Recording, storage: int, since: int = 0) -> Iterator[tu
 def producer(recording: Recording, tensor: TensorState, moment: int) -> Step | None:
     """The call that made a tensor or gave it its present layout. Plain writes do not count."""
     twin = None
-    ids = recording.ops_giving.get(tensor.storage, ())
+    ids = recording.ops_laying_out.get(tensor.footprint, ())
     for op_id in reversed(ids[: bisect_left(ids, moment)]):
         op = recording.ops[op_id]
         for output in op.outputs:
@@ -65,6 +65,12 @@ def view_chain(recording: Recording, tensor: TensorState, moment: int) -> list[S
         chain.append(step)
         current, moment = viewed_input(step), step.op.id
     return chain
+
+
+def counter_of(recording: Recording, tensor: TensorState, moment: int) -> int | None:
+    """Views share their base's version counter, but `.data` starts one of its own."""
+    chain = view_chain(recording, tensor, moment)
+    return next((step.op.id for step in chain if step.op.name in ("data", "set_data")), None)
 
 
 def first_sight(recording: Recording, tensor: TensorState) -> Op | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ class Place:
     span: Span | None = field(default=None, repr=False)
     code: str = field(default="", repr=False, compare=False)
     """The whole cell or file as Python, with the same line numbers."""
+    lines: Sequence[str] = field(default=(), repr=False, compare=False)
+    """The whole cell or file as it was typed."""
 
     def __str__(self) -> str:
         return f"{self.label}:{self.line}"

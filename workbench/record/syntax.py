@@ -6,22 +6,33 @@ import ast
 import functools
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from workbench.record.source import Place
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
-@functools.lru_cache(maxsize=16)
-def _parents(code: str) -> dict[ast.AST, ast.AST]:
+class _Tree(NamedTuple):
+    parents: dict[ast.AST, ast.AST]
     """Every node of a cell or file, outermost first, with its parent."""
+    by_end: dict[tuple[int | None, int | None], list[ast.expr | ast.AugAssign]]
+
+
+@functools.lru_cache(maxsize=16)
+def _tree(code: str) -> _Tree:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python has warned of this source once already.
             tree = ast.parse(code)
     except (SyntaxError, ValueError, RecursionError):
-        return {}
-    return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+        return _Tree({}, {})
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    parsed = _Tree(parents, {})
+    for node in parents:
+        if isinstance(node, (ast.expr, ast.AugAssign)):
+            parsed.by_end.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+    return parsed
 
 
 def expression_at(place: Place | None) -> ast.AST | None:
@@ -29,12 +40,7 @@ def expression_at(place: Place | None) -> ast.AST | None:
     if place is None or place.span is None:
         return None
     span = place.span
-    ending_here: list[ast.expr | ast.AugAssign] = [
-        node
-        for node in _parents(place.code)
-        if isinstance(node, (ast.expr, ast.AugAssign))
-        and (node.end_lineno, node.end_col_offset) == (span.end_line, span.end_column)
-    ]
+    ending_here = _tree(place.code).by_end.get((span.end_line, span.end_column), [])
     exact = [node for node in ending_here if (node.lineno, node.col_offset) == span[::2]]
     # A method call that is spread over lines is said to start at the method's name.
     calls = [node for node in ending_here if isinstance(node, ast.Call)]
@@ -42,12 +48,12 @@ def expression_at(place: Place | None) -> ast.AST | None:
 
 
 def parent_of(place: Place, node: ast.AST) -> ast.AST | None:
-    return _parents(place.code).get(node)
+    return _tree(place.code).parents.get(node)
 
 
 def scope_around(place: Place, node: ast.AST) -> ast.AST:
     """The function, or else the whole cell or file, that holds a node."""
-    parents = _parents(place.code)
+    parents = _tree(place.code).parents
     while node in parents:
         node = parents[node]
         if isinstance(node, _FUNCTIONS):
@@ -57,7 +63,7 @@ def scope_around(place: Place, node: ast.AST) -> ast.AST:
 
 def function_at(first_line: Place) -> ast.FunctionDef | None:
     """The function whose definition, decorators included, starts at a place."""
-    for node in _parents(first_line.code):
+    for node in _tree(first_line.code).parents:
         if isinstance(node, ast.FunctionDef):
             starts = [node.lineno, *(decorator.lineno for decorator in node.decorator_list)]
             if min(starts) == first_line.line:

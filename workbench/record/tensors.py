@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+Footprint = tuple[int, tuple[int, ...] | None, tuple[int, ...] | None, int]
+"""A storage, and a shape, strides and offset within it."""
+
 
 @dataclass(frozen=True, slots=True)
 class TensorState:
@@ -36,6 +39,10 @@ class TensorState:
             return self.storage_nbytes
         return math.prod(self.shape) * self.itemsize
 
+    @property
+    def footprint(self) -> Footprint:
+        return self.storage, self.shape, self.strides, self.offset
+
     def is_same_tensor(self, other: TensorState) -> bool:
         return (self.storage, self.identity) == (other.storage, other.identity)
 
@@ -45,7 +52,7 @@ class TensorState:
 
 @dataclass(frozen=True, slots=True)
 class NamedTensor:
-    """A tensor that the program could still reach by name when it failed."""
+    """A tensor that the program could reach by name when it failed, or was looked at."""
 
     name: str
     tensor: TensorState

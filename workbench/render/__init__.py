@@ -1,1 +1,1 @@
-"""Findings as text, HTML and JSON."""
+"""Findings and graphs as text, HTML, JSON, SVG, DOT and Plotly figures."""

@@ -6,6 +6,7 @@ and tints are translucent, so one output suits light and dark themes.
 
 from __future__ import annotations
 
+import base64
 import html
 from collections.abc import Iterable
 
@@ -20,7 +21,7 @@ _CELL = "text-align:left;vertical-align:baseline;padding:3px 16px 3px 6px;max-wi
 _TABLE = "border-collapse:collapse;table-layout:auto;margin:8px 0;font-size:13px;width:auto"
 _MUTED = "opacity:0.75"
 # The classes keep MathJax from reading a `$` in the user's code as mathematics.
-_CLASSES = "workbench-finding tex2jax_ignore mathjax_ignore"
+_NO_MATHS = "tex2jax_ignore mathjax_ignore"
 
 
 def finding_html(finding: Finding) -> str:
@@ -36,7 +37,37 @@ def finding_html(finding: Finding) -> str:
     if finding.table:
         parts.append(_table(_table_rows(finding.table)))
     style = f"border-left:4px solid {accent};padding:6px 12px;margin:4px 0;line-height:1.5"
-    return f'<div class="{_CLASSES}" style="{style}">\n' + "\n".join(parts) + "\n</div>"
+    return (
+        f'<div class="workbench-finding {_NO_MATHS}" style="{style}">\n'
+        + "\n".join(parts)
+        + "\n</div>"
+    )
+
+
+def table_html(table: Table, title: str, notes: Iterable[str]) -> str:
+    parts = [_tag("div", _tag("b", _text(title)))] if title else []
+    parts += [_table(_table_rows(table))] if table.rows else []
+    parts += [_tag("div", _prose(note), _MUTED) for note in notes]
+    return f'<div class="workbench-table {_NO_MATHS}">\n' + "\n".join(parts) + "\n</div>"
+
+
+def summary_html(summary: str) -> str:
+    return f'<div class="{_NO_MATHS}" style="margin:4px 0">{_code(summary)}</div>'
+
+
+def picture_html(svg: str, description: str) -> str:
+    """A data URI is the one kind of picture that an untrusted notebook keeps."""
+    uri = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    image = f'<img src="{uri}" alt="{_text(description)}" style="max-width:100%">'
+    return _picture_slot(image)
+
+
+def no_picture_html(reason: str) -> str:
+    return _picture_slot(_tag("span", _prose(reason), _MUTED))
+
+
+def _picture_slot(content: str) -> str:
+    return f'<div class="workbench-picture {_NO_MATHS}" style="margin:8px 0">{content}</div>'
 
 
 def _text(text: str) -> str:

@@ -18,7 +18,7 @@ def finding_text(finding: Finding) -> str:
         [printable(f"{heading(finding)}: {finding.message}")],
         list(_evidence_lines(finding.evidence)),
         [line for paragraph in prose for line in _wrapped(paragraph)],
-        list(_table_lines(finding.table)) if finding.table else [],
+        list(table_lines(finding.table)) if finding.table else [],
     ]
     return "\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks if block)
 
@@ -56,7 +56,7 @@ def _wrapped(paragraph: str) -> list[str]:
     )
 
 
-def _table_lines(table: Table) -> Iterator[str]:
+def table_lines(table: Table) -> Iterator[str]:
     rows = [[printable(cell) for cell in row] for row in (table.headings, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

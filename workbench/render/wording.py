@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import re
 
+from workbench.explore.life import Happening
+from workbench.explore.scene import Badge
 from workbench.record.findings import Evidence, Finding
 from workbench.record.source import Place
 
 _LONGEST_SOURCE = 100
+_SIGNS = {
+    "broken": "\N{MULTIPLICATION X} ",
+    "cause": "\N{BLACK RIGHT-POINTING SMALL TRIANGLE} ",
+    "note": "",
+    "start": "",
+}
 # Control characters, and the marks that reorder text, would act on a terminal or a browser.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
@@ -21,11 +29,35 @@ def heading(finding: Finding) -> str:
 
 
 def source_of(place: Place | None) -> str:
-    source = place.source if place else ""
-    return source if len(source) <= _LONGEST_SOURCE else f"{source[: _LONGEST_SOURCE - 3]}..."
+    return shortened(place.source if place else "", _LONGEST_SOURCE)
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def bytes_text(count: int) -> str:
+    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count} B"
 
 
 def library_line(item: Evidence) -> Place | None:
     """The library line to show under a row. Torch's own matter only at the cause."""
     library = item.place.library if item.place else None
     return library if library and (item.is_cause or library.package != "torch") else None
+
+
+def badge_text(badge: Badge) -> str:
+    """With a sign, so that colour is not the only signal."""
+    return _SIGNS[badge.tone] + badge.text
+
+
+def versions_text(happening: Happening) -> str:
+    if happening.version is None:
+        return ""
+    if happening.new_version is None:
+        return f"v{happening.version}"
+    link = ", found " if happening.kind == "needed" else "\N{RIGHTWARDS ARROW}"
+    return f"v{happening.version}{link}v{happening.new_version}"

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
+from workbench.record import naming
 from workbench.record.events import CustomBackward, ExpectedGradient, Failure, Recording, Value
 from workbench.record.findings import Evidence, Finding, Fix, Table
 from workbench.record.messages import is_device_fault, is_freed_graph
 from workbench.record.source import Place, principal_place
 from workbench.record.tensors import TensorState
-from workbench.rules.support import naming
+from workbench.rules.support import phrases
 from workbench.rules.support.rule import Breadth, Rule
 
 KIND = "bad-backward"
@@ -47,8 +48,8 @@ def _missing(failure: Failure, custom: CustomBackward) -> Finding:
         KIND,
         f"{custom.function} has no backward",
         evidence=(
-            naming.forward_evidence(failure.node, is_cause=True),
-            *naming.backward_evidence(failure),
+            phrases.forward_evidence(failure.node, is_cause=True),
+            *phrases.backward_evidence(failure),
         ),
         node=failure.node,
         fix=Fix(
@@ -76,11 +77,11 @@ def _raised(failure: Failure, custom: CustomBackward) -> Finding:
         place = custom.definition
     return Finding(
         KIND,
-        f"{custom.function}.backward raised {failure.error_type}: {naming.error_summary(failure)}",
+        f"{custom.function}.backward raised {failure.error_type}: {phrases.error_summary(failure)}",
         evidence=(
-            naming.forward_evidence(failure.node),
-            Evidence("raised", place, operands, is_cause=True),
-            *naming.backward_evidence(failure),
+            phrases.forward_evidence(failure.node),
+            Evidence("raised", place, operands, is_cause=True, event=op.id if op else None),
+            *phrases.backward_evidence(failure),
         ),
         node=failure.node,
         fix=Fix(
@@ -111,7 +112,7 @@ def _rejected(failure: Failure, custom: CustomBackward, returned: tuple[Value, .
         )
         advice = " ".join(f"Return {row.expected} for `{row.input}`." for row in wrong)
     else:
-        what = f"gradients that autograd rejects: {naming.error_summary(failure)}"
+        what = f"gradients that autograd rejects: {phrases.error_summary(failure)}"
         advice = "Return gradients like the inputs in shape, dtype, device and layout."
 
     line = custom.returned_at or custom.definition
@@ -122,9 +123,9 @@ def _rejected(failure: Failure, custom: CustomBackward, returned: tuple[Value, .
         KIND,
         f"{custom.function}.backward returned {what}",
         evidence=(
-            naming.forward_evidence(failure.node),
+            phrases.forward_evidence(failure.node),
             Evidence("returned", place, is_cause=True),
-            *naming.backward_evidence(failure),
+            *phrases.backward_evidence(failure),
         ),
         node=failure.node,
         fix=Fix(advice, line),

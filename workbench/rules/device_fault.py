@@ -9,10 +9,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from workbench.record import naming
 from workbench.record.events import Failure, Op, Recording
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import is_device_fault
-from workbench.rules.support import naming
+from workbench.rules.support import phrases
 from workbench.rules.support.rule import Rule
 
 KIND = "op-error"
@@ -29,7 +30,12 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     if not is_device_fault(failure.message) or failure.launch_blocking:
         return None
     suspects = [
-        Evidence("suspect", op.place, f"{naming.op_name(op)} of {', '.join(map(str, op.inputs))}")
+        Evidence(
+            "suspect",
+            op.place,
+            f"{naming.op_name(op)} of {', '.join(map(str, op.inputs))}",
+            event=op.id,
+        )
         for op in itertools.islice(_recent_indexing(recording, failure), _LINES_LISTED)
     ]
     listed = (
@@ -37,7 +43,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     )
     return Finding(
         KIND,
-        f"a device kernel failed, and the line is uncertain: {naming.error_summary(failure)}",
+        f"a device kernel failed, and the line is uncertain: {phrases.error_summary(failure)}",
         evidence=(Evidence("surfaced", failure.place, "probably not the cause"), *suspects),
         fix=Fix(
             "Restart, and rerun with `CUDA_LAUNCH_BLOCKING=1` set before torch is imported: the "

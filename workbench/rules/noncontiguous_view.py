@@ -9,17 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from workbench.record import history
+from workbench.record import history, naming, strides
 from workbench.record.events import Failure, Op, Recording, tensors_in
-from workbench.record.findings import Evidence, Finding, Fix, Table
+from workbench.record.findings import Evidence, Finding, Fix, Focus, LayoutStep, Table
 from workbench.record.messages import LayoutNeed, layout_need
 from workbench.record.source import Place
+from workbench.record.strides import Flaw, Repeat, Seam
 from workbench.record.tensors import TensorState
-from workbench.rules.support import naming, strides
+from workbench.rules.support import phrases
 from workbench.rules.support.later_use import Fate, later_use
 from workbench.rules.support.layout_origin import Origin, trace_layout
 from workbench.rules.support.rule import Rule
-from workbench.rules.support.strides import Flaw, Repeat, Seam
 
 KIND = "noncontiguous-view"
 _STEPS_SHOWN = 10
@@ -51,7 +51,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     if origin.unexplained:
         notes.append(
             "The op that made this layout was not recorded. It may have come with the data, from "
-            f"NumPy or a file. {naming.blind_spots(recording)}"
+            f"NumPy or a file. {phrases.blind_spots(recording)}"
         )
     if culprit.is_guess:
         notes.append("The failure came from inside the call; this is its likeliest tensor.")
@@ -64,9 +64,12 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         _headline(name, need, culprit, what),
         evidence=(
             cause,
-            *([naming.forward_evidence(failure.node)] if op and failure.node else []),
+            *([phrases.forward_evidence(failure.node)] if op and failure.node else []),
             Evidence(
-                "failed", failed.place if failed else failure.place, naming.layout_text(tensor)
+                "failed",
+                failed.place if failed else failure.place,
+                naming.layout_text(tensor),
+                event=failed.id if failed else None,
             ),
         ),
         node=failure.node,
@@ -74,6 +77,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         notes=tuple(notes),
         table=_steps_table(origin),
         certain=not (origin.unexplained or culprit.is_guess),
+        focus=Focus(tensor, _layout_steps(origin), flaw, culprit.target),
     )
 
 
@@ -129,10 +133,18 @@ def _cause(recording: Recording, origin: Origin, failure: Failure) -> Evidence:
     if origin.unexplained:
         seen = history.first_sight(recording, origin.unexplained) or failure.op
         detail = f"first seen here, already with {naming.layout_text(origin.unexplained)}"
-        return Evidence("arrived", seen.place if seen else None, detail, is_cause=True)
+        place, event = (seen.place, seen.id) if seen else (None, None)
+        return Evidence("arrived", place, detail, True, event)
     first = origin.links[0]
     action = f"its backward, {first.name}, gives" if first.node else f"{first.name} gives"
-    return Evidence("laid out", first.place, f"{action} {naming.layout_text(first.tensor)}", True)
+    detail = f"{action} {naming.layout_text(first.tensor)}"
+    return Evidence("laid out", first.place, detail, True, first.event)
+
+
+def _layout_steps(origin: Origin) -> tuple[LayoutStep, ...]:
+    return tuple(
+        LayoutStep(link.name, link.place, link.tensor, link.event) for link in origin.links
+    )
 
 
 def _flaw_note(tensor: TensorState, flaw: Flaw) -> str:
@@ -156,10 +168,10 @@ def _fix(
     if need is LayoutNeed.NO_OVERLAP:
         if origin.links and origin.links[0].node and op:
             return Fix("Write to a `.clone()` of the gradient.", op.place)
-        return Fix(f"`.clone()` it {naming.at(cause)}, so that each element has a cell.", cause)
+        return Fix(f"`.clone()` it {phrases.at(cause)}, so that each element has a cell.", cause)
     if op is None or culprit.target is None or not op.stack:
         place = op.place if op else cause
-        return Fix(f"Call `.contiguous()` on it {naming.at(place)}.", place)
+        return Fix(f"Call `.contiguous()` on it {phrases.at(place)}.", place)
 
     view = op.stack[-1]
     use = later_use(view)
@@ -167,7 +179,7 @@ def _fix(
     if use.fate is Fate.WRITTEN:
         return Fix(
             f"`reshape` is not safe here: it would copy, and the write{where} would not reach the "
-            f"original. Make the tensor `.contiguous()` {naming.at(cause)}, or write to it in its "
+            f"original. Make the tensor `.contiguous()` {phrases.at(cause)}, or write to it in its "
             "own shape.",
             cause,
         )

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from workbench.record import history
+from workbench.record import history, naming
 from workbench.record.events import Failure, Op, Recording, tensors_in
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import is_freed_graph
 from workbench.record.tensors import TensorState
-from workbench.rules.support import naming
+from workbench.rules.support import phrases
 from workbench.rules.support.rule import Breadth, Rule
 
 KIND = "op-error"
@@ -25,27 +25,27 @@ def explain(recording: Recording, failure: Failure) -> Finding:
     is_freed = is_freed_graph(failure.message)
     if failure.node is not None and (failure.custom is None or is_freed):
         return _in_node(recording, failure)
-    summary = naming.error_summary(failure)
+    summary = phrases.error_summary(failure)
     if failure.in_hook or failure.custom or failure.backward is None:
         return Finding(
             KIND,
             f"{'code run by backward' if failure.backward else 'a call'} raised "
             f"{failure.error_type}: {summary}",
             evidence=(
-                *([naming.forward_evidence(failure.node)] if failure.node else []),
+                *([phrases.forward_evidence(failure.node)] if failure.node else []),
                 Evidence("raised", failure.place, is_cause=True),
-                *naming.backward_evidence(failure),
+                *phrases.backward_evidence(failure),
             ),
             node=failure.node,
         )
     suspects = [
-        Evidence("suspect", suspect.node.place, suspect.node.name)
+        Evidence("suspect", suspect.node.place, suspect.node.name, event=suspect.node.id)
         for suspect in failure.suspects[:_SUSPECTS_SHOWN]
     ]
     return Finding(
         KIND,
         f"backward failed, and the node is uncertain: {summary}",
-        evidence=(*suspects, *naming.backward_evidence(failure)),
+        evidence=(*suspects, *phrases.backward_evidence(failure)),
         notes=("The full level watches every node: rerun under `%%workbench`, or drop `--light`.",),
         certain=False,
     )
@@ -54,12 +54,12 @@ def explain(recording: Recording, failure: Failure) -> Finding:
 def _in_call(recording: Recording, failure: Failure, op: Op) -> Finding:
     return Finding(
         KIND,
-        f"{naming.op_name(op)}{naming.in_module(op)} failed: {naming.error_summary(failure)}",
+        f"{naming.op_name(op)}{naming.in_module(op)} failed: {phrases.error_summary(failure)}",
         evidence=(
-            Evidence("failed", op.place, _plain_arguments(op), is_cause=True),
+            Evidence("failed", op.place, _plain_arguments(op), is_cause=True, event=op.id),
             *_tensor_arguments(recording, failure, op),
-            *([naming.forward_evidence(failure.node)] if failure.node else []),
-            *naming.backward_evidence(failure),
+            *([phrases.forward_evidence(failure.node)] if failure.node else []),
+            *phrases.backward_evidence(failure),
         ),
         node=failure.node,
         fix=_fix(recording, failure, op),
@@ -78,14 +78,14 @@ def _in_node(recording: Recording, failure: Failure) -> Finding:
             "An earlier backward call freed this node. The line that brought it back is not known."
         ]
     elif node.op is None:
-        notes.append(f"Its forward call was not recorded. {naming.blind_spots(recording)}")
+        notes.append(f"Its forward call was not recorded. {phrases.blind_spots(recording)}")
     return Finding(
         KIND,
-        f"{node.name} failed: {naming.error_summary(failure)}",
+        f"{node.name} failed: {phrases.error_summary(failure)}",
         evidence=(
-            naming.forward_evidence(node, is_cause=not is_freed),
+            phrases.forward_evidence(node, is_cause=not is_freed),
             *(_tensor_arguments(recording, failure, node.op) if node.op else ()),
-            *naming.backward_evidence(failure),
+            *phrases.backward_evidence(failure),
         ),
         node=node,
         fix=_mismatch(recording, failure, node.op) if node.op else None,
@@ -130,7 +130,8 @@ def _tensor_arguments(recording: Recording, failure: Failure, op: Op) -> Iterato
             place = step.op.place if step else built if is_own else None
             yield Evidence(label, place, f"{detail}, {name}")
         elif step:
-            yield Evidence(label, step.op.place, f"{detail}, from {naming.op_name(step.op)}")
+            detail += f", from {naming.op_name(step.op)}"
+            yield Evidence(label, step.op.place, detail, event=step.op.id)
         else:
             yield Evidence(label, None, f"{detail}, made by no recorded call")
     if hidden > 0:

@@ -6,13 +6,13 @@ The line to change is the write, which for a write to such a view's base lies be
 
 from __future__ import annotations
 
-from workbench.record import history
+from workbench.record import history, naming
 from workbench.record.events import Failure, Op, Recording, tensors_in
-from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.findings import Evidence, Finding, Fix, Focus
 from workbench.record.messages import Refusal, refusal, refuses_an_earlier_write
 from workbench.record.source import Place
 from workbench.record.tensors import TensorState
-from workbench.rules.support import naming
+from workbench.rules.support import phrases
 from workbench.rules.support.out_of_place import out_of_place, sentence
 from workbench.rules.support.rule import Rule
 
@@ -39,7 +39,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     place = op.place if op else failure.place
     target = _target_of(op) if op else None
     detail = f"{naming.op_name(op)}{naming.in_module(op)}, {target}" if op and target else ""
-    refused = Evidence("refused", place, detail, is_cause=True)
+    refused = Evidence("refused", place, detail, is_cause=True, event=op.id if op else None)
     if reason is Refusal.OUT_ARGUMENT:
         return Finding(
             KIND,
@@ -66,6 +66,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         evidence=(*([_origin_evidence(origin, reason)] if origin else []), refused),
         node=failure.node,
         fix=_fix(op, place, reason, origin),
+        focus=Focus(target) if target else None,
     )
 
 
@@ -94,7 +95,8 @@ def _origin(chain: list[history.Step], reason: Refusal) -> history.Step | None:
 
 def _origin_evidence(origin: history.Step, reason: Refusal) -> Evidence:
     label = "made" if reason is Refusal.LEAF else "viewed"
-    return Evidence(label, origin.op.place, f"{naming.op_name(origin.op)}, {origin.tensor}")
+    detail = f"{naming.op_name(origin.op)}, {origin.tensor}"
+    return Evidence(label, origin.op.place, detail, event=origin.op.id)
 
 
 def _fix(op: Op | None, place: Place | None, reason: Refusal, origin: history.Step | None) -> Fix:
@@ -106,7 +108,7 @@ def _fix(op: Op | None, place: Place | None, reason: Refusal, origin: history.St
             f"If not, {otherwise}.",
             place,
         )
-    where = f" {naming.at(origin.op.place)}" if origin else ""
+    where = f" {phrases.at(origin.op.place)}" if origin else ""
     copy = f"make a `.clone()` of the view{where}, and write to that"
     if rewrite is None:
         return Fix(sentence(copy), origin.op.place if origin else place)
@@ -114,8 +116,9 @@ def _fix(op: Op | None, place: Place | None, reason: Refusal, origin: history.St
 
 
 def _base_was_written(recording: Recording, failure: Failure, reason: Refusal) -> Finding:
-    used = Evidence("used", failure.op.place if failure.op else failure.place)
-    for tensor in failure.op.inputs if failure.op else ():
+    use = failure.op
+    used = Evidence("used", use.place, event=use.id) if use else Evidence("used", failure.place)
+    for tensor in use.inputs if use else ():
         origin = _origin(history.view_chain(recording, tensor, failure.id), reason)
         writes = history.writes_to(recording, tensor.storage, origin.op.id + 1) if origin else ()
         for op, write in writes:
@@ -128,20 +131,21 @@ def _base_was_written(recording: Recording, failure: Failure, reason: Refusal) -
                 f"{name} is {_WHAT_IT_IS[reason]}, and its base changed before it was used",
                 evidence=(
                     _origin_evidence(origin, reason),
-                    Evidence("changed", op.place, f"{naming.op_name(op)}, {versions}", True),
+                    Evidence("changed", op.place, f"{naming.op_name(op)}, {versions}", True, op.id),
                     used,
                 ),
                 fix=Fix(
-                    f"Take the view after the write, or `.clone()` it {naming.at(origin.op.place)} "
-                    "to keep the old values.",
+                    f"Take the view after the write, or `.clone()` it "
+                    f"{phrases.at(origin.op.place)} to keep the old values.",
                     origin.op.place,
                 ),
+                focus=Focus(tensor),
             )
     return Finding(
         KIND,
         f"the base of {_WHAT_IT_IS[reason]} changed, by a write that was not recorded",
         evidence=(used,),
-        notes=(naming.blind_spots(recording),),
+        notes=(phrases.blind_spots(recording),),
         certain=False,
     )
 

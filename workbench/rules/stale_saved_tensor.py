@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from workbench.record import history
+from workbench.record import history, naming
 from workbench.record.events import Failure, Node, Op, Recording, Suspect, Write
-from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.findings import Evidence, Finding, Fix, Focus
 from workbench.record.messages import StaleVersion, stale_version
 from workbench.record.tensors import TensorState
-from workbench.rules.support import naming
+from workbench.rules.support import phrases
 from workbench.rules.support.out_of_place import out_of_place, sentence
 from workbench.rules.support.reach import Reach, explain_reach
 from workbench.rules.support.rule import Rule
@@ -90,19 +90,14 @@ def _first_write(
         if op.id > failure.id or before is None or after is None:
             break
         if before <= stale.expected < after and (
-            _counter_of(recording, write.before, op.id) == _counter_of(recording, tensor, op.id)
+            history.counter_of(recording, write.before, op.id)
+            == history.counter_of(recording, tensor, op.id)
         ):
             found = (op, write)
             # A custom Function's `apply` spans its forward, which may hold the very line.
             if not op.name.endswith(".apply"):
                 break
     return found
-
-
-def _counter_of(recording: Recording, tensor: TensorState, moment: int) -> int | None:
-    """Views share their base's version counter, but `.data` starts one of its own."""
-    chain = history.view_chain(recording, tensor, moment)
-    return next((step.op.id for step in chain if step.op.name in ("data", "set_data")), None)
 
 
 def _with_writer(
@@ -134,6 +129,7 @@ def _with_writer(
         fix=_fix(recording, victim, op, reach),
         notes=tuple(notes),
         certain=not is_ambiguous,
+        focus=Focus(victim.tensor),
     )
 
 
@@ -148,14 +144,14 @@ def _name_of(recording: Recording, victim: Victim, failure: Failure) -> str:
 def _saved_evidence(node: Node, tensor: TensorState | None, stale: StaleVersion) -> Evidence:
     what = replace(tensor, shape=stale.shape) if tensor else list(stale.shape)
     detail = f"{node.name}{naming.in_module(node.op)}, {what}, version {stale.expected}"
-    return Evidence("saved", node.place, detail)
+    return Evidence("saved", node.place, detail, event=node.id)
 
 
 def _changed_evidence(op: Op, write: Write) -> Evidence:
     writer = f"{op.optimizer}.step, " if op.optimizer else ""
     versions = f"version {write.before.version} -> {write.after.version}"
     detail = f"{writer}{naming.op_name(op)}{naming.in_module(op)}, {versions}"
-    return Evidence("changed", op.place, detail, is_cause=True)
+    return Evidence("changed", op.place, detail, is_cause=True, event=op.id)
 
 
 def _needed_evidence(failure: Failure, stale: StaleVersion) -> Evidence:
@@ -175,7 +171,7 @@ def _alias_note(recording: Recording, victim: Victim, name: str) -> Iterator[str
             "a write to any part counts against the whole."
         )
     elif (step := history.producer(recording, write.before, op.id)) and history.viewed_input(step):
-        yield f"The write went through a view of it, taken {naming.at(step.op.place)}."
+        yield f"The write went through a view of it, taken {phrases.at(step.op.place)}."
 
 
 def _fix(recording: Recording, victim: Victim, op: Op, reach: Reach | None) -> Fix:
@@ -197,9 +193,9 @@ def _fix(recording: Recording, victim: Victim, op: Op, reach: Reach | None) -> F
     node = victim.node
     is_result = any(tensor.storage == victim.tensor.storage for tensor in node.outputs)
     copy = (
-        f"`.clone()` the result {naming.at(node.place)}, so that the write goes to a copy"
+        f"`.clone()` the result {phrases.at(node.place)}, so that the write goes to a copy"
         if is_result
-        else f"use a `.clone()` of it {naming.at(node.place)}, so that a copy is saved"
+        else f"use a `.clone()` of it {phrases.at(node.place)}, so that a copy is saved"
     )
     # A write that is there to update state has to keep its effect.
     updates_state = not op.grad_enabled or naming.parameter_name(recording, victim.tensor)
@@ -216,7 +212,7 @@ def _without_writer(
 ) -> Finding:
     node, name = victim.node, _name_of(recording, victim, failure)
     between = list(_bracket(recording, victim, stale))
-    notes = [naming.blind_spots(recording)]
+    notes = [phrases.blind_spots(recording)]
     passes = [other for other in recording.backwards.values() if other.id > node.id]
     if naming.leaf_behind(recording, victim.tensor) and passes and passes[0].finished:
         between = [Evidence("changed", passes[0].place, "adds into `.grad` in place", True)]
@@ -232,9 +228,10 @@ def _without_writer(
             _needed_evidence(failure, stale),
         ),
         node=node,
-        fix=Fix(f"Have a `.clone()` of it saved {naming.at(node.place)}.", node.place),
+        fix=Fix(f"Have a `.clone()` of it saved {phrases.at(node.place)}.", node.place),
         notes=tuple(notes),
         certain=False,
+        focus=Focus(victim.tensor),
     )
 
 
@@ -266,13 +263,14 @@ def _by_resemblance(recording: Recording, failure: Failure, stale: StaleVersion)
                     "latest write that fits the shape and the versions that torch reports.",
                 ),
                 certain=False,
+                focus=Focus(write.before),
             )
     return Finding(
         KIND,
         f"a {list(stale.shape)} tensor that backward needs has changed, and no recorded write fits",
         evidence=(*saved, needed),
         node=node,
-        notes=(naming.blind_spots(recording),),
+        notes=(phrases.blind_spots(recording),),
         certain=False,
     )
 

@@ -9,12 +9,11 @@ from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from workbench.record import history
+from workbench.record import history, naming, strides
 from workbench.record.events import Backward, Node, Op, Recording
 from workbench.record.source import Place
+from workbench.record.strides import Flaw
 from workbench.record.tensors import TensorState
-from workbench.rules.support import naming, strides
-from workbench.rules.support.strides import Flaw
 
 # These choose their result's layout themselves, so an operand that matches is a coincidence.
 _OWN_LAYOUT = (
@@ -44,6 +43,10 @@ class Link:
     op: Op | None = None
     node: Node | None = None
     """Set when the tensor is a gradient that this node sent."""
+
+    @property
+    def event(self) -> int | None:
+        return self.node.id if self.node else self.op.id if self.op else None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from workbench.record.events import Backward, Node, Recording
+from workbench.record.paths import path_to
 from workbench.record.source import Place
 
 _PICKS = ("SelectBackward", "UnbindBackward", "IndexBackward", "SliceBackward")
@@ -23,7 +24,7 @@ class Reach:
 
 
 def explain_reach(recording: Recording, backward: Backward, node: Node) -> Reach:
-    path = _path(recording, backward, node.id)
+    path = path_to(recording, backward.roots, node.id)
     earlier = [
         other
         for other in recording.backwards.values()
@@ -52,23 +53,6 @@ def explain_reach(recording: Recording, backward: Backward, node: Node) -> Reach
     if not lines:
         return Reach("Backward reaches this node because it starts from that line's result.")
     return Reach(f"Backward reaches this node because its result flows on through {lines}.")
-
-
-def _path(recording: Recording, backward: Backward, target: int) -> list[int]:
-    """The shortest chain of nodes from a root to the target."""
-    came_from: dict[int, int | None] = dict.fromkeys(backward.roots)
-    queue = list(came_from)
-    for node_id in queue:
-        if node_id == target:
-            path = [target]
-            while (previous := came_from[path[-1]]) is not None:
-                path.append(previous)
-            return path[::-1]
-        for parent in recording.outlines[node_id].parents if node_id in recording.outlines else ():
-            if parent not in came_from:
-                came_from[parent] = node_id
-                queue.append(parent)
-    return []
 
 
 def _join_on(recording: Recording, path: list[int]) -> Place | None:

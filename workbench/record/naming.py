@@ -5,14 +5,11 @@ from __future__ import annotations
 import ast
 
 from workbench.record import history
-from workbench.record.events import Failure, Node, Op, Recording, Value
-from workbench.record.findings import Evidence
-from workbench.record.source import Place
+from workbench.record.events import Op, Recording, Value
 from workbench.record.syntax import expression_at, parent_of
 from workbench.record.tensors import TensorState
 
 _LONGEST_EXPRESSION = 40
-_LONGEST_MESSAGE = 200
 _SYMBOLS = {"__getitem__": "indexing", "__setitem__": "item assignment", "set_data": ".data ="}
 
 
@@ -46,18 +43,38 @@ def tensor_name(recording: Recording, tensor: TensorState, moment: int) -> str:
 def known_name(recording: Recording, tensor: TensorState, moment: int) -> str | None:
     if name := parameter_name(recording, tensor):
         return name
-    chain = history.view_chain(recording, tensor, moment)
-    if chain and (name := _assigned_name(chain[0])):
+    step = history.producer(recording, tensor, moment)
+    if name := source_name(recording, tensor, step):
         return f"`{name}`"
+    return f"the result of {op_name(step.op)}{in_module(step.op)}" if step else None
+
+
+def short_name(recording: Recording, tensor: TensorState, moment: int) -> str:
+    """A short name that tells a view from the parameter under it. Empty if there is none."""
+    for named in recording.names:
+        if named.in_module and named.tensor.footprint == tensor.footprint:
+            return named.name
+    step = history.producer(recording, tensor, moment)
+    if name := source_name(recording, tensor, step):
+        return name
+    if parameter := parameter_name(recording, tensor):
+        return f"view of {parameter}"
+    if step is None:
+        return ""
+    module, stack = step.op.module, step.op.stack
+    is_layer = module and module.path and stack and stack[-1].package == "torch"
+    return f"{module.path if module and is_layer else op_name(step.op)} output"
+
+
+def source_name(recording: Recording, tensor: TensorState, step: history.Step | None) -> str | None:
+    """A variable that holds the tensor, or the expression of the `step` that made it."""
+    if step and (name := _assigned_name(step)):
+        return name
     for named in recording.names:
         if named.tensor.is_same_tensor(tensor):
-            return f"`{named.name}`"
-    if not chain:
-        return None
-    op = chain[0].op
-    if text := _short(expression_at(op.stack[-1]) if op.stack and op.stack[-1].is_user else None):
-        return f"`{text}`"
-    return f"the result of {op_name(op)}" + in_module(op)
+            return named.name
+    stack = step.op.stack if step else ()
+    return _short(expression_at(stack[-1])) if stack and stack[-1].is_user else None
 
 
 def _assigned_name(step: history.Step) -> str | None:
@@ -94,37 +111,5 @@ def layout_text(tensor: TensorState) -> str:
     return f"shape {list(tensor.shape or ())}, strides {tensor.strides}"
 
 
-def error_summary(failure: Failure) -> str:
-    first_line = next(iter(failure.message.strip().splitlines()), "")
-    if len(first_line) > _LONGEST_MESSAGE:
-        first_line = first_line[:_LONGEST_MESSAGE].rsplit(" ", 1)[0] + " ..."
-    return first_line or failure.error_type
-
-
 def in_module(op: Op | None) -> str:
     return f" in {op.module}" if op and op.module and str(op.module) != op.name else ""
-
-
-def at(place: Place | None) -> str:
-    return f"at {place}" if place else "at a line that was not recorded"
-
-
-def forward_evidence(node: Node, is_cause: bool = False) -> Evidence:
-    return Evidence("forward", node.place, node.name + in_module(node.op), is_cause)
-
-
-def backward_evidence(failure: Failure) -> tuple[Evidence, ...]:
-    return (Evidence("backward", failure.backward.place),) if failure.backward else ()
-
-
-def blind_spots(recording: Recording) -> str:
-    """Why something may be missing from the record, and what to do about it."""
-    if recording.evicted:
-        return (
-            "The buffer had filled up and dropped the oldest calls: raise it with "
-            "`workbench.configure(buffer_mb=...)` or `--buffer-mb`, and rerun."
-        )
-    return (
-        "Calls are not recorded while tracing is off, on other threads, or inside TorchScript, "
-        "compiled or C++ code: rerun with tracing on from the start, on one thread, in eager mode."
-    )

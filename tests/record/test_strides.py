@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from workbench.record import strides
 from workbench.record.tensors import TensorState
-from workbench.rules.support import strides
 
 
 @st.composite

@@ -1,0 +1,149 @@
+"""A real JupyterLab in a real Chromium."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import nbformat
+import pytest
+
+TIMEOUT_MS = 60_000
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@contextlib.contextmanager
+def running_chromium():
+    program = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if program is None:
+        unavailable("no Chromium on PATH")
+    try:
+        from playwright.sync_api import expect, sync_playwright
+    except ImportError:
+        unavailable("Playwright is not installed")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        yield browser
+        browser.close()
+
+
+class Lab:
+    def __init__(self, folder, address, token):
+        self.folder, self._address, self._token = folder, address, token
+
+    def request(self, path, method="GET"):
+        headers = {"Authorization": f"token {self._token}"}
+        request = urllib.request.Request(
+            f"{self._address}/api/{path}", None, headers, method=method
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return json.loads(reply.read() or "null")
+
+    def stop_kernels(self):
+        for session in self.request("sessions"):
+            self.request(f"sessions/{session['id']}", "DELETE")
+
+    def write(self, name, cells):
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+        notebook.metadata.kernelspec = {"name": "here", "display_name": "Python 3"}
+        nbformat.write(notebook, self.folder / name)
+
+    def open(self, page, name):
+        page.set_default_timeout(TIMEOUT_MS)
+        workspace = secrets.token_hex(4)
+        page.goto(f"{self._address}/lab/workspaces/{workspace}/tree/{name}?token={self._token}")
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
+        )
+        return Notebook(page)
+
+
+class Notebook:
+    def __init__(self, page):
+        self.page = page
+
+    def command(self, name, **arguments):
+        self.page.evaluate(
+            "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }",
+            [name, arguments],
+        )
+
+    def run(self, index):
+        """Gives the cell, once it has finished."""
+        self.page.evaluate(
+            "i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
+        )
+        self.command("notebook:run-cell")
+        return self.cell(index)
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
+
+    def use_theme(self, name):
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        self.page.wait_for_selector(
+            f"body[data-jp-theme-name='JupyterLab {name}']", state="attached"
+        )
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+
+def _write_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content))
+
+
+@contextlib.contextmanager
+def running_lab(folder):
+    home, notebooks = folder / "home", folder / "notebooks"
+    notebooks.mkdir(parents=True)
+    argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    spec = {"argv": argv, "display_name": "Python 3", "language": "python"}
+    _write_json(home / "kernels/here/kernel.json", spec)
+    settings = home / "lab/user-settings/@jupyterlab"
+    _write_json(
+        settings / "apputils-extension/notification.jupyterlab-settings", {"fetchNews": "false"}
+    )
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    token = secrets.token_hex(16)
+    options = [
+        *("--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"),
+        f"--IdentityProvider.token={token}",
+        "--LabApp.expose_app_in_browser=True",
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    folders = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"), str(home))
+    with open(folder / "lab.log", "w") as log:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", *options],
+            cwd=notebooks,
+            env=os.environ | folders,
+            stdout=log,
+            stderr=log,
+        )
+    try:
+        lab = Lab(notebooks, f"http://127.0.0.1:{port}", token)
+        for _ in range(TIMEOUT_MS // 200):
+            assert server.poll() is None, (folder / "lab.log").read_text()
+            with contextlib.suppress(OSError):
+                lab.request("status")
+                break
+            time.sleep(0.2)
+        yield lab
+    finally:
+        server.terminate()
+        server.wait()

@@ -1,0 +1,125 @@
+"""Measuring each leaf's `.grad` once a backward call is over, at the full level."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from workbench.capture import modules
+from workbench.capture.clock import tick
+from workbench.capture.log import Log, RawLeaf, StepRecord
+from workbench.capture.states import IDENTITY, PLAIN_TENSORS, STORAGE, read_state
+from workbench.record.gradients import Gradient, GradientState, Owner
+
+# Stand-ins for the largest magnitude, which is never negative.
+_MISSING, _UNMEASURED = -1.0, -2.0
+_LEAST_FLOAT32_ROOT = 1e-18
+_LAZY_DEVICES = ("meta", "xla", "lazy")
+
+Reached = dict[int, tuple[Tensor, bool]]
+"""By id, each leaf that a call came to, and whether a gradient arrived there."""
+
+
+class GradientSizes:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._count = 0
+
+    def measure(self, reached: Reached, previous_pass: int) -> None:
+        """Also lists the parameters that got nothing, in the models that took part."""
+        if not reached or not _may_compute():
+            return
+        owners = dict(_parameters_of_models(reached, previous_pass))
+        loose = [(tensor, None) for key, (tensor, _) in reached.items() if key not in owners]
+        leaves = [*owners.values(), *loose]
+        sizes = array("d", [0.0, _MISSING] * len(leaves))
+        pending: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+        for index, (tensor, _) in enumerate(leaves):
+            if reached.get(id(tensor), (None, False))[1]:
+                sizes[2 * index + 1] = _UNMEASURED
+                if (summary := _summary(tensor.grad)) is not None:
+                    pending[summary.device, summary.dtype][index] = summary
+        for summaries in pending.values():
+            rows = torch.stack(list(summaries.values())).tolist()
+            for index, (norm, least, greatest) in zip(summaries, rows, strict=True):
+                sizes[2 * index : 2 * index + 2] = array("d", [norm, max(-least, greatest)])
+        self._count += 1
+        described = [(read_state(tensor), owner) for tensor, owner in leaves]
+        self._log.add_step(StepRecord(tick(), self._count, self._shared(described), sizes))
+
+    def _shared(self, leaves: list[RawLeaf]) -> list[RawLeaf]:
+        """Steps over the same leaves keep one list between them."""
+        keys = _keys(leaves)
+        recent = list(self._log.steps)[-4:]
+        return next((step.leaves for step in recent if _keys(step.leaves) == keys), leaves)
+
+
+def gradient_of(norm: float, peak: float) -> Gradient:
+    if peak in (_MISSING, _UNMEASURED):
+        return Gradient(GradientState.MISSING if peak == _MISSING else GradientState.UNMEASURED)
+    if not math.isfinite(peak):
+        return Gradient(GradientState.NONFINITE)
+    if peak == 0:
+        return Gradient(GradientState.ZERO)
+    if math.isinf(norm) or (peak < _LEAST_FLOAT32_ROOT and norm < peak):
+        return Gradient(GradientState.BEYOND_RANGE, peak)
+    return Gradient(GradientState.MEASURED, norm)
+
+
+def _keys(leaves: Iterable[RawLeaf]) -> list[object]:
+    return [(state[IDENTITY], id(state[STORAGE]), owner) for state, owner in leaves]
+
+
+def _may_compute() -> bool:
+    """Not where the user's own mode, a transform or a graph capture would see our ops."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
+
+
+def _parameters_of_models(
+    reached: Reached, previous_pass: int
+) -> Iterator[tuple[int, tuple[Tensor, Owner]]]:
+    models = []
+    for model in modules.outermost.modules():
+        record = modules.outermost.get(model)
+        assert record is not None
+        parameters = [
+            (tensor, Owner(record.id, record.type_name, path, name))
+            for path, module in modules.in_definition_order(model)
+            for name, tensor in vars(module).get("_parameters", {}).items()
+            if tensor is not None and tensor.requires_grad
+        ]
+        if record.called_at > previous_pass or any(id(p) in reached for p, _ in parameters):
+            models.append(parameters)
+    # A part of a model can be called on its own too; the whole has the better names.
+    seen = set()
+    for parameters in sorted(models, key=len, reverse=True):
+        for tensor, owner in parameters:
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield id(tensor), (tensor, owner)
+
+
+def _summary(gradient: Tensor | None) -> Tensor | None:
+    """Norm, least and greatest, on the device. A norm alone mistakes tiny for zero."""
+    if gradient is None or type(gradient) not in PLAIN_TENSORS:
+        return None
+    if gradient.device.type in _LAZY_DEVICES:
+        return None
+    try:
+        values = gradient.detach()
+        if values.is_sparse:
+            values = values.coalesce().values()
+        if values.is_complex():
+            values = torch.view_as_real(values.resolve_conj())
+        dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
+        norm = torch.linalg.vector_norm(values, dtype=dtype)
+        return torch.stack([norm, *(extreme.to(dtype) for extreme in values.aminmax())])
+    except (RuntimeError, IndexError):  # Empty, nested, or no memory to spare.
+        return None

@@ -1,0 +1,90 @@
+"""The few words that fit on a box."""
+
+from __future__ import annotations
+
+from workbench.explore.folding import Unit
+from workbench.explore.graphs import Graph
+from workbench.explore.groups import Group
+from workbench.explore.scene import Scene
+from workbench.record import naming
+from workbench.record.events import END_OF_TIME, Module, Op
+from workbench.record.tensors import TensorState
+
+_DOT = " \N{MIDDLE DOT} "
+TO = "\N{EN DASH}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def joined(*parts: str | None) -> str:
+    return _DOT.join(filter(None, parts))
+
+
+def shape_text(tensor: TensorState) -> str:
+    return "[ragged]" if tensor.shape is None else str(list(tensor.shape))
+
+
+def title_of(scene: Scene, event: int) -> str:
+    if node := scene.node(event):
+        name = scene.name(node.leaf, END_OF_TIME) if node.leaf else ""
+        return name or node.name
+    op = scene.op(event)
+    assert op is not None
+    return f"{op.optimizer}.step" if op.optimizer else naming.op_name(op)
+
+
+def short_place(op: Op | None) -> str:
+    """Inside a model library every call has the same user's line, so the library's says more."""
+    place = op.place if op else None
+    if place and place.library and place.library.package != "torch":
+        place = place.library
+    return f"{place.label.rpartition('/')[2]}:{place.line}" if place else ""
+
+
+def result_of(scene: Scene, event: int) -> TensorState | None:
+    """A call's inner nodes give tensors that were not seen."""
+    op = scene.op(event)
+    is_last = op is not None and scene.nodes_of.get(op.id, [op.id])[-1] == event
+    return op.outputs[0] if op and is_last and len(op.outputs) == 1 else None
+
+
+def event_caption(scene: Scene, event: int, frame: Group | None) -> tuple[str, ...]:
+    op, result = scene.op(event), result_of(scene, event)
+    module = op.module if op else None
+    around = frame.call.module if frame and frame.call else None
+    where = _relative(module, around) if module and module != around else ""
+    detail = joined(where, short_place(op), shape_text(result) if result else None)
+    return tuple(filter(None, (title_of(scene, event), detail)))
+
+
+def unit_caption(graph: Graph, unit: Unit) -> tuple[str, ...]:
+    first, last = unit.groups[0], unit.groups[-1]
+    nodes = counted(unit.end - unit.start, "node")
+    ends = [graph.scene.op(graph.events[at]) for at in (unit.start, unit.end - 1)]
+    if first.kind == "module":
+        return group_title(first), nodes
+    if first.kind == "step":
+        title = f"steps {first.number:,}{TO}{last.number:,}"
+        return title if last is not first else group_title(first), joined(
+            nodes, short_place(ends[0])
+        )
+    names = [
+        op.module.path if op and op.module and op.module.path else short_place(op) for op in ends
+    ]
+    return nodes, f" {TO} ".join(dict.fromkeys(filter(None, names)))
+
+
+def group_title(group: Group) -> str:
+    if group.call:
+        module = group.call.module
+        return f"{module.path} ({module.type_name})" if module.path else module.type_name
+    if group.kind == "step":
+        return f"step {group.number:,} of {group.steps:,}"
+    return counted(group.end - group.start, "node")
+
+
+def _relative(module: Module, around: Module | None) -> str:
+    path = module.path.removeprefix(f"{around.path}.") if around and around.path else module.path
+    return f"{path} ({module.type_name})" if path.isdigit() else path or module.type_name

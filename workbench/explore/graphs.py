@@ -1,0 +1,200 @@
+"""Splitting a recording into its separate graphs: as a rule, one per training step.
+
+Leaves join nothing, or a model's parameters would join every step to every other.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from workbench.explore.groups import Tree
+from workbench.explore.scene import Scene
+from workbench.record.events import Backward
+
+_CALLS_FOLLOWED, _LAYOUT_STEPS_DRAWN, _INPUTS_FOLLOWED = 20, 8, 8
+
+
+class Graph:
+    """Its events are nodes other than leaves, and the calls that the finding names."""
+
+    def __init__(self, scene: Scene, events: Iterable[int], links: Sequence[tuple[int, int]] = ()):
+        self.scene = scene
+        self.events = sorted(events, key=scene.moment)
+        self.position = {event: index for index, event in enumerate(self.events)}
+        self.links = [link for link in links if link[0] in self.position]
+        """Where data passed to or from a call that has no node."""
+        self.passes: list[Backward] = [
+            backward
+            for backward in scene.passes
+            if any(root in self.position for root in backward.roots)
+        ]
+
+    @functools.cached_property
+    def tree(self) -> Tree:
+        return Tree(self.scene, self.events)
+
+    @functools.cached_property
+    def ends(self) -> list[int]:
+        """Where its latest backward call started, or else its last event."""
+        failure = self.scene.failure
+        latest = failure.backward if failure and failure.backward in self.passes else None
+        roots = (latest or self.passes[-1]).roots if self.passes else self.events[-1:]
+        return [root for root in roots if root in self.position]
+
+    @functools.cached_property
+    def backward_order(self) -> list[int]:
+        """As watched. The engine takes the newest node first, which gives the order of the rest."""
+        outlines = self.scene.outlines
+        nodes = [event for event in reversed(self.events) if event in outlines]
+        if not self.passes:
+            return nodes
+        watched = [node for node in nodes if outlines[node].run_id]
+        watched.sort(key=lambda node: outlines[node].run_id or 0)
+        reached = self.scene.reached_by(self.passes[-1])
+        return watched + [node for node in nodes if node in reached and not outlines[node].run_id]
+
+    @functools.cached_property
+    def backward_position(self) -> dict[int, int]:
+        return {node: index for index, node in enumerate(self.backward_order)}
+
+    @functools.cached_property
+    def repeats(self) -> dict[int, list[int]]:
+        """For each event, all that come from the same stack and have the same name."""
+        alike: dict[object, list[int]] = defaultdict(list)
+        repeats = {}
+        for event, signature in zip(self.events, self.tree.signatures, strict=True):
+            repeats[event] = alike[signature if signature[0] else event]
+            repeats[event].append(event)
+        return repeats
+
+    @functools.cached_property
+    def first_user(self) -> dict[int, int]:
+        """For each leaf, the first node that sends it a gradient."""
+        outlines = self.scene.outlines
+        return {
+            parent: event
+            for event in reversed(self.events)
+            if event in outlines
+            for parent in outlines[event].parents
+            if parent in outlines and outlines[parent].is_leaf
+        }
+
+
+class Graphs:
+    """Oldest first."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._links = _links(scene)
+        self._members = _components(scene, self._links)
+        self._built: dict[int, Graph] = {}
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, index: int) -> Graph:
+        if index not in self._built:
+            self._built[index] = Graph(self._scene, self._members[index], self._links)
+        return self._built[index]
+
+    def size(self, index: int) -> int:
+        return len(self._members[index])
+
+    def last_event(self, index: int) -> int:
+        return self._members[index][-1]
+
+    def last_pass(self, index: int) -> Backward | None:
+        passes = reversed(self._scene.passes)
+        return next((b for b in passes if index in map(self.index_of.get, b.roots)), None)
+
+    def holding(self, event: int) -> int | None:
+        """A leaf can be in many. It gets the foremost if that has it, or else the latest."""
+        outline = self._scene.outlines.get(event)
+        if outline is None or not outline.is_leaf:
+            return self.index_of.get(event)
+        if self.foremost is not None and event in self[self.foremost].first_user:
+            return self.foremost
+        nodes = reversed(self._scene.outlines.items())
+        return next((self.index_of[node] for node, own in nodes if event in own.parents), None)
+
+    @functools.cached_property
+    def index_of(self) -> dict[int, int]:
+        return {event: index for index, events in enumerate(self._members) for event in events}
+
+    @functools.cached_property
+    def foremost(self) -> int | None:
+        """The finding's graph, or else the largest from the latest backward call on."""
+        scene = self._scene
+        if scene.culprit in self.index_of:
+            return self.index_of[scene.culprit]
+        latest = next((b for b in reversed(scene.passes) if not b.is_nested), None)
+        roots = latest.roots if latest else ()
+        candidates = {self.index_of[root] for root in roots if root in self.index_of}
+        since = scene.passes[-1].id if scene.passes else 0
+        candidates |= {index for index, events in enumerate(self._members) if events[-1] > since}
+        return max(
+            sorted(candidates or range(len(self)), reverse=True), key=self.size, default=None
+        )
+
+    def everything(self) -> Graph:
+        return Graph(self._scene, self.index_of, self._links)
+
+
+def _links(scene: Scene) -> list[tuple[int, int]]:
+    focus = scene.finding.focus if scene.finding else None
+    steps = [scene.event_of(step.event) for step in (focus.layouts if focus else ()) if step.event]
+    if len(steps) > _LAYOUT_STEPS_DRAWN:
+        steps = steps[: _LAYOUT_STEPS_DRAWN // 2] + steps[-_LAYOUT_STEPS_DRAWN // 2 :]
+    failed = scene.failure.op if scene.failure else None
+    chain = [*steps, failed.id] if steps and failed else steps
+    links = [pair for pair in pairwise(chain) if not all(e in scene.outlines for e in pair)]
+    calls = [event for event in (*scene.badges, *chain) if event not in scene.outlines]
+    for call in dict.fromkeys(calls):
+        links += [(source, call) for source in _sources(scene, call, calls)]
+    return list(dict.fromkeys(links))
+
+
+def _sources(scene: Scene, call: int, drawn: list[int]) -> Iterable[int]:
+    """The nearest events upstream of a call that are drawn."""
+    op = scene.op(call)
+    for tensor in op.inputs[:_INPUTS_FOLLOWED] if op and not op.optimizer else ():
+        moment = call
+        for _ in range(_CALLS_FOLLOWED):
+            feeder = scene.feeder(tensor, moment)
+            if feeder and (feeder.id in scene.nodes_of or feeder.id in drawn):
+                yield scene.event_of(feeder.id)
+            elif feeder and feeder.inputs:
+                tensor, moment = feeder.inputs[0], feeder.id
+                continue
+            break
+
+
+def _components(scene: Scene, links: list[tuple[int, int]]) -> list[list[int]]:
+    leader: dict[int, int] = {}
+
+    def find(event: int) -> int:
+        while (above := leader[event]) != event:
+            leader[event] = event = leader[above]
+        return event
+
+    for node_id, outline in scene.outlines.items():
+        if not outline.is_leaf:
+            own = 0
+            for parent in outline.parents:
+                if parent in leader:
+                    other = find(parent)
+                    leader[other] = own = own or other
+            leader[node_id] = own or node_id
+
+    of_finding = [*scene.badges, *(event for link in links for event in link)]
+    leader.update({event: event for event in of_finding if event not in scene.outlines})
+    for together in (of_finding, *(backward.roots for backward in scene.passes)):
+        for one, other in pairwise(event for event in together if event in leader):
+            leader[find(other)] = find(one)
+    members = defaultdict(list)
+    for event in sorted(leader):
+        members[find(event)].append(event)
+    return sorted(members.values(), key=lambda events: events[-1])

@@ -1,0 +1,141 @@
+"""The panels as one HTML file that needs no kernel and no network."""
+
+from __future__ import annotations
+
+import base64
+import errno
+import gzip
+import html
+import json
+import string
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench.panels import assets
+from workbench.panels.explorer import Answer, Explorer
+from workbench.panels.still import still_html
+from workbench.record.events import Recording
+from workbench.record.findings import Finding
+from workbench.render.html import finding_html, summary_html
+from workbench.render.wording import heading, printable
+
+MOST_NODES, MOST_VIEWS = 3000, 150
+Question = Sequence[Any]
+
+
+def write_page(path: Path, recording: Recording, findings: Sequence[Finding], summary: str) -> None:
+    """A file that is there already is touched only once the page is ready."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "no such folder", str(path.parent))
+    path.write_bytes(_page_html(recording, findings, summary).encode())
+
+
+def _page_html(recording: Recording, findings: Sequence[Finding], summary: str) -> str:
+    finding = findings[0] if findings else None
+    explorer = Explorer(recording, finding, one_life_per_storage=True)
+    answers = _Answers(explorer).gathered()
+    title = f"{heading(finding)}: {finding.message}" if finding else summary
+    has_figures = any(answer.get("figure") for answer in answers.values())
+    return string.Template(assets.static_text("page.html")).substitute(
+        title=html.escape(printable(title)),
+        styles=assets.styles(),
+        findings="\n".join(map(finding_html, findings)) or summary_html(summary),
+        still=still_html(explorer),
+        answers=_packed(json.dumps(answers, separators=(",", ":"))),
+        plotly=_packed(assets.plotly_script()) if has_figures else "",
+        script=assets.script("page.js"),
+    )
+
+
+def _packed(text: str) -> str:
+    """Base64 also keeps the user's text from ever being read as markup."""
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+
+
+class _Answers:
+    """Asks what a reader could, nearest the finding first, up to the page's limits."""
+
+    def __init__(self, explorer: Explorer) -> None:
+        self._explorer = explorer
+        self._answers: dict[str, Answer] = {}
+        self._views_left, self._nodes_left = MOST_VIEWS, MOST_NODES
+
+    def gathered(self) -> dict[str, Answer]:
+        start = self._ask(["start"])
+        graphs = [start["graph"], *(entry["graph"] for entry in start["graphs"])]
+        events = [start["event"], *self._explorer.scene.badges]
+        events += [row["event"] for row in self._ask(["gradients"])["rows"]]
+        self._nodes(events)
+        for graph in dict.fromkeys(graph for graph in graphs if graph is not None):
+            if self._views_left > 0 and self._nodes_left > 0:
+                self._graph(graph)
+        start["graphs"] = [
+            e for e in start["graphs"] if _key(["graph", e["graph"]]) in self._answers
+        ]
+        return self._answers
+
+    def _ask(self, question: Question) -> Answer:
+        key = _key(question)
+        if key not in self._answers:
+            self._answers[key] = self._explorer.answer(question)
+        return self._answers[key]
+
+    def _graph(self, index: int) -> None:
+        folding = self._explorer.folding(index)
+        graph = folding.graph
+        found = [entry["event"] for entry in self._ask(["search", index])["entries"]]
+        units = folding.units(folding.first)
+        shown = [graph.events[unit.start] for unit in units if not unit.groups]
+        centre = graph.position[next(iter(folding.neighbourhood), graph.events[-1])]
+        nearest = sorted(graph.events, key=lambda event: abs(graph.position[event] - centre))
+        events = list(dict.fromkeys([*shown, *found, *nearest]))[: self._nodes_left]
+        self._nodes(events)
+        self._nodes_left -= len(events)
+        for question in _views(self._explorer, index, events):
+            if self._views_left <= 0 or "problem" in self._ask(question):
+                break
+            self._views_left -= 1
+
+    def _nodes(self, events: Sequence[int | None]) -> None:
+        """Each with its tensors' lives and layouts, and with the calls that those lead to."""
+        leads: list[int | None] = []
+        for event in filter(None, events):
+            leads += self._node(event)
+        for event in list(dict.fromkeys(filter(None, leads)))[:MOST_NODES]:
+            if event not in self._explorer.scene.outlines:
+                self._node(event)
+
+    def _node(self, event: int) -> list[int | None]:
+        node = self._ask(["node", event])
+        for question in filter(None, (node["stack"], (node.get("repeat") or {}).get("all"))):
+            self._ask(question)
+        leads = []
+        for row in node["rows"]:
+            if row.get("life"):
+                leads += [happening["event"] for happening in self._ask(row["life"])["happenings"]]
+            for step in self._ask(row["layouts"])["steps"] if row.get("layouts") else ():
+                leads.append(step["event"])
+                if step["cells"]:
+                    self._ask(step["cells"])
+        return leads
+
+
+def _views(explorer: Explorer, index: int, events: Sequence[int]) -> Iterator[Question]:
+    """The first view, then one for each group: unfolded if it starts folded, and the reverse."""
+    yield ["graph", index]
+    folding = explorer.folding(index)
+    graph = folding.graph
+    groups = [group for unit in folding.units(folding.first) for group in unit.groups[:1]]
+    groups += [graph.tree.groups[group] for group in folding.first]
+    for event in events:
+        groups += (
+            reversed(graph.tree.around(graph.position[event])) if event in graph.position else ()
+        )
+    for group in dict.fromkeys(groups):
+        if group.kind not in ("whole", "loop") and group.id not in folding.pinned:
+            yield ["fold" if group.id in folding.first else "unfold", index, group.id]
+
+
+def _key(question: Question) -> str:
+    return " ".join(map(str, question))

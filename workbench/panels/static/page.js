@@ -1,0 +1,31 @@
+// The way in from a saved page, which carries its answers with it.
+import { openPanels } from "./panels.js";
+
+const LEFT_OUT = "This page holds the part of the trace nearest its finding. The panels in a notebook show all of it.";
+
+async function unpack(id) {
+  const bytes = Uint8Array.from(atob(document.getElementById(id).textContent), (c) => c.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+}
+
+const answers = JSON.parse(await unpack("answers"));
+
+// A page has one view per group, each a single change away from the first view.
+function viewFor(action, graph, group, parent) {
+  const first = answers[`graph ${graph}`];
+  const asked = answers[`${action} ${graph} ${group}`];
+  if (asked || !first) return asked;
+  if (action === "fold") return answers[`unfold ${graph} ${parent}`] ?? first;
+  return first.svg?.includes(`data-frame="${group}"`) || group === first.whole ? first : undefined;
+}
+
+async function askPage(question, context) {
+  const [topic, graph, group] = question;
+  if (topic === "plotly") return { script: await unpack("plotly") };
+  const isView = topic === "fold" || topic === "unfold";
+  const answer = isView ? viewFor(topic, graph, group, context.parent) : answers[question.join(" ")];
+  if (!answer) throw new Error(LEFT_OUT);
+  return answer;
+}
+
+await openPanels(document.getElementById("panels"), askPage);

@@ -1,0 +1,112 @@
+// The frame around the panels, and the selection that they share.
+import { latestOnly, make, uniqueId } from "./dom.js";
+import { gradientsPanel } from "./gradients.js";
+import { graphPanel } from "./graph.js";
+import { layoutPanel } from "./layout.js";
+import { mutationPanel } from "./mutation.js";
+import { nodePanel } from "./node.js";
+
+const TABS = { graph: graphPanel, mutation: mutationPanel, layout: layoutPanel, gradients: gradientsPanel };
+const PATIENCE_MS = 700;
+
+export async function openPanels(host, answerer) {
+  const start = await answerer(["start"]);
+  const status = make("span", { class: "wb-status", role: "status" });
+  const known = new Map();
+  const beginSelecting = latestOnly();
+  let unanswered = 0;
+  let tab = start.tab;
+
+  const app = {
+    start,
+    node: null,
+    row: null,
+    get tensor() {
+      return app.node?.rows[app.row] ?? null;
+    },
+
+    async ask(question, context) {
+      const key = question.join(" ");
+      if (known.has(key)) return known.get(key);
+      unanswered += 1;
+      const timer = setTimeout(() => (status.textContent = "Waiting for the kernel…"), PATIENCE_MS);
+      try {
+        const answer = await answerer(question, context ?? {});
+        if (!context) known.set(key, answer);
+        return answer;
+      } finally {
+        clearTimeout(timer);
+        if (--unanswered === 0 && status.textContent.startsWith("Waiting")) status.textContent = "";
+      }
+    },
+
+    // Runs what a click set off. Whatever goes wrong is said in one line.
+    async attempt(work) {
+      status.textContent = "";
+      try {
+        await work();
+      } catch (error) {
+        status.textContent = error.message;
+      }
+    },
+
+    // `prefer` picks out the rows that would keep the asking panel on its subject.
+    select(event, prefer = () => false) {
+      const isLatest = beginSelecting();
+      return app.attempt(async () => {
+        const node = await app.ask(["node", event]);
+        if (!isLatest()) return;
+        const isKept = node.row != null && prefer(node.rows[node.row]);
+        const preferred = isKept ? -1 : node.rows.findLastIndex(prefer);
+        Object.assign(app, { node, row: preferred < 0 ? node.row : preferred });
+        await refresh();
+      });
+    },
+
+    selectRow(row) {
+      app.row = row;
+      return app.attempt(refresh);
+    },
+  };
+
+  const node = nodePanel(app);
+  const tabs = Object.entries(TABS).map(([name, build]) => {
+    const id = uniqueId();
+    const panel = build(app);
+    const title = name[0].toUpperCase() + name.slice(1);
+    const button = make("button", { role: "tab", id: `${id}-tab`, "aria-controls": id, onclick: () => open(name) }, title);
+    const page = make("div", { role: "tabpanel", id, "aria-labelledby": button.id, class: `wb-page wb-${name}-page` }, panel.element);
+    return { name, panel, button, page };
+  });
+
+  function refresh() {
+    for (const { name, button, page } of tabs) {
+      button.setAttribute("aria-selected", name === tab);
+      button.tabIndex = name === tab ? 0 : -1;
+      page.hidden = name !== tab;
+    }
+    return Promise.all([node.show(), tabs.find(({ name }) => name === tab).panel.show()]);
+  }
+
+  function open(name) {
+    tab = name;
+    return app.attempt(refresh);
+  }
+
+  function onkeydown(event) {
+    const at = tabs.findIndex(({ name }) => name === tab);
+    const next = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: -1 }[event.key];
+    if (next === undefined) return;
+    event.preventDefault();
+    const { name, button } = tabs.at(next % tabs.length);
+    button.focus();
+    open(name);
+  }
+
+  const list = make("div", { role: "tablist", "aria-label": "Panels", onkeydown }, tabs.map(({ button }) => button));
+  const bar = make("div", { class: "wb-bar" }, list, status);
+  // Without this attribute JupyterLab would take our keys for its own commands.
+  const attributes = { class: "wb tex2jax_ignore mathjax_ignore", "data-lm-suppress-shortcuts": "true" };
+  host.append(make("div", attributes, bar, tabs.map(({ page }) => page), node.element));
+  await (start.event == null ? open(tab) : app.select(start.event));
+}

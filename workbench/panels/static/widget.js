@@ -1,0 +1,32 @@
+// The way in from a notebook, where the kernel answers.
+import { openPanels } from "./panels.js";
+
+function render({ model, el }) {
+  const waiting = new Map();
+  // Every view of a widget hears every reply.
+  const prefix = Math.random().toString(36).slice(2);
+  let count = 0;
+
+  function hear({ id, answer, problem, retired }) {
+    if (retired) el.replaceChildren();
+    const { resolve, reject } = waiting.get(id) ?? {};
+    if (!waiting.delete(id)) return;
+    if (answer) resolve(answer);
+    else reject(new Error(problem));
+  }
+
+  function askKernel(question, context = {}) {
+    return new Promise((resolve, reject) => {
+      const id = `${prefix}${count++}`;
+      waiting.set(id, { resolve, reject });
+      model.send({ id, question, opened: context.opened });
+    });
+  }
+
+  model.on("msg:custom", hear);
+  // Until a kernel answers, nothing is added and the still picture stays.
+  openPanels(el, askKernel).catch((error) => console.warn("workbench:", error));
+  return () => model.off("msg:custom", hear);
+}
+
+export default { render };

@@ -1,0 +1,70 @@
+"""The panels as a Jupyter widget.
+
+It has no state. Answers travel as messages, so a saved notebook holds none of them, nor plotly.js.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import anywidget
+
+from workbench.capture.faults import report_fault
+from workbench.panels import assets
+from workbench.panels.explorer import Explorer
+
+# Each open widget keeps a recording alive, after the recorder's own buffer has moved on.
+_LEAST_KEPT, _MOST_KEPT, _MOST_RECORDS_KEPT = 2, 32, 100_000
+
+
+class Panels(anywidget.AnyWidget):
+    _esm = assets.script("widget.js")
+    _css = assets.styles()
+
+    def __init__(self, explorer: Explorer) -> None:
+        super().__init__()
+        self._explorer: Explorer | None = explorer
+        scene = explorer.scene
+        self.records = len(scene.outlines) + len(scene.recording.ops)
+        self.on_msg(self._reply)
+        _keep(self)
+
+    def view_bundle(self) -> dict[str, Any]:
+        """With an empty text form, which is what shows where the widget cannot."""
+        view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
+        return {"text/plain": "", "application/vnd.jupyter.widget-view+json": view}
+
+    def retire(self) -> None:
+        """The still picture comes back in its place."""
+        self._explorer = None
+        self.send({"retired": True})
+        self.close()
+
+    def _reply(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+        reply = {"id": message["id"]}
+        try:
+            if message["question"] == ["plotly"]:
+                reply["answer"] = {"script": assets.plotly_script()}
+            elif self._explorer is not None:
+                reply["answer"] = self._explorer.answer(message["question"], message.get("opened"))
+        except Exception as error:
+            report_fault()
+            reply["problem"] = f"workbench: internal error: {error!r}"
+        self.send(reply)
+
+
+_open: deque[Panels] = deque()
+
+
+def _keep(panels: Panels) -> None:
+    _open.append(panels)
+    while len(_open) > _MOST_KEPT or (
+        len(_open) > _LEAST_KEPT and sum(each.records for each in _open) > _MOST_RECORDS_KEPT
+    ):
+        _open.popleft().retire()
+
+
+def retire_all() -> None:
+    while _open:
+        _open.popleft().retire()
