@@ -9,6 +9,7 @@ from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
 TIMEOUT = 300
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 @dataclass
@@ -49,6 +50,9 @@ class Kernel:
 
         def on_output(message):
             kind, content = message["msg_type"], message["content"]
+            if WIDGET in content.get("data", {}) and kind == "display_data":
+                cell.kinds.append("panels")
+                return
             if kind in ("stream", "error", "display_data", "execute_result"):
                 cell.kinds.append(kind)
             if kind == "stream":

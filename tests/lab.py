@@ -60,14 +60,19 @@ class Lab:
         notebook.metadata.kernelspec = {"name": "here", "display_name": "Python 3"}
         nbformat.write(notebook, self.folder / name)
 
-    def open(self, page, name):
+    def open(self, page, name, with_kernel=True):
         page.set_default_timeout(TIMEOUT_MS)
-        workspace = secrets.token_hex(4)
-        page.goto(f"{self._address}/lab/workspaces/{workspace}/tree/{name}?token={self._token}")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
+        page.goto(f"{self._address}/lab/workspaces/{secrets.token_hex(4)}?token={self._token}")
+        page.wait_for_selector(".jp-Launcher")
+        notebook = Notebook(page)
+        notebook.command(
+            "docmanager:open", path=name, kernelPreference={"shouldStart": with_kernel}
         )
-        return Notebook(page)
+        context = "jupyterapp.shell.currentWidget?.sessionContext"
+        page.wait_for_function(
+            f"{context}?.kernelDisplayStatus == 'idle'" if with_kernel else f"{context}?.isReady"
+        )
+        return notebook
 
 
 class Notebook:
@@ -80,12 +85,19 @@ class Notebook:
             [name, arguments],
         )
 
+    def start_running(self, index):
+        self.page.evaluate(
+            """index => {
+                jupyterapp.shell.currentWidget.content.activeCellIndex = index;
+                window.running = jupyterapp.commands.execute("notebook:run-cell");
+            }""",
+            index,
+        )
+
     def run(self, index):
         """Gives the cell, once it has finished."""
-        self.page.evaluate(
-            "i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
-        )
-        self.command("notebook:run-cell")
+        self.start_running(index)
+        self.page.evaluate("async () => { await running }")
         return self.cell(index)
 
     def cell(self, index):
@@ -146,4 +158,7 @@ def running_lab(folder):
         yield lab
     finally:
         server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(10)
+        server.kill()  # It can hang in its own shutdown.
         server.wait()

@@ -1,8 +1,11 @@
 """Tests mark the lines that a finding should name with comments such as `# @cause`."""
 
+import contextlib
+
 import pytest
 
 import workbench
+from workbench.panels.explorer import Explorer
 
 
 def finding_of(program, level):
@@ -10,6 +13,14 @@ def finding_of(program, level):
         program()
     (finding,) = trace.findings
     return finding
+
+
+def explorer_of(program, level="full"):
+    """The program may fail in torch, or not at all."""
+    with contextlib.suppress(RuntimeError), workbench.trace(level) as trace:
+        kept = program()  # noqa: F841  Its models give the tensors their names.
+    findings, recording = trace._tracing.subject()
+    return Explorer(recording, next(iter(findings), None))
 
 
 def assert_located(finding, kind, *, node=False, certain=True):

@@ -61,6 +61,7 @@ def test_a_trace_that_is_entered_again_starts_afresh():
         (lambda: workbench.expect("inplace"), "the kinds are bad-backward, inplace-mutation"),
         (lambda: workbench.configure(buffer_mb=float("nan")), "1 to 100,000 MB"),
         (lambda: workbench.configure(user_packages=["a.b"]), "top-level import name"),
+        (lambda: workbench.configure(panels="no"), "True or False"),
     ],
 )
 def test_bad_arguments(call, says):

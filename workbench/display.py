@@ -9,6 +9,7 @@ from typing import Any
 
 from workbench.capture.faults import contained
 from workbench.capture.settings import settings
+from workbench.record.collector import collector_paused
 from workbench.record.findings import Finding
 from workbench.render.html import finding_html, no_picture_html, summary_html
 from workbench.render.text import finding_text
@@ -51,7 +52,7 @@ def show(subject: Diagnosis, summary: str = "") -> None:
     html = "\n".join(map(finding_html, findings)) or summary_html(summary)
     still, live = "", None
     if settings.panels and hasattr(shell, "kernel"):
-        with contained():
+        with contained(), collector_paused():
             still, live = _panels_of(subject)
     # Two outputs: in one bundle with the widget, the finding would need a kernel to be read.
     for bundle in filter(None, ({"text/plain": text, "text/html": html + still}, live)):

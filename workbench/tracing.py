@@ -10,6 +10,7 @@ from workbench.capture.clock import tick
 from workbench.capture.faults import contained
 from workbench.capture.imports import AfterTorchImport
 from workbench.capture.settings import LEVELS, Level
+from workbench.record.collector import collector_paused
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
 from workbench.rules import diagnose
@@ -83,7 +84,7 @@ class Tracing:
 
     def explain(self, error: BaseException) -> Diagnosis | None:
         """Diagnose an error that the program did not handle, and tidy its traceback."""
-        with contained():
+        with contained(), collector_paused():
             restore_traceback(error)
             recording = self._session.recording_of(error) if self._session and self.is_on else None
             if recording and (findings := diagnose(recording)):

@@ -136,6 +136,8 @@ def test_scripts_as_other_systems_save_them(name, prefix, encoding, newline):
         (["--json", ".", "ran.py"], "Is a directory"),
         (["--json", "ran.py", "ran.py"], "that is the script itself"),
         (["--json", "ran.py", "-m", "ran"], "names a Python file"),
+        (["--html", "ran.py", "ran.py"], "that is the script itself"),
+        (["--html", "out", "--json", "./out", "ran.py"], "name the same file"),
         (["--buffer-mb", "0", "ran.py"], "the buffer takes 1 to 100,000 MB"),
         (["--user-package", "scikit-learn", "ran.py"], "top-level import name"),
     ],
@@ -146,3 +148,12 @@ def test_bad_input_is_one_line_before_the_program_runs(words, says):
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert says in errors
     assert Path("ran.py").read_text() == "print('ran')"
+
+
+@pytest.mark.parametrize(("source", "title"), [(BUG, "error[inplace-mutation]"), ("", "&lt;Trace, full")])
+def test_the_page_is_written_and_the_program_is_none_the_wiser(source, title):
+    Path("program.py").write_text(source)
+    assert run("--html", "page.html", "program.py") == run("program.py")
+    page = Path("page.html").read_text("utf-8")
+    assert f"<title>{title}" in page
+    assert str(Path.cwd()) not in page

@@ -26,7 +26,7 @@ def test_a_first_cell_that_loads_imports_and_fails(tmp_path):
     with running_kernel(tmp_path) as kernel:
         check = "import sys; assert 'torch' not in sys.modules"
         cell = kernel.run(f"%load_ext workbench\n{check}\nimport torch\n{BUG}")
-    assert cell.kinds == ["error", "display_data"]
+    assert cell.kinds == ["error", "display_data", "panels"]
     assert_blames(cell, 5, "y += 1")
 
 
@@ -39,7 +39,7 @@ def test_cells_are_numbered_even_with_history_off_as_under_nbval(tmp_path):
 
 def test_the_finding_is_text_and_html_under_the_usual_traceback(kernel):
     cell = kernel.run(BUG)
-    assert (cell.status, cell.kinds) == ("error", ["error", "display_data"])
+    assert (cell.status, cell.kinds) == ("error", ["error", "display_data", "panels"])
     assert cell.finding.startswith("error[inplace-mutation]: `y` changed")
     assert "y += 1" in cell.displays[0]["text/html"]
 
@@ -181,7 +181,7 @@ def test_a_block_that_traces_or_expects_shows_one_finding(kernel):
     assert_blames(kernel.run(f"with workbench.trace():\n    {body}"), 3, "y += 1")
     expected = kernel.ok(f"with workbench.expect('inplace-mutation'):\n    {body}")
     assert_blames(expected, 3, "y += 1")
-    assert expected.kinds == ["display_data"]
+    assert expected.kinds == ["display_data", "panels"]
 
 
 def test_unloading_leaves_nothing_behind(kernel):
@@ -191,3 +191,39 @@ def test_unloading_leaves_nothing_behind(kernel):
     left = "torch._C._len_torch_function_stack(), 'showtraceback' in vars(get_ipython())"
     assert kernel.ok(left).result == "(0, False)"
     assert "%load_ext workbench" in kernel.run("workbench.last()").traceback
+
+
+def test_show_and_a_displayed_trace_open_the_panels_on_a_healthy_graph(kernel):
+    shown = kernel.ok(f"with workbench.trace() as t:\n    {FORWARD}\nt")
+    assert shown.kinds == ["display_data", "panels"]
+    assert shown.finding == "<Trace, full: 2 calls, 2 nodes, no findings>"
+    assert "data:image/svg+xml" in shown.displays[0]["text/html"]
+    assert kernel.ok("%workbench show").kinds == ["display_data", "panels"]
+    assert kernel.ok("workbench.trace()").kinds == ["display_data"]
+
+
+def test_the_panels_can_be_turned_off(kernel):
+    cell = kernel.run(f"workbench.configure(panels=False)\n{BUG}")
+    kernel.ok("workbench.configure(panels=True)")
+    assert cell.kinds == ["error", "display_data"]
+    assert "<img" not in cell.displays[0]["text/html"]
+
+
+def test_nothing_for_drawing_is_imported_until_something_is_shown(tmp_path):
+    loaded = "sorted({'anywidget', 'graphviz', 'ipywidgets', 'plotly'} & set(sys.modules))"
+    with running_kernel(tmp_path) as kernel:
+        kernel.ok(f"%load_ext workbench\nimport sys, torch\n{FORWARD}\ny.sum().backward()")
+        assert kernel.ok(loaded).result == "[]"
+        kernel.ok("sys.modules['anywidget'] = None")
+        cell = kernel.run(BUG)
+    assert cell.kinds == ["error", "display_data"]
+    assert "pip install anywidget" in cell.displays[0]["text/html"]
+
+
+def test_old_panels_let_go_of_their_recordings(kernel):
+    for _ in range(35):
+        kernel.run(BUG)
+    count = "import gc; gc.collect(); sum(type(o).__name__ == 'Explorer' for o in gc.get_objects())"
+    assert kernel.ok(count).result == "32"
+    kernel.ok("%unload_ext workbench")
+    assert kernel.ok(count).result == "0"

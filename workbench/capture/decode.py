@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -66,6 +66,11 @@ class OnDemand(Mapping[Key, Decoded], Generic[Key, Raw, Decoded]):
     def __getitem__(self, key: Key) -> Decoded:
         return self._decode(self._load()[key])
 
+    def items(self) -> ItemsView[Key, Decoded]:
+        """Several times faster than key by key."""
+        raw = self._load()
+        return dict(zip(raw, map(self._decode, raw.values()), strict=True)).items()
+
     def __contains__(self, key: object) -> bool:
         return key in self._load()
 
@@ -109,7 +114,9 @@ class Decoder:
         return Recording(
             ops=OnDemand(calls, self.op),
             nodes=OnDemand(nodes, self.node),
-            outlines=OnDemand(nodes, _outline_of),
+            outlines=OnDemand(
+                lambda: {key: _outline_of(node) for key, node in nodes().items()}, _as_is
+            ),
             ops_taking=OnDemand(lambda: _index(calls(), _inputs_of, _storage_of), list),
             ops_giving=OnDemand(lambda: _index(calls(), itemgetter(-1), _storage_of), list),
             ops_laying_out=OnDemand(lambda: _index(calls(), itemgetter(-1), _footprint_of), list),
@@ -208,10 +215,14 @@ def _run_of(run: RunRecord) -> NodeRun:
     return NodeRun(run.id, gradients_of(run.received), sent)
 
 
+def _as_is(outline: Outline) -> Outline:
+    return outline
+
+
 def _outline_of(record: NodeRecord) -> Outline:
     run, call = record.run, record.call
     run_id, op_id = run.id if run else None, call[0] if call else None
-    return Outline(record.name, record.edges[::2], run_id, op_id, record.leaf is not None)
+    return Outline._make((record.name, record.edges[::2], run_id, op_id, record.leaf is not None))
 
 
 def _inputs_of(call: RawCall) -> Iterable[RawState]:

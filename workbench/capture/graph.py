@@ -99,7 +99,7 @@ class GraphReader:
         kind = type(node)
         maker = call if node._sequence_nr() in made else None
         name = _BUILTIN_NAMES.get(kind)
-        record = NodeRecord(tick(), name or kind.__name__, edges, maker, leads_to_python)
+        record = NodeRecord(tick(), name or kind.__name__, tuple(edges), maker, leads_to_python)
         record.leaves = leaves
         if name is not None:
             pass

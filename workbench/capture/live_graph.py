@@ -29,8 +29,8 @@ _SAVED = "_saved_"
 
 def read_live_graph(outputs: object, params: object, with_settings: bool) -> LiveGraph:
     tensors: list[Any] = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
-    named = dict(params) if isinstance(params, (Mapping, Iterator)) else params or {}
-    if not isinstance(named, dict):
+    named = {} if params is None else params
+    if not isinstance(named, Mapping):
         raise TypeError(f"params takes a dict of tensors by name, not {type(params).__name__}")
     for value in (*tensors, *named.values()):
         if not isinstance(value, Tensor):

@@ -45,7 +45,7 @@ class NodeRecord:
 
     id: int
     name: str
-    edges: list[int]
+    edges: tuple[int, ...]
     """Pairs of node id and slot, flattened. Id 0 is no edge."""
     call: RawCall | None
     leads_to_python: bool

@@ -18,6 +18,7 @@ from workbench.capture.blame import drop_leading_frames
 from workbench.capture.faults import contained
 from workbench.capture.recorder import Recorder, recorder_in_use
 from workbench.capture.states import tensors_in
+from workbench.record.collector import collector_paused
 
 Function = Callable[..., Any]
 
@@ -35,7 +36,7 @@ def following_backward(run_engine: Function) -> Function:
             if recorder is not None:
                 caller = sys._getframe(1)
                 site = site or (recorder.scope_of(caller), caller.f_lasti)
-                with DisableTorchFunction():
+                with DisableTorchFunction(), collector_paused():
                     current = recorder.backwards.begin(site, outputs, args)
                 puts_mode_back = on_stack is None
         try:
@@ -48,7 +49,7 @@ def following_backward(run_engine: Function) -> Function:
             return result
         except BaseException as error:
             if recorder and current and isinstance(error, Exception):
-                with contained(), DisableTorchFunction():
+                with contained(), DisableTorchFunction(), collector_paused():
                     recorder.backwards.fail(current, error)
             drop_leading_frames(error)
             raise

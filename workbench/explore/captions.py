@@ -8,6 +8,7 @@ from workbench.explore.groups import Group
 from workbench.explore.scene import Scene
 from workbench.record import naming
 from workbench.record.events import END_OF_TIME, Module, Op
+from workbench.record.source import Place
 from workbench.record.tensors import TensorState
 
 _DOT = " \N{MIDDLE DOT} "
@@ -35,12 +36,13 @@ def title_of(scene: Scene, event: int) -> str:
     return f"{op.optimizer}.step" if op.optimizer else naming.op_name(op)
 
 
-def short_place(op: Op | None) -> str:
-    """Inside a model library every call has the same user's line, so the library's says more."""
-    place = op.place if op else None
-    if place and place.library and place.library.package != "torch":
-        place = place.library
-    return f"{place.label.rpartition('/')[2]}:{place.line}" if place else ""
+def short_place(place: Place | None) -> str:
+    telling = place.most_telling if place else None
+    return f"{telling.label.rpartition('/')[2]}:{telling.line}" if telling else ""
+
+
+def place_of(op: Op | None) -> str:
+    return short_place(op.place if op else None)
 
 
 def result_of(scene: Scene, event: int) -> TensorState | None:
@@ -55,7 +57,7 @@ def event_caption(scene: Scene, event: int, frame: Group | None) -> tuple[str, .
     module = op.module if op else None
     around = frame.call.module if frame and frame.call else None
     where = _relative(module, around) if module and module != around else ""
-    detail = joined(where, short_place(op), shape_text(result) if result else None)
+    detail = joined(where, place_of(op), shape_text(result) if result else None)
     return tuple(filter(None, (title_of(scene, event), detail)))
 
 
@@ -67,12 +69,8 @@ def unit_caption(graph: Graph, unit: Unit) -> tuple[str, ...]:
         return group_title(first), nodes
     if first.kind == "step":
         title = f"steps {first.number:,}{TO}{last.number:,}"
-        return title if last is not first else group_title(first), joined(
-            nodes, short_place(ends[0])
-        )
-    names = [
-        op.module.path if op and op.module and op.module.path else short_place(op) for op in ends
-    ]
+        return title if last is not first else group_title(first), joined(nodes, place_of(ends[0]))
+    names = [op.module.path if op and op.module and op.module.path else place_of(op) for op in ends]
     return nodes, f" {TO} ".join(dict.fromkeys(filter(None, names)))
 
 

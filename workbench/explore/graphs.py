@@ -56,19 +56,17 @@ class Graph:
         reached = self.scene.reached_by(self.passes[-1])
         return watched + [node for node in nodes if node in reached and not outlines[node].run_id]
 
-    @functools.cached_property
-    def backward_position(self) -> dict[int, int]:
-        return {node: index for index, node in enumerate(self.backward_order)}
+    def repeats(self, event: int) -> list[int]:
+        """All the events that come from its stack and have its name."""
+        signature = self.tree.signatures[self.position[event]]
+        return self._by_signature[signature] if signature[0] else [event]
 
     @functools.cached_property
-    def repeats(self) -> dict[int, list[int]]:
-        """For each event, all that come from the same stack and have the same name."""
+    def _by_signature(self) -> dict[object, list[int]]:
         alike: dict[object, list[int]] = defaultdict(list)
-        repeats = {}
         for event, signature in zip(self.events, self.tree.signatures, strict=True):
-            repeats[event] = alike[signature if signature[0] else event]
-            repeats[event].append(event)
-        return repeats
+            alike[signature].append(event)
+        return alike
 
     @functools.cached_property
     def first_user(self) -> dict[int, int]:
@@ -185,7 +183,8 @@ def _components(scene: Scene, links: list[tuple[int, int]]) -> list[list[int]]:
             own = 0
             for parent in outline.parents:
                 if parent in leader:
-                    other = find(parent)
+                    other = leader[parent]
+                    other = other if leader[other] == other else find(other)
                     leader[other] = own = own or other
             leader[node_id] = own or node_id
 
@@ -196,5 +195,6 @@ def _components(scene: Scene, links: list[tuple[int, int]]) -> list[list[int]]:
             leader[find(other)] = find(one)
     members = defaultdict(list)
     for event in sorted(leader):
-        members[find(event)].append(event)
+        above = leader[event]
+        members[above if leader[above] == above else find(above)].append(event)
     return sorted(members.values(), key=lambda events: events[-1])

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from workbench.explore.loops import loops_in
 from workbench.explore.scene import Scene
@@ -37,9 +37,8 @@ Child: TypeAlias = Group | int
 """A group, or the position of an event."""
 
 
-class _Item(NamedTuple):
-    child: Child
-    signature: Hashable
+_Item: TypeAlias = tuple[Child, Hashable]
+"""With the signature by which a repeat of it is known."""
 
 
 def span_of(child: Child) -> tuple[int, int]:
@@ -49,10 +48,14 @@ def span_of(child: Child) -> tuple[int, int]:
 class Tree:
     def __init__(self, scene: Scene, events: Sequence[int]) -> None:
         self.groups: list[Group] = []
-        self.signatures: list[tuple[Site | None, str]] = [
-            (scene.site(event), scene.outlines[event].name if event in scene.outlines else "")
-            for event in events
-        ]
+        sites, outlines = scene.recording.sites, scene.outlines
+        self.signatures: list[tuple[Site | None, str]] = []
+        known: dict[tuple[Site | None, str], tuple[Site | None, str]] = {}
+        for event in events:
+            outline = outlines.get(event)
+            op_id = outline.op_id if outline else event
+            signature = (sites[op_id] if op_id else None, outline.name if outline else "")
+            self.signatures.append(known.setdefault(signature, signature))
         self._holder: dict[int, Group] = {}
         self.whole = self._nest_in_modules()
 
@@ -68,7 +71,7 @@ class Tree:
                 while len(levels) > len(chain) or levels[-1][0] is not chain[len(levels) - 1]:
                     self._close_module(levels)
                 levels += [(call, []) for call in chain[len(levels) :]]
-            levels[-1][1].append(_Item(position, self.signatures[position]))
+            levels[-1][1].append((position, self.signatures[position]))
         while len(levels) > 1:
             self._close_module(levels)
         return self._group("whole", self._arranged(levels[0][1]))
@@ -83,21 +86,21 @@ class Tree:
 
     def _close_module(self, levels: list[tuple[ModuleCall | None, list[_Item]]]) -> None:
         call, items = levels.pop()
-        child = items[0].child
+        child = items[0][0]
         if len(items) > 1:
             child = self._group("module", self._arranged(items))
             child.call = call
-        levels[-1][1].append(_Item(child, call))
+        levels[-1][1].append((child, call))
 
     def _arranged(self, items: list[_Item]) -> list[Child]:
         # Inner loops of uneven length have to be rolled before the outer one repeats.
         for _ in range(_DEEPEST_LOOPS):
-            if len({item.signature for item in items}) == len(items):
+            if len({signature for _, signature in items}) == len(items):
                 break
             count, items = len(items), self._rolled(items)
             if len(items) == count:
                 break
-        children = [item.child for item in items]
+        children = [child for child, _ in items]
         while len(children) > _MOST_CHILDREN:
             parts = [children[at : at + _STRETCH] for at in range(0, len(children), _STRETCH)]
             children = [self._group("stretch", part) if part[1:] else part[0] for part in parts]
@@ -105,22 +108,29 @@ class Tree:
 
     def _rolled(self, items: list[_Item]) -> list[_Item]:
         rolled, done = [], 0
-        signatures = [item.signature for item in items]
+        signatures = [signature for _, signature in items]
+        children = [child for child, _ in items]
         total, before, counted = Counter(signatures), Counter[Hashable](), 0
         for loop in loops_in(signatures):
-            size = span_of(items[loop.end - 1].child)[1] - span_of(items[loop.start].child)[0]
+            size = span_of(items[loop.end - 1][0])[1] - span_of(items[loop.start][0])[0]
             if size < _LEAST_EVENTS_IN_LOOP:
                 continue
             body = tuple(signatures[loop.start : loop.start + loop.period])
             before.update(signatures[counted : loop.start])
             counted, per_step = loop.start, body.count(body[0])
+            is_plain = len(set(body)) == len(body) <= _MOST_CHILDREN
             steps: list[Child] = []
             for at in range(loop.start, loop.end, loop.period):
-                step = self._group("step", self._arranged(items[at : at + loop.period]))
+                step = self._group(
+                    "step",
+                    children[at : at + loop.period]
+                    if is_plain
+                    else self._arranged(items[at : at + loop.period]),
+                )
                 step.number = before[body[0]] // per_step + len(steps) + 1
                 step.steps = total[body[0]] // per_step
                 steps.append(step)
-            rolled += [*items[done : loop.start], _Item(self._group("loop", steps), body)]
+            rolled += [*items[done : loop.start], (self._group("loop", steps), body)]
             done = loop.end
         return rolled + items[done:]
 

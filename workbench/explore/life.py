@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -72,6 +73,7 @@ class _Reader:
     def __init__(self, scene: Scene, storage: int) -> None:
         self._scene, self._storage = scene, storage
         self._lanes: dict[object, str] = {}
+        self._uses: Counter[str] = Counter()
         self.met_unread_node = False
 
     def named(self, near: int) -> list[int]:
@@ -83,28 +85,33 @@ class _Reader:
         event = scene.event_of(op.id)
         is_cause = any(badge.tone == "cause" for badge in scene.badges.get(event, ()))
 
-        def happening(kind: Kind, tensor: TensorState, exists_at: int) -> Happening:
-            lane = self._lane(tensor, exists_at)
+        def happening(kind: Kind, tensor: TensorState) -> Happening:
+            is_new = kind in ("made", "viewed")
+            lane = (
+                self._lane_from(history.Step(op, tensor), tensor, op.id + 1)
+                if is_new
+                else self._lane(tensor, op.id)
+            )
             return Happening(op.id, kind, lane, event, what, op.place, tensor.version)
 
         inputs = [tensor for tensor in op.inputs if tensor.storage == self._storage]
         own = []
         for write in op.writes:
             if write.before.storage == self._storage:
-                own.append(happening("written", write.before, op.id))
+                own.append(happening("written", write.before))
                 own[-1].new_version, own[-1].is_fault = write.after.version, is_cause
         for tensor in op.outputs:
             if tensor.storage == self._storage and not any(map(tensor.is_same_tensor, inputs)):
-                own.append(happening("viewed" if inputs else "made", tensor, op.id + 1))
+                own.append(happening("viewed" if inputs else "made", tensor))
         if inputs and scene.failure and scene.failure.op is op:
-            own.append(happening("failed", inputs[0], op.id))
+            own.append(happening("failed", inputs[0]))
             own[-1].is_fault = True
         for node in map(scene.recording.nodes.__getitem__, scene.nodes_of.get(op.id, ())):
             self.met_unread_node |= node.saved is None
             for saved in node.saved or ():
                 if saved.tensor and saved.tensor.storage == self._storage:
                     own += self._saving(op, node, saved)
-        yield from own or [happening("read", tensor, op.id) for tensor in inputs[:1]]
+        yield from own or [happening("read", tensor) for tensor in inputs[:1]]
 
     def _saving(self, op: Op, node: Node, saved: Saved) -> Iterator[Happening]:
         scene, tensor = self._scene, saved.tensor
@@ -129,23 +136,22 @@ class _Reader:
 
     def _lane(self, tensor: TensorState, moment: int) -> str:
         """Aliases that one line makes again and again share a lane."""
+        step = history.producer(self._scene.recording, tensor, moment)
+        return self._lane_from(step, tensor, moment)
+
+    def _lane_from(self, step: history.Step | None, tensor: TensorState, moment: int) -> str:
         scene = self._scene
-        step = history.producer(scene.recording, tensor, moment)
-        key = (
-            (scene.site(step.op.id), step.op.outputs.index(step.tensor))
-            if step
-            else tensor.footprint
-        )
+        if step and len(step.op.outputs) > _MOST_LANES:
+            return f"parts from {naming.op_name(step.op)} ({step.op.place})"
+        key: object = (tensor.shape, tensor.strides)
+        if step:
+            key = (scene.site(step.op.id), step.op.outputs.index(step.tensor))
         if key not in self._lanes:
-            name = base = scene.name(tensor, moment) or str(tensor)
-            taken = self._lanes.values()
-            if name in taken and step:
-                name = base = f"{name} ({step.op.place})"
-            for number in range(2, len(taken) + 3):
-                if name not in taken:
-                    break
-                name = f"{base} #{number}"
-            self._lanes[key] = name
+            name = scene.name(tensor, moment) or str(tensor)
+            if step and self._uses[name]:
+                name = f"{name} ({step.op.place})"
+            self._uses[name] += 1
+            self._lanes[key] = name if self._uses[name] == 1 else f"{name} #{self._uses[name]}"
         return self._lanes[key]
 
 

@@ -118,7 +118,7 @@ class _Unfolded:
         scene, options = self._scene, self._options
         yield scene.outlines[node_id].name
         if op := scene.op(node_id):
-            yield captions.joined(op.module.path if op.module else "", captions.short_place(op))
+            yield captions.joined(op.module.path if op.module else "", captions.place_of(op))
             if result := captions.result_of(scene, node_id):
                 yield f"{_layout_line(result)} v{result.version}"
         if now.is_freed and (options.show_saved or options.show_attrs):

@@ -9,6 +9,8 @@ import functools
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from workbench.record import history, naming
@@ -35,13 +37,12 @@ class Scene:
         self._reached: dict[int, set[int]] = {}
 
     @functools.cached_property
-    def nodes_of(self) -> dict[int, list[int]]:
+    def nodes_of(self) -> dict[int, tuple[int, ...]]:
         """By call, the nodes that it made."""
-        made = defaultdict(list)
-        for node_id, outline in self.outlines.items():
-            if outline.op_id:
-                made[outline.op_id].append(node_id)
-        return dict(made)
+        pairs = sorted((o.op_id, node_id) for node_id, o in self.outlines.items() if o.op_id)
+        return {
+            op_id: tuple(map(itemgetter(1), own)) for op_id, own in groupby(pairs, itemgetter(0))
+        }
 
     def event_of(self, any_id: int) -> int:
         made = self.nodes_of.get(any_id)

@@ -25,7 +25,7 @@ class Entry(TypedDict):
 def search_entries(graph: Graph) -> list[Entry]:
     scene, entries = graph.scene, []
     for event in graph.events:
-        repeats = graph.repeats[event]
+        repeats = graph.repeats(event)
         if event == repeats[0]:
             op = scene.op(event)
             place = op.place if op else None

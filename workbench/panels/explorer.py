@@ -18,6 +18,7 @@ from workbench.explore.search import search_entries
 from workbench.panels.gradient_answers import gradients_answer
 from workbench.panels.node_answers import NodeAnswers
 from workbench.panels.tensor_answers import TensorAnswers
+from workbench.record.collector import collector_paused
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
 from workbench.render import svg
@@ -26,6 +27,10 @@ from workbench.render.graphviz_process import NoLayout
 
 Answer = dict[str, Any]
 _GRAPHS_LISTED = 40
+
+
+def key_of(question: Sequence[Any]) -> str:
+    return " ".join(map(str, question))
 
 
 class Explorer:
@@ -49,12 +54,25 @@ class Explorer:
             "search": lambda graph: {"entries": search_entries(self.graphs[graph])},
         }
 
+    @collector_paused()
     def answer(self, question: Sequence[Any], opened: Sequence[int] | None = None) -> Answer:
         """`opened` are the groups that the asker has unfolded, if not those it was given first."""
         topic, *numbers = question
         if topic in ("graph", "unfold", "fold"):
             return self._graph(topic, opened, *numbers)
         return self._topics[topic](*numbers)
+
+    def first_answers(self) -> dict[str, Answer]:
+        """What the panels ask as they open, by key."""
+        start = self.answer(["start"])
+        node = self.answer(["node", start["event"]])
+        answers = {key_of(["start"]): start, key_of(["node", start["event"]]): node}
+        questions = [node["stack"], ["graph", start["graph"]]]
+        if start["tab"] == "layout" and node["row"] is not None:
+            questions[1] = node["rows"][node["row"]]["layouts"]
+            chain = self.answer(questions[1])
+            questions.append(chain["steps"][chain["step"]]["cells"])
+        return answers | {key_of(each): self.answer(each) for each in questions if each}
 
     def _start(self) -> Answer:
         scene, foremost = self.scene, self.graphs.foremost
@@ -78,7 +96,7 @@ class Explorer:
         last = self.graphs.last_pass(index)
         failure = self.scene.failure
         if last is None:
-            place = captions.short_place(self.scene.op(self.graphs.last_event(index)))
+            place = captions.place_of(self.scene.op(self.graphs.last_event(index)))
             what = f"no backward, ends at {place}" if place else "no backward"
         else:
             failed = failure and failure.backward and failure.backward.id == last.id

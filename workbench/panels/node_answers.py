@@ -50,12 +50,12 @@ class NodeAnswers:
         op = self._scene.op(event)
         assert op is not None
         stack = op.stack[::-1][:_MOST_FRAMES]
-        users = [depth for depth, frame in enumerate(stack) if frame.is_user]
+        outside_torch = (depth for depth, frame in enumerate(stack) if frame.package != "torch")
         frames = [_frame(place) for place in stack]
-        return {"frames": frames, "frame": users[0] if users else 0}
+        return {"frames": frames, "frame": next(outside_torch, 0)}
 
     def repeats(self, graph: int, event: int) -> Answer:
-        return {"events": self._graphs[graph].repeats[event]}
+        return {"events": self._graphs[graph].repeats(event)}
 
     def _whereabouts(self, event: int) -> Answer:
         """Where it is in its graph. A leaf goes by the first node that uses it."""
@@ -67,7 +67,7 @@ class NodeAnswers:
             user = graph.first_user[event]
             steps = {"forward": [None, user], "backward": [user, None]}
             return {"graph": index, "group": _group_of(graph, user), "is_leaf": True, **steps}
-        repeats = graph.repeats[event]
+        repeats = graph.repeats(event)
         repeat = {
             "number": repeats.index(event) + 1,
             "of": len(repeats),
@@ -76,8 +76,8 @@ class NodeAnswers:
         return {
             "graph": index,
             "group": _group_of(graph, event),
-            "forward": _either_side(graph.events, graph.position[event]),
-            "backward": _either_side(graph.backward_order, graph.backward_position.get(event)),
+            "forward": _either_side(graph.events, event),
+            "backward": _either_side(graph.backward_order, event),
             "repeat": repeat if repeats[1:] else None,
         }
 
@@ -160,9 +160,10 @@ def _group_of(graph: Graph, event: int) -> int:
     return graph.tree.around(graph.position[event])[0].id
 
 
-def _either_side(order: Sequence[int], position: int | None) -> list[int | None]:
-    if position is None:
+def _either_side(order: Sequence[int], event: int) -> list[int | None]:
+    if event not in order:
         return [None, None]
+    position = order.index(event)
     return [order[at] if 0 <= at < len(order) else None for at in (position - 1, position + 1)]
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.panels import assets
-from workbench.panels.explorer import Answer, Explorer
+from workbench.panels.explorer import Answer, Explorer, key_of
 from workbench.panels.still import still_html
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
@@ -71,12 +71,12 @@ class _Answers:
             if self._views_left > 0 and self._nodes_left > 0:
                 self._graph(graph)
         start["graphs"] = [
-            e for e in start["graphs"] if _key(["graph", e["graph"]]) in self._answers
+            e for e in start["graphs"] if key_of(["graph", e["graph"]]) in self._answers
         ]
         return self._answers
 
     def _ask(self, question: Question) -> Answer:
-        key = _key(question)
+        key = key_of(question)
         if key not in self._answers:
             self._answers[key] = self._explorer.answer(question)
         return self._answers[key]
@@ -135,7 +135,3 @@ def _views(explorer: Explorer, index: int, events: Sequence[int]) -> Iterator[Qu
     for group in dict.fromkeys(groups):
         if group.kind not in ("whole", "loop") and group.id not in folding.pinned:
             yield ["fold" if group.id in folding.first else "unfold", index, group.id]
-
-
-def _key(question: Question) -> str:
-    return " ".join(map(str, question))

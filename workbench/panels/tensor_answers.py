@@ -14,6 +14,7 @@ from workbench.explore.operands import Operand
 from workbench.explore.scene import Scene
 from workbench.record import history, strides
 from workbench.record.findings import LayoutStep
+from workbench.record.source import Place
 from workbench.record.tensors import TensorState
 from workbench.render import svg
 from workbench.render.cells_svg import Side, Walk, cells_svg
@@ -104,8 +105,7 @@ class TensorAnswers:
                     "alias": printable(happening.lane),
                     "versions": versions_text(happening),
                     "what": printable(happening.what),
-                    "place": printable(str(happening.place or "")),
-                    "source": printable(source_of(happening.place)),
+                    **_where(happening.place),
                 }
                 for happening in life.happenings
             ],
@@ -174,8 +174,7 @@ class TensorAnswers:
         return {
             "event": event and self._scene.event_of(event),
             "name": printable(name),
-            "place": printable(str(place or "")),
-            "source": printable(source_of(place)),
+            **_where(place),
             "shape": captions.shape_text(tensor),
             "strides": "none" if tensor.strides is None else str(tensor.strides),
             "offset": tensor.offset,
@@ -184,6 +183,11 @@ class TensorAnswers:
             "is_cause": is_cause,
             "cells": ["cells", self._cells.number(picture, picture)] if _strided(tensor) else None,
         }
+
+
+def _where(place: Place | None) -> Answer:
+    source = source_of(place.most_telling if place else None)
+    return {"place": printable(captions.short_place(place)), "source": printable(source)}
 
 
 def _strided(tensor: TensorState) -> Strided | None:

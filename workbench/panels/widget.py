@@ -1,6 +1,7 @@
 """The panels as a Jupyter widget.
 
-It has no state. Answers travel as messages, so a saved notebook holds none of them, nor plotly.js.
+Its state is only the first answers, so that it opens even while the kernel is busy. The rest, and
+plotly.js, travel as messages, which no saved notebook holds.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from collections import deque
 from typing import Any
 
 import anywidget
+import traitlets
 
 from workbench.capture.faults import report_fault
 from workbench.panels import assets
@@ -21,9 +23,10 @@ _LEAST_KEPT, _MOST_KEPT, _MOST_RECORDS_KEPT = 2, 32, 100_000
 class Panels(anywidget.AnyWidget):
     _esm = assets.script("widget.js")
     _css = assets.styles()
+    _first_answers = traitlets.Dict().tag(sync=True)
 
     def __init__(self, explorer: Explorer) -> None:
-        super().__init__()
+        super().__init__(_first_answers=explorer.first_answers())
         self._explorer: Explorer | None = explorer
         scene = explorer.scene
         self.records = len(scene.outlines) + len(scene.recording.ops)

@@ -66,6 +66,9 @@ class Op:
     grad_enabled: bool = True
     autocast: str | None = None
     """The dtype that autocast was casting to."""
+    _by_footprint: dict[Footprint, list[TensorState]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def place(self) -> Place | None:
@@ -74,6 +77,13 @@ class Op:
     @property
     def inputs(self) -> tuple[TensorState, ...]:
         return tuple(tensors_in(tuple(argument.value for argument in self.arguments)))
+
+    def outputs_over(self, footprint: Footprint) -> Sequence[TensorState]:
+        # `unbind` can give many thousands, and is asked about each.
+        if not self._by_footprint:
+            for output in self.outputs:
+                self._by_footprint.setdefault(output.footprint, []).append(output)
+        return self._by_footprint.get(footprint, ())
 
     def argument(self, name: str) -> Value:
         return next((value for key, value in self.arguments if key == name), None)

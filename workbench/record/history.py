@@ -39,9 +39,7 @@ def producer(recording: Recording, tensor: TensorState, moment: int) -> Step | N
     ids = recording.ops_laying_out.get(tensor.footprint, ())
     for op_id in reversed(ids[: bisect_left(ids, moment)]):
         op = recording.ops[op_id]
-        for output in op.outputs:
-            if output.storage != tensor.storage or not output.has_layout_of(tensor):
-                continue
+        for output in op.outputs_over(tensor.footprint):
             if any(old.is_same_tensor(output) and old.has_layout_of(output) for old in op.inputs):
                 continue
             if output.is_same_tensor(tensor):

@@ -43,6 +43,11 @@ class Place:
     def is_user(self) -> bool:
         return self.package is None
 
+    @property
+    def most_telling(self) -> Place:
+        """In a model library every call has the same user's line, so the library's says more."""
+        return self.library if self.library and self.library.package != "torch" else self
+
 
 Stack = tuple[Place, ...]
 """Outermost call first."""

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from workbench.explore.captions import short_place
 from workbench.explore.gradient_grid import FLAGGED, Cell, Grid
 from workbench.explore.life import Happening, Life
 from workbench.record.gradients import GradientState
@@ -84,7 +85,7 @@ def timeline_figure(life: Life) -> Figure:
     ]
     xaxis = {
         "tickvals": list(range(len(happenings))),
-        "ticktext": [plain(str(happening.place or ""), 24) for happening in happenings],
+        "ticktext": [plain(short_place(happening.place), 24) for happening in happenings],
         "range": [-0.6, len(happenings) - 0.4],
         "showgrid": False,
     }
@@ -128,7 +129,7 @@ def _caption(happening: Happening, is_roomy: bool) -> str:
 
 def _hover(happening: Happening) -> str:
     heading = f"<b>{happening.kind}</b> {versions_text(happening)}, {plain(happening.what)}"
-    place = happening.place
+    place = happening.place.most_telling if happening.place else None
     return f"{heading}<br>{plain(f'{place}  {source_of(place)}')}" if place else heading
 
 

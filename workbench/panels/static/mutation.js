@@ -49,7 +49,7 @@ export function mutationPanel(app) {
     const index = isOwnChoice ? chosen : fault < 0 ? life.happenings.findIndex(isSelected) : fault;
     table.mark(index);
     if (!life.figure) return;
-    await timeline.draw(life.figure, index < 0 ? [] : [selectionBand("x", index, 0.5)]);
+    await timeline.draw(life.figure, index < 0 ? [] : [selectionBand("x", index, Math.min(0.5, life.happenings.length * 0.075))]);
   }
 
   return { element, show };

@@ -7,7 +7,7 @@ import { mutationPanel } from "./mutation.js";
 import { nodePanel } from "./node.js";
 
 const TABS = { graph: graphPanel, mutation: mutationPanel, layout: layoutPanel, gradients: gradientsPanel };
-const PATIENCE_MS = 700;
+const PATIENCE_MS = 1500;
 
 export async function openPanels(host, answerer) {
   const start = await answerer(["start"]);
@@ -29,7 +29,7 @@ export async function openPanels(host, answerer) {
       const key = question.join(" ");
       if (known.has(key)) return known.get(key);
       unanswered += 1;
-      const timer = setTimeout(() => (status.textContent = "Waiting for the kernel…"), PATIENCE_MS);
+      const timer = setTimeout(() => (status.textContent = "Waiting for the kernel, which is busy or has stopped."), PATIENCE_MS);
       try {
         const answer = await answerer(question, context ?? {});
         if (!context) known.set(key, answer);

@@ -16,7 +16,8 @@ function render({ model, el }) {
   }
 
   function askKernel(question, context = {}) {
-    return new Promise((resolve, reject) => {
+    const first = model.get("_first_answers")[question.join(" ")];
+    return first ?? new Promise((resolve, reject) => {
       const id = `${prefix}${count++}`;
       waiting.set(id, { resolve, reject });
       model.send({ id, question, opened: context.opened });
@@ -24,8 +25,7 @@ function render({ model, el }) {
   }
 
   model.on("msg:custom", hear);
-  // Until a kernel answers, nothing is added and the still picture stays.
-  openPanels(el, askKernel).catch((error) => console.warn("workbench:", error));
+  openPanels(el, askKernel);
   return () => model.off("msg:custom", hear);
 }
 

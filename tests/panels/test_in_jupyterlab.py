@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from lab import running_lab
+
+pytestmark = pytest.mark.browser
+
+SETUP = """%load_ext workbench
+import time, torch, workbench
+from torch import nn
+def block():
+    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
+model = nn.Sequential(*(block() for _ in range(6)))"""
+BUG = """scores = model(torch.ones(3, 4)).t().sigmoid()
+loss = scores.sum()
+scores *= 100  # costs $1 or $2
+loss.backward()"""
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    with running_lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+@pytest.fixture
+def start(lab, page, request):
+    def start(*cells):
+        lab.write(f"{request.node.name}.ipynb", [SETUP, *cells])
+        notebook = lab.open(page, f"{request.node.name}.ipynb")
+        notebook.run(0)
+        return notebook
+
+    yield start
+    lab.stop_kernels()
+
+
+def assert_still(cell, expect):
+    expect(cell.locator(".workbench-finding")).to_contain_text("scores *= 100  # costs $1 or $2")
+    picture = cell.get_by_role("img", name="The autograd graph around the finding")
+    expect(picture).to_be_visible()
+    assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 100
+    expect(cell.locator(".wb")).to_have_count(0)
+
+
+def test_fail_click_read_switch_save_and_reopen(lab, page, start, expect, request):
+    notebook = start(BUG)
+    cell = notebook.run(1)
+    node = cell.get_by_role("region", name="Node")
+    expect(node.locator(".wb-node-title")).to_contain_text("SigmoidBackward0")
+    expect(cell.locator(".workbench-finding")).to_be_visible()
+    expect(cell.locator(".workbench-picture")).to_be_hidden()
+
+    cell.locator(".wb-box.wb-cause").click()
+    expect(node.locator(".wb-code mark")).to_have_text("scores *= 100")
+    cell.locator(".wb-box.wb-broken").click()
+    saved = node.get_by_role("row").filter(has_text="stale")
+    expect(saved).to_contain_text("[4, 3]")
+    expect(saved).to_contain_text("(1, 4)")
+
+    cell.get_by_role("tab", name="Mutation").click()
+    expect(cell.locator(".wb-chart .textpoint").last).to_have_text("needed v0, found v1")
+    cell.get_by_role("tab", name="Layout").click()
+    expect(cell.locator(".wb-cells")).to_contain_text("strides (1, 4)")
+    cell.get_by_role("tab", name="Gradients").click()
+    expect(cell.get_by_role("tabpanel")).to_contain_text("full level")
+
+    notebook.command("docmanager:save")
+    path = lab.folder / f"{request.node.name}.ipynb"
+    assert path.stat().st_size < 300_000
+    assert "widgets" not in json.loads(path.read_text())["metadata"]
+    page.goto("about:blank")
+    lab.stop_kernels()
+
+    # A changed notebook has lost its signature, and with it the trust.
+    (lab.folder / "untrusted.ipynb").write_text(
+        path.read_text().replace("import time", "import os")
+    )
+    for name, is_trusted in ((path.name, True), ("untrusted.ipynb", False)):
+        cell = lab.open(page, name, with_kernel=False).cell(1)
+        assert (
+            page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(1).trusted") == is_trusted
+        )
+        assert_still(cell, expect)
+        assert lab.request("kernels") == []
+        assert "widget" not in cell.inner_text()
+
+    cell = lab.open(page, path.name).cell(1)
+    assert_still(cell, expect)
+    page.wait_for_timeout(3000)  # The widget manager gives up once the new kernel has answered.
+    assert "widget" not in cell.inner_text()
+
+    convert = [sys.executable, "-m", "nbconvert", "--to", "html", "--log-level", "ERROR", path]
+    subprocess.run(convert, check=True)
+    page.route("http*://**", lambda route: route.abort())
+    page.goto(path.with_suffix(".html").as_uri())
+    assert_still(page.locator("body"), expect)
+    assert "model not found" not in page.inner_text("body")
+
+
+def test_keys_go_to_the_panels_and_the_kernel_unfolds(page, start, expect):
+    notebook = start(
+        "with workbench.trace() as t:\n    model(torch.ones(4)).sum().backward()\nt", "1"
+    )
+    cell = notebook.run(1)
+    for name in ("4.5", "2.0"):
+        cell.get_by_role("combobox", name="Search").fill(f"{name}.weight")
+        cell.get_by_role("option", name="leaf").wait_for()
+        page.keyboard.press("Enter")
+        expect(cell.locator(".wb-node-title")).to_contain_text(f"model.{name}.weight")
+    expect(cell.locator(".wb-frame-title", has_text="(Linear)")).to_have_count(2)
+
+    cell.get_by_role("application").focus()
+    for key in ("ArrowDown", "d", "d", "a"):
+        page.keyboard.press(key)
+    expect(cell.locator(".wb-node-title")).to_contain_text("TBackward0")
+    expect(page.locator(".jp-Notebook .jp-Cell")).to_have_count(3)
+
+
+def test_the_panels_open_while_the_kernel_is_busy_and_follow_the_theme(page, start, expect):
+    body = BUG.replace("\n", "\n    ")
+    notebook = start(f"with workbench.expect('inplace-mutation'):\n    {body}\ntime.sleep(600)")
+    notebook.start_running(1)
+    title = notebook.cell(1).locator(".wb-box.wb-broken .wb-title")
+    expect(title).to_be_visible()
+
+    def brightness():
+        return int(title.evaluate("text => getComputedStyle(text).fill.match(/\\d+/)[0]"))
+
+    assert brightness() < 60
+    notebook.use_theme("Dark")
+    assert brightness() > 200

@@ -1,0 +1,223 @@
+"""The standalone page, and through it the front end that the widget shares."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+import workbench
+from workbench.panels import page as page_module
+
+pytestmark = pytest.mark.browser
+HOSTILE = """<img src=x onerror=alert(1)></script><a href="//x">$a$&lt;"""
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        opening = x.sigmoid()
+        if not self.training:
+            corner = opening[:1]
+            corner *= 2  # </script><img src=x onerror=alert(2)>
+        return x * opening
+
+
+def training_run():
+    model = nn.Sequential(*(nn.Sequential(*(nn.Linear(4, 4) for _ in range(5))) for _ in range(8)))
+    model.add_module(HOSTILE, nn.PReLU())
+    model.add_module("gate", Gate())
+    model.gate.spare = nn.Linear(1, 1)
+    for training in (True, True, False):
+        model.train(training)(torch.ones(2, 4)).sum().backward()
+
+
+def long_loop():
+    w, h = torch.randn(2, 2, requires_grad=True), torch.ones(1, 2)
+    for _ in range(40):
+        h = torch.tanh(h @ w)
+    h.sum().backward()
+
+
+def write(program, path):
+    with contextlib.suppress(RuntimeError), workbench.trace() as trace:
+        program()
+    trace.to_html(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def failed_run(tmp_path_factory):
+    return write(training_run, tmp_path_factory.mktemp("page") / "résumé 1.html")
+
+
+@pytest.fixture
+def visit(page):
+    """Fails on any script error, dialog or request."""
+    trouble = []
+    page.on("pageerror", trouble.append)
+    page.on("dialog", trouble.append)
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on(
+        "request", lambda r: r.url.startswith(("file:", "blob:", "data:")) or trouble.append(r.url)
+    )
+    yield lambda path: page.goto(path.as_uri())
+    assert trouble == []
+
+
+def title(page):
+    return page.locator(".wb-node-title")
+
+
+def search(page, words):
+    page.get_by_role("combobox", name="Search").fill(words)
+    page.get_by_role("listbox").wait_for()
+    return page.get_by_role("listbox").get_by_role("option")
+
+
+def click_point(page, selector):
+    point = page.locator(selector).first
+    point.scroll_into_view_if_needed()
+    box = point.bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, delay=100)
+
+
+def test_a_selection_in_one_panel_is_one_in_the_others(page, visit, failed_run, expect):
+    visit(failed_run)
+    expect(title(page)).to_contain_text("SigmoidBackward0")
+    page.get_by_role("tab", name="Mutation").click()
+    page.locator(".wb-chart .trace", has_text="written").wait_for()
+    click_point(page, ".wb-chart .trace:has-text('written') .point")
+    expect(page.locator(".wb-code mark")).to_have_text("corner *= 2")
+    expect(page.get_by_role("grid", name="Events").locator("[aria-selected=true]")).to_contain_text(
+        "written"
+    )
+
+    page.get_by_role("tab", name="Layout").click()
+    page.get_by_role("grid", name="Steps").get_by_role("row").filter(has_text="corner =").click()
+    expect(title(page)).to_contain_text("SliceBackward0")
+    expect(page.locator(".wb-cells")).to_contain_text("after indexing: the same cells")
+    page.get_by_role("tab", name="Graph").click()
+    expect(page.locator("[aria-pressed=true]")).to_contain_text("SliceBackward0")
+
+    page.get_by_role("tab", name="Gradients").click()
+    expect(page.locator(".wb-flaws")).to_contain_text("missinggate.spare")
+    page.get_by_text("As a table").click()
+    page.get_by_role("grid", name="Gradient norms").get_by_role(
+        "gridcell", name="3.2", exact=True
+    ).click()
+    expect(title(page)).to_contain_text("layer 3.2 (Linear)")
+    page.get_by_role("tab", name="Graph").click()
+    expect(page.locator("[aria-pressed=true]")).to_be_in_viewport()
+    expect(page.locator("[aria-pressed=true]")).to_contain_text("AddmmBackward0")
+
+
+def test_pan_zoom_fold_and_unfold(page, visit, failed_run, expect):
+    visit(failed_run)
+    broken = page.locator(".wb-box.wb-broken")
+    expect(broken).to_be_in_viewport()
+    before = broken.bounding_box()
+    writer = page.locator(".wb-box.wb-cause").bounding_box()
+    page.mouse.move(writer["x"] + 20, writer["y"] + 20)
+    page.mouse.down()
+    page.mouse.move(writer["x"] + 70, writer["y"] + 50, steps=4)
+    page.mouse.up()
+    assert broken.bounding_box()["x"] == pytest.approx(before["x"] + 50, abs=1)
+    expect(title(page)).to_contain_text("SigmoidBackward0")
+    page.get_by_role("button", name="Zoom in").click()
+    assert broken.bounding_box()["width"] == pytest.approx(before["width"] * 1.3, rel=0.02)
+
+    page.get_by_role("button", name="Fit").click()
+    page.get_by_role("button", name="Unfold 2.1 (Linear)").click()
+    page.get_by_role("button", name="Fold 2.1 (Linear)", exact=True).click()
+    page.get_by_role("button", name="Fold 2 (Sequential)", exact=True).click()
+    expect(page.get_by_role("button", name="Unfold 2 (Sequential)")).to_be_visible()
+    expect(page.get_by_role("button", name="Fold gate")).to_have_count(0)
+
+
+def test_search_by_op_module_tensor_and_line(page, visit, failed_run, expect):
+    visit(failed_run)
+    line = Gate.forward.__code__.co_firstlineno + 1
+    for words, first in [
+        ("sigmoid", "SigmoidBackward0"),
+        ("6.3 addmm", "6.3"),
+        ("corner", "SliceBackward0"),
+        (f"line {line}", "opening = x.sigmoid()"),
+        ("model.1.1.bias", "leaf"),
+    ]:
+        expect(search(page, words).first).to_contain_text(first)
+    expect(search(page, "([*")).to_have_count(0)
+
+
+def test_the_keyboard_alone_reaches_everything(page, visit, failed_run, expect):
+    def tab_to(locator):
+        locator.wait_for()
+        for _ in range(40):
+            if locator.evaluate("element => element === document.activeElement"):
+                return
+            page.keyboard.press("Tab")
+        pytest.fail(f"Tab never came to {locator}")
+
+    visit(failed_run)
+    tab_to(page.get_by_role("application"))
+    page.keyboard.press("ArrowUp")
+    expect(title(page)).to_contain_text("PreluKernelBackward0")
+    tab_to(page.get_by_role("button", name="Next node in forward order"))
+    page.keyboard.press("Enter")
+    expect(title(page)).to_contain_text("SigmoidBackward0")
+    tab_to(page.get_by_role("grid", name="Call stack").locator("[tabindex='0']"))
+    page.keyboard.press("ArrowDown")
+    expect(page.locator(".wb-code mark")).to_have_text("module(input)")
+    tab_to(page.get_by_role("tab", name="Graph"))
+    page.keyboard.press("ArrowRight")
+    tab_to(page.get_by_role("grid", name="Events").locator("[tabindex='0']"))
+    page.keyboard.press("Home")
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("ArrowDown")
+    expect(title(page)).to_contain_text("SliceBackward0")
+
+
+def test_the_users_text_stays_text_in_every_panel(page, visit, failed_run, expect):
+    visit(failed_run)
+    search(page, "prelu").first.click()
+    expect(title(page)).to_contain_text(HOSTILE)
+    expect(page.locator(".wb-frame-title", has_text=HOSTILE[:44])).to_have_count(1)
+    for tab in ("Mutation", "Gradients"):
+        page.get_by_role("tab", name=tab).click()
+        expect(page.get_by_role("tabpanel").locator(".ytick", has_text=HOSTILE[:44])).to_have_count(
+            1
+        )
+    page.get_by_role("tab", name="Layout").click()
+    expect(page.get_by_role("tabpanel")).to_contain_text(HOSTILE)
+    expect(page.locator(".wb :is(img, a, script)")).to_have_count(0)
+
+
+def test_any_step_of_a_loop_and_another_graph(page, visit, tmp_path, expect):
+    visit(write(lambda: [long_loop(), long_loop()], tmp_path / "loop.html"))
+    search(page, "tanh").first.click()
+    page.get_by_role("spinbutton").fill("33")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Fold step 33 of 40")).to_be_in_viewport()
+    page.get_by_role("combobox", name="Graph").select_option("0")
+    expect(title(page)).to_contain_text("SumBackward0")
+    expect(page.get_by_role("button", name="Fold step 33 of 40")).to_have_count(0)
+
+
+def test_what_is_past_the_pages_limit_is_said_to_be(page, visit, tmp_path, expect, monkeypatch):
+    monkeypatch.setattr(page_module, "MOST_NODES", 10)
+    visit(write(long_loop, tmp_path / "loop.html"))
+    search(page, "tanh").first.click()
+    page.get_by_role("spinbutton").fill("20")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_contain_text("This page holds the part")
+
+
+def test_a_trace_with_no_graph(page, visit, tmp_path, expect):
+    visit(write(lambda: torch.ones(1), tmp_path / "empty.html"))
+    expect(page.get_by_role("tabpanel")).to_contain_text("No autograd node")
+
+
+def test_with_scripts_off_the_finding_and_a_picture_remain(browser, failed_run, expect):
+    page = browser.new_page(java_script_enabled=False)
+    page.goto(failed_run.as_uri())
+    expect(page.locator(".workbench-finding")).to_contain_text("corner *= 2")
+    expect(page.get_by_role("img")).to_be_visible()
