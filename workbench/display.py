@@ -11,7 +11,7 @@ from workbench.capture.faults import contained
 from workbench.capture.settings import settings
 from workbench.record.collector import collector_paused
 from workbench.record.findings import Finding
-from workbench.render.html import finding_html, no_picture_html, summary_html
+from workbench.render.html import before_widget_html, finding_html, no_picture_html, summary_html
 from workbench.render.text import finding_text
 from workbench.tracing import Diagnosis
 
@@ -69,7 +69,7 @@ def _panels_of(subject: Diagnosis) -> tuple[str, dict[str, Any] | None]:
     explorer = Explorer(subject.recording, next(iter(subject.findings), None))
     if explorer.graphs.foremost is None:
         return "", None
-    return still_html(explorer), Panels(explorer).view_bundle()
+    return still_html(explorer) + before_widget_html(), Panels(explorer).view_bundle()
 
 
 def close_panels() -> None:

@@ -105,8 +105,7 @@ export async function openPanels(host, answerer) {
 
   const list = make("div", { role: "tablist", "aria-label": "Panels", onkeydown }, tabs.map(({ button }) => button));
   const bar = make("div", { class: "wb-bar" }, list, status);
-  // Without this attribute JupyterLab would take our keys for its own commands.
-  const attributes = { class: "wb tex2jax_ignore mathjax_ignore", "data-lm-suppress-shortcuts": "true" };
+  const attributes = { class: "wb tex2jax_ignore mathjax_ignore" };
   host.append(make("div", attributes, bar, tabs.map(({ page }) => page), node.element));
   await (start.event == null ? open(tab) : app.select(start.event));
 }

@@ -24,6 +24,9 @@ function render({ model, el }) {
     });
   }
 
+  // JupyterLab would take our keys for its commands. Those match the focused element itself, so
+  // the mark would do nothing on an ancestor.
+  el.addEventListener("focusin", ({ target }) => target.setAttribute("data-lm-suppress-shortcuts", "true"));
   model.on("msg:custom", hear);
   openPanels(el, askKernel);
   return () => model.off("msg:custom", hear);
