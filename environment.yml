@@ -7,8 +7,11 @@ dependencies:
   - pytorch>=2.10
   - jupyterlab>=4.4
   - nbval>=0.11
+  - anywidget>=0.9.18
   - numpy
+  - plotly>=6
   - pytest>=8
+  - python-graphviz
   - pip
   - pip:
       - --editable .

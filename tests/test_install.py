@@ -37,7 +37,7 @@ def test_the_installed_package_diagnoses(source, tmp_path):
         "x = torch.ones(2, 3).t()\nx.view(-1)\n"
     )
     done = subprocess.run(
-        [target / "bin" / "workbench", "run", "bug.py"],
+        [target / "bin" / "workbench", "run", "--html", "bug.html", "bug.py"],
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": str(target)},
         capture_output=True,
@@ -45,3 +45,4 @@ def test_the_installed_package_diagnoses(source, tmp_path):
     )
     assert Path(done.stdout.strip()) == target / "workbench" / "__init__.py"
     assert "> laid out  bug.py:3" in done.stderr
+    assert "function openPanels" in (tmp_path / "bug.html").read_text("utf-8")

@@ -108,3 +108,13 @@ def test_the_steps_kept_are_bounded_by_the_buffer():
     numbers = [step.number for step in steps_of(trace)]
     assert numbers[-1] == 300
     assert 10 < len(numbers) < 100
+
+
+def test_a_model_that_ran_before_the_trace_is_not_listed_as_missing():
+    earlier, model = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    with workbench.trace("light"):
+        earlier(torch.ones(2))
+        with workbench.trace() as trace:
+            model(torch.ones(2)).sum().backward()
+    (step,) = trace._tracing.recording().gradient_steps.values()
+    assert [leaf.tensor.shape for leaf in step.leaves] == [(1, 2), (1,)]

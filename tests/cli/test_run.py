@@ -150,7 +150,9 @@ def test_bad_input_is_one_line_before_the_program_runs(words, says):
     assert Path("ran.py").read_text() == "print('ran')"
 
 
-@pytest.mark.parametrize(("source", "title"), [(BUG, "error[inplace-mutation]"), ("", "&lt;Trace, full")])
+@pytest.mark.parametrize(
+    ("source", "title"), [(BUG, "error[inplace-mutation]"), ("", "&lt;Trace, full")]
+)
 def test_the_page_is_written_and_the_program_is_none_the_wiser(source, title):
     Path("program.py").write_text(source)
     assert run("--html", "page.html", "program.py") == run("program.py")

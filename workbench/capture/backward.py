@@ -105,7 +105,7 @@ class Backwards:
         self.hook_was_registered = False
         self.running: list[Pass] = []
         self._sizes = GradientSizes(log)
-        self._last_measured = 0
+        self.measured_until = tick()
 
     def announce(self, recorder: Recorder, call: RawCall) -> None:
         fields = CallFields(*call)
@@ -159,8 +159,8 @@ class Backwards:
                 if current is outermost or isinstance(leaf, torch.nn.Parameter):
                     outermost.reached[id(leaf)] = (leaf, arrived)
         if current is outermost and current.reached:
-            self._sizes.measure(current.reached, self._last_measured)
-            self._last_measured = tick()
+            self._sizes.measure(current.reached, self.measured_until)
+            self.measured_until = tick()
 
     def fail(self, current: Pass, error: Exception) -> None:
         failure = self._failures.open(error, since=current.record.id)

@@ -117,6 +117,8 @@ class Session:
         levels = [other.level for other in _running if other._recorder is self._recorder]
         self._recorder.is_on = bool(levels)
         if levels:
+            if not self._recorder.graph.reads_saved:
+                self._recorder.backwards.measured_until = tick()
             self._recorder.graph.reads_saved = "full" in levels
             self._recorder.log.resize(settings.buffer_mb)
 
