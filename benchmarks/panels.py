@@ -1,7 +1,7 @@
 """Print how soon the panels are ready in JupyterLab, and what a finding adds to a notebook.
 
 Each run starts a kernel, so that its first finding pays for the imports. Exits 1 if the
-panels come too long after the time that IPython's traceback alone takes.
+panels come too late or weigh too much.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ def main() -> int:
             plain, plain_size, ready, size = map(statistics.median, zip(*runs, strict=True))
             figures = f"{plain:14.2f} s{ready:11.2f} s{ready / plain:7.1f}"
             print(f"{case.title:22}{figures}{(size - plain_size) / 1000:7.0f} kB", flush=True)
-            if ready - plain > case.most_seconds or size - plain_size > MOST_BYTES:
+            if ready > case.most_seconds or size - plain_size > MOST_BYTES:
                 over.append(case.title)
     if over:
         print(f"past a limit: {'; '.join(over)}")
