@@ -3,7 +3,9 @@ VENV ?= .venv
 # The versions that the project is developed on. Any torch from 2.10 on will do.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 OTHER_TORCH ?= 2.13.0
-KINDS = inplace-mutation noncontiguous-view bad-backward op-error healthy
+KINDS = bad-backward checkpoint-mismatch detached-graph double-backward freed-graph grad-mode-off \
+	healthy inference-tensor inplace-mutation noncontiguous-view nonfinite op-error silent-mutation \
+	stale-gradient transform-mutation wrong-gradient
 
 BIN = $(VENV)/bin
 OTHER = .venv-torch-$(OTHER_TORCH)

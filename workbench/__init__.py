@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from workbench.api import Trace, configure, expect, last, make_dot, trace
+from workbench.api import Trace, check_double_backward, configure, expect, last, make_dot, trace
 from workbench.version import __version__
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-__all__ = ["Trace", "__version__", "configure", "expect", "last", "make_dot", "trace"]
+__all__ = [
+    "Trace",
+    "__version__",
+    "check_double_backward",
+    "configure",
+    "expect",
+    "last",
+    "make_dot",
+    "trace",
+]
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from workbench.capture.settings import Level, update_settings
 from workbench.display import ShownFinding, show
 from workbench.record.events import Node, Op
 from workbench.record.findings import Finding
-from workbench.rules import all_rules
+from workbench.rules import known_kinds
 
 if TYPE_CHECKING:
     from graphviz import Digraph
@@ -30,6 +30,7 @@ class Trace:
     def __init__(self, source: tracing.Tracing) -> None:
         self._tracing = source
         self._namespace: Mapping[str, Any] | None = None
+        self._is_error_explained = False
 
     @property
     def level(self) -> Level:
@@ -89,7 +90,7 @@ class Trace:
         if self._tracing.is_on or self._tracing is tracing.notebook:
             raise RuntimeError("this trace is already in use; call workbench.trace() for a new one")
         importlib.import_module("torch")
-        self._tracing = tracing.Tracing(self.level)
+        self._tracing = tracing.Tracing(self.level, self._tracing.checks_gradients)
         self._namespace = sys._getframe(1).f_globals
         self._tracing.start()
         return self
@@ -102,7 +103,7 @@ class Trace:
     ) -> bool | None:
         try:
             if error is not None:
-                self._tracing.explain(error)
+                self._is_error_explained = self._tracing.explain(error) is not None
         finally:
             self._tracing.stop(self._namespace)
             self._namespace = None
@@ -125,11 +126,11 @@ class _Expectation(Trace):
         if error is not None and not isinstance(error, Exception):
             return False
         diagnosis, findings = self._tracing.diagnosis, self._tracing.findings
-        if diagnosis and any(finding.kind == self._kind for finding in findings):
+        if diagnosis and any(f.kind == self._kind and f.severity != "note" for f in findings):
             if tracing.notebook is not None:
                 tracing.notebook.keep(diagnosis)
             show(diagnosis)
-            return True
+            return self._is_error_explained
         if findings:
             outcome = f"got {findings[0].kind}: {findings[0].message}"
         elif error is not None:
@@ -139,17 +140,15 @@ class _Expectation(Trace):
         raise AssertionError(f"expected a finding of kind {self._kind}, but {outcome}") from error
 
 
-def trace(level: Level = "full") -> Trace:
+def trace(level: Level = "full", *, check_gradients: bool = False) -> Trace:
     """Record a `with` block. An error in it is diagnosed, and passes through unchanged."""
-    return Trace(tracing.Tracing(level))
+    return Trace(tracing.Tracing(level, check_gradients))
 
 
-def expect(kind: str, level: Level = "full") -> Trace:
+def expect(kind: str, level: Level = "full", *, check_gradients: bool = False) -> Trace:
     """Like `trace`, but show the finding and swallow its error; fail if none of `kind` comes."""
-    kinds = sorted({rule.kind for rule in all_rules()})
-    if kind not in kinds:
-        raise ValueError(f"unknown kind {kind!r}; the kinds are {', '.join(kinds)}")
-    return _Expectation(tracing.Tracing(level), kind)
+    known_kinds([kind])
+    return _Expectation(tracing.Tracing(level, check_gradients), kind)
 
 
 def last() -> Trace:
@@ -175,16 +174,31 @@ def make_dot(
     return drawings.live_dot(var, params, drawings.Options(show_attrs, show_saved, max_attr_chars))
 
 
+def check_double_backward(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Node]:
+    """The nodes of `model(*args, **kwargs)` that cannot be differentiated twice, in order."""
+    if not callable(model):
+        raise TypeError(f"expected a module or a function, not {type(model).__name__}")
+    from workbench import queries
+    from workbench.capture.second_derivatives import once_differentiable_nodes
+
+    with trace("light"):
+        return queries.refusals_listing(once_differentiable_nodes(model, args, kwargs))
+
+
 def configure(
     *,
     user_packages: Iterable[str] | None = None,
     buffer_mb: float | None = None,
     panels: bool | None = None,
+    ignore: Iterable[str] | None = None,
 ) -> None:
     """Change the settings that are given, for every trace in this process.
 
     `user_packages` are installed packages whose lines count as the user's own.
     `buffer_mb` bounds the recorder's memory, from the next cell or trace on.
     `panels=False` leaves a finding in a notebook with no picture and no widget.
+    `ignore` are the kinds of finding to leave out.
     """
-    update_settings(user_packages, buffer_mb, panels)
+    update_settings(
+        user_packages, buffer_mb, panels, None if ignore is None else known_kinds(ignore)
+    )

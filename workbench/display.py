@@ -9,11 +9,11 @@ from typing import Any
 
 from workbench.capture.faults import contained
 from workbench.capture.settings import settings
+from workbench.ledger import Diagnosis
 from workbench.record.collector import collector_paused
 from workbench.record.findings import Finding
 from workbench.render.html import before_widget_html, finding_html, no_picture_html, summary_html
 from workbench.render.text import finding_text
-from workbench.tracing import Diagnosis
 
 
 class ShownFinding(Finding):
@@ -51,7 +51,8 @@ def show(subject: Diagnosis, summary: str = "") -> None:
     text = "\n\n".join(map(finding_text, findings)) or summary
     html = "\n".join(map(finding_html, findings)) or summary_html(summary)
     still, live = "", None
-    if settings.panels and hasattr(shell, "kernel"):
+    are_only_notes = bool(findings) and findings[0].severity == "note"
+    if settings.panels and not are_only_notes and hasattr(shell, "kernel"):
         with contained(), collector_paused():
             still, live = _panels_of(subject)
     # Two outputs: in one bundle with the widget, the finding would need a kernel to be read.

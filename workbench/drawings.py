@@ -8,12 +8,13 @@ from workbench.explore.graphs import Graphs
 from workbench.explore.live_picture import Options, live_picture
 from workbench.explore.picture import picture_of
 from workbench.explore.scene import Scene
+from workbench.ledger import Diagnosis
 from workbench.render.dot import Drawing, picture_dot
 
 __all__ = ["Options", "live_dot", "trace_dot"]
 
 
-def trace_dot(subject: tracing.Diagnosis) -> Drawing:
+def trace_dot(subject: Diagnosis) -> Drawing:
     scene = Scene(subject.recording, next(iter(subject.findings), None))
     graphs = Graphs(scene)
     graph = (

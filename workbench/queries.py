@@ -137,3 +137,19 @@ def ops_listing(recording: Recording) -> Listing[Op]:
         return _call_cell(op), _module_cell(op), *_place_cells(op.place), _tensors_cell(op.outputs)
 
     return Listing(recording.ops.values(), ("call", "module", "at", "source", "gives"), row)
+
+
+def refusals_listing(refusals: list[tuple[Node, str]]) -> Listing[Node]:
+    reasons = {node.id: reason for node, reason in refusals}
+
+    def row(node: Node) -> Row:
+        place = node.place.most_telling if node.place else None
+        return node.name, _module_cell(node.op), *_place_cells(place), reasons[node.id]
+
+    count = (
+        f"{len(reasons):,} node{'s' * (len(reasons) != 1)} cannot" if reasons else "Every node can"
+    )
+    headings = ("node", "module", "at", "source", "why")
+    return Listing(
+        (node for node, _ in refusals), headings, row, f"{count} be differentiated twice"
+    )

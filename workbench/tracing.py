@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from workbench.capture.blame import restore_traceback
 from workbench.capture.clock import tick
 from workbench.capture.faults import contained
 from workbench.capture.imports import AfterTorchImport
-from workbench.capture.settings import LEVELS, Level
+from workbench.capture.settings import LEVELS, BreakRequest, Level
+from workbench.ledger import Diagnosis, Ledger, is_ignored, joined
 from workbench.record.collector import collector_paused
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
@@ -19,25 +20,23 @@ if TYPE_CHECKING:
     from workbench.capture.session import Session
 
 
-class Diagnosis(NamedTuple):
-    """Findings, with the recording that they were drawn from."""
-
-    findings: list[Finding]
-    recording: Recording
-
-
 class Tracing:
-    def __init__(self, level: Level) -> None:
+    def __init__(self, level: Level, checks_gradients: bool = False) -> None:
         if level not in LEVELS:
             raise ValueError(f"level must be 'light' or 'full', not {level!r}")
-        self.level = level
+        if not isinstance(checks_gradients, bool):
+            raise ValueError(f"check_gradients takes True or False, not {checks_gradients!r}")
+        self.level, self.checks_gradients = level, checks_gradients
+        self.break_request: BreakRequest | None = None
         self.is_on = False
+        self._ledger = Ledger()
         self._session: Session | None = None
         self._waiting: AfterTorchImport | None = None
         self._diagnosis: Diagnosis | None = None
+        """Of the last failure."""
 
     def start(self, level: Level | None = None) -> None:
-        """Safe to call again, to change the level."""
+        """Safe to call again, to change the level or the options."""
         self.level = level or self.level
         self.is_on = True
         if self._waiting:
@@ -48,8 +47,9 @@ class Tracing:
     def _attach(self) -> None:
         from workbench.capture.session import Session
 
-        self._session = self._session or Session(self.level)
-        self._session.level = self.level
+        self._session = self._session or Session(self.level, self._ledger)
+        level = "full" if self.break_request else self.level
+        self._session.configure(level, self.checks_gradients, self.break_request)
         self._session.start()
 
     def stop(self, namespace: Mapping[str, Any] | None = None) -> None:
@@ -63,11 +63,18 @@ class Tracing:
 
     @property
     def diagnosis(self) -> Diagnosis | None:
-        return self._diagnosis
+        return joined(self._diagnosis, self._silent())
+
+    def _silent(self) -> Diagnosis | None:
+        findings = self._ledger.findings()
+        return (
+            Diagnosis(findings, self._ledger.recording() or self.recording()) if findings else None
+        )
 
     @property
     def findings(self) -> list[Finding]:
-        return self.diagnosis.findings if self.diagnosis else []
+        diagnosis = self.diagnosis
+        return diagnosis.findings if diagnosis else []
 
     def recording(self) -> Recording:
         return self._session.recording() if self._session else Recording()
@@ -87,14 +94,17 @@ class Tracing:
         with contained(), collector_paused():
             restore_traceback(error)
             recording = self._session.recording_of(error) if self._session and self.is_on else None
-            if recording and (findings := diagnose(recording)):
-                self._diagnosis = Diagnosis(findings, recording)
+            finding = (
+                diagnose(recording, recording.failure) if recording and recording.failure else None
+            )
+            if recording and finding and not is_ignored(finding):
+                self._diagnosis = Diagnosis([finding], recording)
                 return self._diagnosis
         return None
 
 
 class NotebookTracing(Tracing):
-    """Its findings are the last failure's, until a later cell gets through a backward pass."""
+    """Its findings are the last cell's that had any, until a later one finishes a backward pass."""
 
     def __init__(self) -> None:
         super().__init__("light")
@@ -105,10 +115,18 @@ class NotebookTracing(Tracing):
         settled = self._findings_settled_at
         if settled and self._session and self._session.last_finished_backward() > settled:
             self._diagnosis = None
-        return self._diagnosis
+        return super().diagnosis
 
     def keep(self, diagnosis: Diagnosis) -> None:
         self._diagnosis, self._findings_settled_at = diagnosis, None
+        self._ledger.forget(diagnosis.findings)
+
+    def with_silent(self, failed: Diagnosis | None) -> Diagnosis | None:
+        """All that there is to show for the cell that is ending."""
+        diagnosis = joined(failed, self._silent())
+        if diagnosis is not None:
+            self.keep(diagnosis)
+        return diagnosis
 
     def begin_cell(self) -> None:
         if self._session:
@@ -118,6 +136,8 @@ class NotebookTracing(Tracing):
     def end_cell(self) -> None:
         self._diagnosis = self.diagnosis
         self._findings_settled_at = tick()
+        if self._session:
+            self._session.rest()
 
 
 notebook: NotebookTracing | None = None

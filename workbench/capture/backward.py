@@ -10,84 +10,39 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from workbench.capture import postmortem
+from workbench.capture import freeing, postmortem
 from workbench.capture.blame import entries_of
 from workbench.capture.clock import tick
 from workbench.capture.failures import Failures
-from workbench.capture.faults import report_fault
 from workbench.capture.gradient_sizes import GradientSizes, Reached
-from workbench.capture.graph import TAG, GraphReader, LiveNode, reachable, read_saved
-from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall, RunRecord
-from workbench.capture.mode_stack import never_compiled
+from workbench.capture.graph import TAG, GraphReader, LiveNode, reachable
+from workbench.capture.log import BackwardRecord, Log, RawCall
 from workbench.capture.scopes import Site
-from workbench.capture.states import read_gradients
+from workbench.capture.states import read_state
+from workbench.capture.watch import Watch
+from workbench.record.messages import is_freed_graph
 
 if TYPE_CHECKING:
+    from workbench.capture.checks.inspector import Inspector
     from workbench.capture.custom import CustomRun
     from workbench.capture.recorder import Recorder
-
-_LiveGradients = Sequence[torch.Tensor | None]
 
 
 class _Announcement(threading.local):
     """The mode is off the stack while it handles `backward()`, so it leaves word here."""
 
-    call: tuple[Recorder, Site] | None = None
+    call: tuple[Recorder, RawCall] | None = None
 
 
 _announced = _Announcement()
 
 
-def announcement() -> tuple[Recorder, Site] | None:
+def announcement() -> tuple[Recorder, RawCall] | None:
     return _announced.call
-
-
-class Watch:
-    """A pair of hooks on each node, for the length of one pass."""
-
-    def __init__(self) -> None:
-        self.running: dict[int, NodeRecord] = {}
-        self.leaves: list[LiveNode] = []
-        self._handles: list[RemovableHandle] = []
-
-    def add(self, node: LiveNode, reads_saved: bool) -> None:
-        record: NodeRecord = node.metadata[TAG]
-        if reads_saved and record.saved is None:
-            record.saved = read_saved(node)
-        self._handles.append(node.register_prehook(partial(self._enter, record)))
-        if record.leaf is None:
-            self._handles.append(node.register_hook(partial(self._leave, record)))
-        else:
-            self.leaves.append(node)
-
-    def remove(self) -> None:
-        self.leaves.clear()
-        for handle in self._handles:
-            handle.remove()
-
-    @never_compiled
-    def _enter(self, record: NodeRecord, received: _LiveGradients) -> None:
-        try:
-            record.run = RunRecord(tick(), read_gradients(received))
-            if record.leaf is None:
-                self.running[record.id] = record
-        except Exception:
-            report_fault()
-
-    @never_compiled
-    def _leave(self, record: NodeRecord, sent: _LiveGradients, _received: _LiveGradients) -> None:
-        try:
-            self.running.pop(record.id, None)
-            if record.run is not None:
-                record.run.sent = read_gradients(sent)
-        except Exception:
-            report_fault()
 
 
 @dataclass(eq=False)
@@ -100,16 +55,18 @@ class Pass:
 
 
 class Backwards:
-    def __init__(self, log: Log, graph: GraphReader, failures: Failures) -> None:
+    def __init__(
+        self, log: Log, graph: GraphReader, failures: Failures, inspector: Inspector
+    ) -> None:
         self._log, self._graph, self._failures = log, graph, failures
+        self._inspector = inspector
         self.hook_was_registered = False
         self.running: list[Pass] = []
         self._sizes = GradientSizes(log)
         self.measured_until = tick()
 
     def announce(self, recorder: Recorder, call: RawCall) -> None:
-        fields = CallFields(*call)
-        _announced.call = (recorder, (fields.scope, fields.offset))
+        _announced.call = (recorder, call)
 
     def withdraw(self) -> None:
         _announced.call = None
@@ -119,13 +76,16 @@ class Backwards:
             return None
         return self.running[-1].record.scope, self.running[-1].record.offset
 
-    def begin(self, site: Site, outputs: Sequence[Any], engine_args: Sequence[Any]) -> Pass:
+    def begin(
+        self, site: Site, call: RawCall | None, outputs: Sequence[Any], engine_args: Sequence[Any]
+    ) -> Pass:
         _, retain_graph, create_graph, inputs = engine_args[:4]
         roots = [node for output in outputs if (node := _node_of(output)) is not None]
         records = [self._graph.read(root, operands=outputs) for root in roots]
         root_ids = [root.id for root in records]
         flags = bool(retain_graph), bool(create_graph), bool(inputs), bool(self.running)
-        record = BackwardRecord(tick(), *site, root_ids, *flags)
+        states = [read_state(output) for output in outputs if isinstance(output, torch.Tensor)]
+        record = BackwardRecord(tick(), *site, root_ids, *flags, states)
         self._log.backwards.append(record)
         current = Pass(record, roots)
         self.running.append(current)
@@ -136,18 +96,25 @@ class Backwards:
         runs_python = self.hook_was_registered or any(root.leads_to_python for root in records)
         self.hook_was_registered = False
         is_wanted = self._graph.reads_saved or leaves_no_trail or runs_python
-        if is_wanted and not _is_compiling_autograd():
-            current.watch = Watch()
-            try:
+        try:
+            self._inspector.began(record, roots, outputs, call)
+            if is_wanted and not _is_compiling_autograd():
+                current.watch = Watch(record, call, self._graph, self._inspector)
+                record.is_watched = True
                 for node in reachable(roots):
-                    current.watch.add(node, self._graph.reads_saved)
-            except BaseException:
-                self.end(current)
-                raise
+                    current.watch.add(node)
+        except BaseException:
+            self.end(current)
+            raise
         return current
 
-    def succeed(self, current: Pass) -> None:
+    def succeed(self, current: Pass, result: object) -> None:
         current.record.finished = True
+        self._measure(current)
+        if not current.record.is_nested:
+            self._inspector.succeeded(current.record, current.roots, result)
+
+    def _measure(self, current: Pass) -> None:
         if current.watch is None or not self._graph.reads_saved:
             return
         # Reentrant checkpoints reach their parameters in passes of their own.
@@ -172,13 +139,21 @@ class Backwards:
         running = list(current.watch.running.values()) if current.watch else None
         frames = [entry.tb_frame.f_code.co_name for entry in entries_of(error.__traceback__)]
         raised_in_python = frames[-1] != "_engine_run_backward"
+        if is_freed_graph(failure.message):
+            broken = [failure.custom.node] if failure.custom else running
+            suspects = [n for n in nodes if broken is None or n.metadata[TAG] in broken]
+            if freed := freeing.first_freed(self._log, current.record, suspects, bool(broken)):
+                running, failure.freed_by = [freed[0].metadata[TAG]], freed[1]
         postmortem.examine(failure, nodes, running, current.last_custom, raised_in_python)
+        self._inspector.failed(current.record, failure, error)
 
     def end(self, current: Pass) -> None:
         if current in self.running:
             self.running.remove(current)
         if current.watch:
             current.watch.remove()
+        if not current.record.is_nested:
+            self._inspector.ended()
         current.roots.clear()
         current.reached.clear()
 

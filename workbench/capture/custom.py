@@ -46,11 +46,17 @@ class CustomRun:
             edge = next(edges, None) if is_needed else None
             wanted = edge[0]._input_metadata[edge[1]] if edge else None
             self.expected.append(wanted and (tuple(wanted.shape), wanted.dtype))
-        function = node._forward_cls
-        parameters = inspect.signature(function.forward).parameters.values()
-        names = [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL]
-        takes_ctx = function.setup_context is Function.setup_context
-        self.parameters = names[1:] if takes_ctx else names
+        self.parameters = parameters_of(node._forward_cls)
+
+
+def takes_ctx(function: Any) -> bool:
+    return function.setup_context is Function.setup_context
+
+
+def parameters_of(function: Any) -> list[str]:
+    parameters = inspect.signature(function.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL]
+    return names[1:] if takes_ctx(function) else names
 
 
 class _Running(threading.local):

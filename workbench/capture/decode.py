@@ -18,6 +18,7 @@ from workbench.capture.log import (
     RawSaved,
     RunRecord,
     StepRecord,
+    SwitchRecord,
 )
 from workbench.capture.modules import ModuleRecord
 from workbench.capture.operations import dtype_name, parameter_names
@@ -37,6 +38,7 @@ from workbench.record.events import (
     Backward,
     Edge,
     Gradients,
+    GradSwitch,
     Module,
     Node,
     NodeRun,
@@ -97,6 +99,7 @@ class Decoder:
         self._backwards = [record for record in list(log.backwards) if record.id >= since]
         self._evicted = log.evicted and bool(calls) and calls[0][0] > since
         self._steps = [step for step in list(log.steps) if step.id >= since]
+        self._switches = list(log.switches)
         self._failed_call = failed_call
         self._ops: dict[int, Op] = {}
         self._modules: dict[ModuleRecord, Module] = {}
@@ -123,6 +126,7 @@ class Decoder:
             sites=OnDemand(calls_with_sites, SiteReader(self.module).site_of),
             backwards=OnDemand(lambda: {b.id: b for b in self._backwards}, self.backward),
             gradient_steps=OnDemand(lambda: {s.id: s for s in self._steps}, self._gradient_step),
+            grad_switches=OnDemand(lambda: {s.id: s for s in self._switches}, self._switch),
             evicted=self._evicted,
         )
 
@@ -160,6 +164,7 @@ class Decoder:
             optimizer=call.scope.optimizer,
             grad_enabled=call.grad_enabled,
             autocast=call.autocast,
+            in_function=call.scope.in_function,
         )
 
     def module(self, record: ModuleRecord) -> Module:
@@ -178,6 +183,7 @@ class Decoder:
             saved=None if record.saved is None else self.saved(record, record.saved),
             run=_run_of(record.run) if record.run else None,
             leaf=state_of(record.leaf) if record.leaf else None,
+            derived_from=self.node(record.derived_from) if record.derived_from else None,
         )
 
     def saved(self, record: NodeRecord, reading: RawSaved) -> tuple[Saved, ...]:
@@ -201,7 +207,12 @@ class Decoder:
             record.finished,
             record.is_partial,
             record.is_nested,
+            tuple(map(state_of, record.outputs)),
+            tuple(map(self.node, record.graphless)),
         )
+
+    def _switch(self, record: SwitchRecord) -> GradSwitch:
+        return GradSwitch(record.id, self.stacks.at(record.scope, record.offset), record.is_block)
 
     def _gradient_step(self, step: StepRecord) -> GradientStep:
         if id(step.leaves) not in self._leaves:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import os
 from dataclasses import replace
 
 import torch
 
 from workbench.capture.custom import CustomRun
+from workbench.capture.custom_source import definition_of, return_taken
 from workbench.capture.decode import Decoder, gradients_of, state_of, value_of
 from workbench.capture.failures import FailureRecord, underlying_errors
 from workbench.capture.faults import contained
@@ -23,8 +23,6 @@ from workbench.record.events import (
     Recording,
     Suspect,
 )
-from workbench.record.source import Place
-from workbench.record.syntax import function_at, own_nodes
 from workbench.record.tensors import TensorState
 
 
@@ -62,6 +60,8 @@ def _decode_failure(decoder: Decoder, record: FailureRecord, error: BaseExceptio
         in_hook=record.in_hook,
         ranges={state_of(state): (low, high) for state, low, high in record.ranges},
         launch_blocking=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+        freed_by=decoder.backward(record.freed_by) if record.freed_by else None,
+        incident=record.incident(decoder) if record.incident else None,
     )
 
 
@@ -81,47 +81,12 @@ def _decode_custom(decoder: Decoder, run: CustomRun) -> CustomBackward:
         tensor = TensorState(wanted[0], None, dtype=dtype_name(wanted[1]), device=device)
         expected.append(ExpectedGradient(name, True, tensor))
 
-    definition = run.code.place_of_line(run.code.code.co_firstlineno) if run.code else None
     return CustomBackward(
         function=run.function,
         is_torchs=run.is_torchs,
-        definition=_def_line(run, definition) if definition else None,
+        definition=definition_of(run),
         received=received,
         expected=tuple(expected),
         returned=None if run.returned is None else tuple(map(value_of, run.returned)),
-        returned_at=_return_taken(run, definition) if definition else None,
+        returned_at=return_taken(run),
     )
-
-
-def _def_line(run: CustomRun, first_line: Place) -> Place:
-    """Past the decorators, at which a code object starts."""
-    function = function_at(first_line)
-    if run.code is None or function is None:
-        return first_line
-    return run.code.place_of_line(run.code.code.co_firstlineno + function.lineno - first_line.line)
-
-
-def _return_taken(run: CustomRun, definition: Place) -> Place | None:
-    if run.code is None or run.returned is None:
-        return None
-    function = function_at(definition)
-    statements = [s for s in own_nodes(function) if isinstance(s, ast.Return)] if function else []
-    if run.return_offset is not None:
-        last = run.code.place(run.return_offset)
-        # A `return` inside `with` or `try` is not the last line to run, nor is a missing one.
-        statements = [
-            s for s in statements if s.lineno <= last.line <= (s.end_lineno or s.lineno)
-        ] or statements
-        if not statements:
-            return last
-    statements = [
-        s
-        for s in statements
-        if not isinstance(s.value, ast.Tuple)
-        or any(isinstance(item, ast.Starred) for item in s.value.elts)
-        or len(s.value.elts) == len(run.returned)
-    ]
-    if len(statements) != 1:
-        return None
-    shift = definition.line - run.code.code.co_firstlineno
-    return run.code.place_of_line(statements[0].lineno - shift)

@@ -13,6 +13,7 @@ from workbench.capture.log import CallFields
 from workbench.capture.scopes import Scope, code_of
 
 if TYPE_CHECKING:
+    from workbench.capture.checks.incidents import Describe
     from workbench.capture.custom import CustomRun
     from workbench.capture.log import BackwardRecord, NodeRecord, RawCall, RawSaved
     from workbench.capture.states import RawState
@@ -32,6 +33,8 @@ class FailureRecord:
     suspects: list[tuple[NodeRecord, RawSaved]] = field(default_factory=list)
     custom: CustomRun | None = None
     in_hook: bool = False
+    freed_by: BackwardRecord | None = None
+    incident: Describe | None = None
     outside_any_node: bool = False
     """The engine refused the call itself, before or after running the graph."""
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from workbench.capture import modules
 from workbench.capture.clock import tick
 from workbench.capture.log import Log, RawLeaf, StepRecord
+from workbench.capture.readings import may_compute
 from workbench.capture.states import IDENTITY, PLAIN_TENSORS, STORAGE, read_state
 from workbench.record.gradients import Gradient, GradientState, Owner
 
@@ -32,7 +33,7 @@ class GradientSizes:
 
     def measure(self, reached: Reached, previous_pass: int) -> None:
         """Also lists the parameters that got nothing, in the models that took part."""
-        if not reached or not _may_compute():
+        if not reached or not may_compute():
             return
         owners = dict(_parameters_of_models(reached, previous_pass))
         loose = [(tensor, None) for key, (tensor, _) in reached.items() if key not in owners]
@@ -73,13 +74,6 @@ def gradient_of(norm: float, peak: float) -> Gradient:
 
 def _keys(leaves: Iterable[RawLeaf]) -> list[object]:
     return [(state[IDENTITY], id(state[STORAGE]), owner) for state, owner in leaves]
-
-
-def _may_compute() -> bool:
-    """Not where the user's own mode, a transform or a graph capture would see our ops."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-        return False
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
 
 
 def _parameters_of_models(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -44,6 +44,11 @@ class GraphReader:
         self._log = log
         self._custom_calls: dict[tuple[int, int], RawCall] = {}
         self.reads_saved = False
+        self.deriving: NodeRecord | None = None
+        """The node whose backward is making new ones."""
+        self.on_made: Callable[[LiveNode, NodeRecord], None] | None = None
+        """Told of each node just after its call, where saved tensors are read."""
+        self.on_parameter_used: Callable[[RawCall], None] | None = None
 
     def expect_custom_node(self, node: LiveNode, call: RawCall) -> None:
         """Keep a `Function.apply` call until its node, which cannot be tagged yet, turns up."""
@@ -100,13 +105,15 @@ class GraphReader:
         maker = call if node._sequence_nr() in made else None
         name = _BUILTIN_NAMES.get(kind)
         record = NodeRecord(tick(), name or kind.__name__, tuple(edges), maker, leads_to_python)
-        record.leaves = leaves
+        record.leaves, record.derived_from = leaves, self.deriving
         if name is not None:
             pass
         elif kind is ACCUMULATE_GRAD:
-            record.call = maker = None
+            record.call = record.derived_from = maker = None
             record.leaf = read_state(node.variable)
             record.leads_to_python = bool(node.variable._backward_hooks)
+            if call and self.on_parameter_used and type(node.variable) is torch.nn.Parameter:
+                self.on_parameter_used(call)
         elif isinstance(node, BackwardCFunction):
             record.call = self._claim_custom_call(node, operands) or maker
             record.leads_to_python = True
@@ -115,6 +122,8 @@ class GraphReader:
         if self.reads_saved and maker is not None:
             record.saved, record.saved_when_made = read_saved(node), True
             self._log.pad_for(len(record.saved) + len(edges))
+            if self.on_made is not None:
+                self.on_made(node, record)
         metadata = node.metadata
         if _ANOMALY_STACK in metadata:
             metadata[_ANOMALY_STACK] = restore_formatted_stack(metadata[_ANOMALY_STACK])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ RawLeaf = tuple["RawState", "Owner | None"]
 # Measured with tracemalloc on calls made through nested modules; a test holds the bound.
 _BYTES_PER_CALL = 2500
 _TENSORS_PER_CALL = 3
-_BACKWARDS_KEPT = 256
+_BACKWARDS_KEPT = _SWITCHES_KEPT = 256
 _STEPS_KEPT, _STEPS_SHARE_OF_BUFFER = 500, 0.05
 _BYTES_PER_LEAF, _BYTES_PER_SIZE = 700, 8
 
@@ -56,6 +58,12 @@ class NodeRecord:
     run: RunRecord | None = None
     leaves: tuple[NodeRecord, ...] = ()
     """Its parents that are leaves. Those can last a whole run, and so drop out of the log."""
+    derived_from: NodeRecord | None = None
+    freed_by: int = 0
+    """The watched pass that ran it without keeping the graph."""
+
+    def parent_ids(self) -> Iterator[int]:
+        return filter(None, self.edges[::2])
 
 
 @dataclass(slots=True)
@@ -75,7 +83,18 @@ class BackwardRecord:
     create_graph: bool
     is_partial: bool
     is_nested: bool
+    outputs: list[RawState]
     finished: bool = False
+    is_watched: bool = False
+    graphless: list[NodeRecord] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class SwitchRecord:
+    id: int
+    scope: Scope
+    offset: int
+    is_block: bool
 
 
 @dataclass(slots=True)
@@ -94,6 +113,7 @@ class Log:
         self.nodes: deque[NodeRecord | None] = deque()
         self.backwards: deque[BackwardRecord] = deque(maxlen=_BACKWARDS_KEPT)
         self.steps: deque[StepRecord] = deque(maxlen=_STEPS_KEPT)
+        self.switches: deque[SwitchRecord] = deque(maxlen=_SWITCHES_KEPT)
         self._evicted = False
 
     def resize(self, megabytes: float) -> None:
@@ -108,6 +128,17 @@ class Log:
         padding = [None] * (tensor_count // _TENSORS_PER_CALL)
         self.calls.extend(padding)
         self.nodes.extend(padding)
+
+    def calls_since(self, moment: int) -> list[RawCall]:
+        """Earliest first. Costs only as much as it gives."""
+        count = 64
+        while True:
+            # Sliced in one go, since another thread may be adding to it.
+            latest = list(itertools.islice(reversed(self.calls), count))
+            calls = list(filter(None, latest))
+            if len(latest) < count or (calls and calls[-1][0] < moment):
+                return [call for call in reversed(calls) if call[0] >= moment]
+            count *= 4
 
     def add_step(self, step: StepRecord) -> None:
         self.steps.append(step)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -36,11 +37,19 @@ def names_in(namespaces: Iterable[Mapping[str, Any]]) -> list[NamedTensor]:
     trees += [list(modules.descendants(root, "")) for root in modules.outermost.modules()]
 
     names: dict[int, NamedTensor] = {}
+    is_training = any(vars(module).get("training") for tree in trees for _, module in tree)
     for path, module in itertools.chain.from_iterable(trees):
         attributes = vars(module)
         owned = {**attributes.get("_parameters", {}), **attributes.get("_buffers", {})}
         for name, value in {**attributes, **owned}.items():
             _add(names, f"{path}.{name}" if path else name, value, name in owned)
+            if (
+                name in owned
+                and id(value) in names
+                and is_training
+                and not attributes.get("training")
+            ):
+                names[id(value)] = replace(names[id(value)], in_eval=True)
     for name, value in variables:
         _add(names, name, value, False)
     return list(names.values())

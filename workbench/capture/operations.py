@@ -18,6 +18,8 @@ _QUERIES = frozenset(
     data_ptr untyped_storage get_device _version _base _is_view __len__ __hash__""".split()  # noqa: SIM905
 )
 _UNRECORDED = frozenset({"grad", "_grad", "grad_fn", "set_grad", "_set_grad_enabled"})
+# The checks follow these at the light level too.
+_NOTED = frozenset({"grad", "_set_grad_enabled", "data", "numpy", "item", "__float__"})
 _AUGMENTED_ASSIGNMENTS = frozenset(
     f"__i{name}__"
     for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
@@ -34,6 +36,7 @@ class Operation:
     is_recorded: bool = True
     starts_backward: bool = False
     registers_hook: bool = False
+    is_noted: bool = False
     writes_first_argument: bool = False
     may_write: bool = False
     """Its name does not tell, so versions are compared afterwards."""
@@ -63,6 +66,7 @@ def classify(function: Callable[..., Any]) -> Operation:
         is_recorded=starts_backward or name not in _UNRECORDED,
         starts_backward=starts_backward,
         registers_hook=name == "register_hook",
+        is_noted=(name in _NOTED and not starts_backward) or name.startswith("_fused_"),
         writes_first_argument=in_place,
         may_write=in_place or not (is_builtin or starts_backward),
     )

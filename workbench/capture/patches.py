@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
-from workbench.capture import blame, wrappers
+from workbench.capture import blame, optimizer_hooks, wrappers
 
 
 class Patch:
@@ -54,7 +54,7 @@ class Patch:
                     return
 
 
-PATCHES = (
+PATCHES: tuple[Patch | optimizer_hooks.StepHook, ...] = (
     Patch(torch.autograd, "_engine_run_backward", wrappers.following_backward),
     Patch(BackwardCFunction, "__init__", wrappers.noting_apply),
     Patch(BackwardCFunction, "apply", wrappers.following_custom_backward),
@@ -63,5 +63,7 @@ PATCHES = (
     Patch(nn.MultiheadAttention, "_call_impl", wrappers.keeping_the_fast_path),
     Patch(nn.TransformerEncoderLayer, "_call_impl", wrappers.keeping_the_fast_path),
     Patch(nn.TransformerEncoder, "_call_impl", wrappers.keeping_the_fast_path),
+    Patch(torch.optim.Optimizer, "add_param_group", optimizer_hooks.noting_parameters),
+    optimizer_hooks.StepHook(),
     Patch(warnings, "_showwarnmsg", blame.reattributing),
 )

@@ -64,6 +64,8 @@ def _names(message: str, record: NodeRecord) -> bool:
     if missing := _NO_DERIVATIVE.search(message):
         op = missing[1].replace("_", "")
         return record.name in ("Error", "NotImplemented") or op in record.name.lower()
+    if "differentiate twice" in message:
+        return record.name == "Error"
     return re.search(rf"[Ff]unction '?{re.escape(record.name)}\b", message) is not None
 
 
@@ -78,7 +80,7 @@ def _infer(message: str, nodes: list[LiveNode]) -> list[LiveNode]:
     if stale is not None:
         return _with_stale_tensor(message, stale.found, in_order)
     if is_freed_graph(message):
-        return []  # Nodes freed by this pass look just like the one freed before it.
+        return []  # Nodes that this pass freed look the same; `freeing.py` tells them apart.
     unfinished = _between_freed_and_holding(in_order)
     named = [node for node in unfinished if _names(message, node.metadata[TAG])]
     if named or _CAN_BREAK_ANY_NODE.search(message):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from sys import _getframe
 from types import FrameType, FunctionType
 from typing import Any
@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from workbench.capture import mode_stack
 from workbench.capture.backward import Backwards
 from workbench.capture.blame import STAND_IN, drop_leading_frames
+from workbench.capture.checks.inspector import Inspector, Write
 from workbench.capture.clock import tick
 from workbench.capture.custom import CustomFunctions
 from workbench.capture.failures import Failures
@@ -58,7 +59,10 @@ class Recorder(TorchFunctionMode):
         self.log = Log()
         self.graph = GraphReader(self.log)
         self.failures = Failures()
-        self.backwards = Backwards(self.log, self.graph, self.failures)
+        self.inspector = Inspector(self)
+        self.graph.on_made = self.inspector.node_made
+        self.graph.on_parameter_used = self.inspector.losses.parameter_used
+        self.backwards = Backwards(self.log, self.graph, self.failures, self.inspector)
         self.custom = CustomFunctions(self.log, self.graph, self.failures)
 
     @mode_stack.never_compiled
@@ -70,7 +74,7 @@ class Recorder(TorchFunctionMode):
         if is_dynamo_compiling():
             return func(*args, **kwargs)
 
-        operation = call = stand_in = None
+        operation = call = stand_in = write = None
         try:
             operation = KNOWN.get(func) or classify(func)
             try:
@@ -85,11 +89,19 @@ class Recorder(TorchFunctionMode):
                 # Subclasses and the user's own modes must not see our reads.
                 observed = types or _len_torch_function_stack()
                 # torch.jit.trace would take our reads for the program's.
-                if not (operation.is_recorded and self.is_on) or _is_tracing():
+                if not self.is_on or _is_tracing():
                     pass
-                elif observed:
+                elif not operation.is_recorded:
+                    if operation.is_noted and not observed:
+                        self.inspector.before_unrecorded(operation, caller, args)
+                    elif operation.is_noted:
+                        with DisableTorchFunction():
+                            self.inspector.before_unrecorded(operation, caller, args)
+                elif observed or self.inspector.reads_values:
                     with DisableTorchFunction():
                         call = self._begin(operation, caller, args, kwargs)
+                        if call is not None and self.inspector.reads_values:
+                            write = self.inspector.before_call(call, args, kwargs)
                 else:
                     call = self._begin(operation, caller, args, kwargs)
                 if call is not None and operation.starts_backward:
@@ -115,9 +127,9 @@ class Recorder(TorchFunctionMode):
             try:
                 if observed:
                     with DisableTorchFunction():
-                        self._finish(call, first_node, args, kwargs, result)
+                        self._finish(call, first_node, args, kwargs, result, write)
                 else:
-                    self._finish(call, first_node, args, kwargs, result)
+                    self._finish(call, first_node, args, kwargs, result, write)
             except Exception:
                 report_fault()
         return result
@@ -165,9 +177,15 @@ class Recorder(TorchFunctionMode):
         )
 
     def _finish(
-        self, call: RawCall, first_node: int, args: Args, kwargs: Kwargs, result: Any
+        self,
+        call: RawCall,
+        first_node: int,
+        args: Args,
+        kwargs: Kwargs,
+        result: Any,
+        write: Write | None,
     ) -> None:
-        _, operation, _, _, grad_enabled, _, encoded, _, outputs = call
+        _, operation, scope, _, grad_enabled, _, encoded, _, outputs = call
         read = read_state if grad_enabled or not is_inference_mode_enabled() else read_unusual_state
         if type(result) is Tensor:
             results = [result]
@@ -176,13 +194,24 @@ class Recorder(TorchFunctionMode):
             results = tensors_in(result)
             outputs += map(read, results)
             self.log.pad_for(len(results))
+        inspector = self.inspector
+        if operation.is_noted and not inspector.reads_values:
+            inspector.suspicions.noted(call, result)
+        written: Sequence[Tensor] = ()
         if operation.may_write:
-            results += _note_writes(call, args, kwargs, read)
+            written = _note_writes(call, args, kwargs, read)
+            if inspector.suspicions.unversioned and operation.writes_first_argument:
+                inspector.suspicions.wrote(call)
             if operation.registers_hook:
                 self.backwards.hook_was_registered = True
         if encoded and type(encoded[0]) is list:
             self.log.pad_for(sum(1 for _ in states_in(encoded)))
         self.log.calls.append(call)
+        if inspector.reads_values or scope.region is not None:
+            inspector.after_call(call, args, [*results, *written], write)
+        if written:
+            # Asking a view for its node would rebuild it early, and so reorder the backward pass.
+            results += [tensor if tensor._base is None else tensor._base for tensor in written]
 
         # The nodes that `grad` makes may be numbered by a device's thread.
         made = ANY_NUMBER if operation.starts_backward else range(first_node, _get_sequence_nr())
@@ -212,6 +241,7 @@ class Recorder(TorchFunctionMode):
             failure.call = call
             if self.graph.reads_saved:
                 failure.ranges = integer_ranges(error, [*args, *kwargs.values()])
+        self.inspector.call_failed(call, failure)
 
 
 def _past_dispatcher(frame: FrameType) -> FrameType:
@@ -233,7 +263,7 @@ def _is_new_and_differentiable(tensor: Tensor, args: Args) -> bool:
 
 
 def _note_writes(call: RawCall, args: Args, kwargs: Kwargs, read: Reader) -> list[Tensor]:
-    """Add what the call wrote to but did not return. Gives the tensors that hold their nodes."""
+    """Add what the call wrote to but did not return, and give those tensors."""
     _, operation, _, _, _, _, encoded, encoded_kwargs, outputs = call
     if operation.writes_first_argument and args:
         returned = {state[IDENTITY] for state in outputs}
@@ -251,8 +281,7 @@ def _note_writes(call: RawCall, args: Args, kwargs: Kwargs, read: Reader) -> lis
                     if all(after[STORAGE] is not state[STORAGE] for state in outputs):
                         outputs.append(after)
                         written.append(tensor)
-    # Asking a view for its node would rebuild it early, and so reorder the backward pass.
-    return [tensor if tensor._base is None else tensor._base for tensor in written]
+    return written
 
 
 def recorder_in_use() -> Recorder | None:

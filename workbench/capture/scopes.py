@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from workbench.capture import modules
+from workbench.capture import modules, regions
 from workbench.capture.modules import forgetting
 from workbench.capture.sources import Code
 
@@ -49,6 +49,7 @@ class ScopeCode(Code):
         self._original = weakref.ref(code, forgetting(_codes, id(code)))
         self.is_cacheable = not code.co_flags & _RESUMABLE
         self.in_torch_optim = (self.installed_in or "").startswith("torch/optim/")
+        self.in_checkpoint = self.installed_in == regions.CHECKPOINT_FILE
 
 
 _codes: dict[int, ScopeCode] = {}
@@ -65,14 +66,19 @@ def code_of(code: CodeType) -> ScopeCode:
 class Scope:
     """One run of one function."""
 
-    __slots__ = ("caller", "caller_offset", "code", "module", "optimizer")
+    __slots__ = ("caller", "caller_offset", "code", "in_function", "module", "optimizer", "region")
 
     def __init__(self, code: ScopeCode, caller: Scope | None, caller_offset: int) -> None:
         self.code = code
         self.caller = caller
         self.caller_offset = caller_offset
-        self.module: modules.ModuleRecord | None = caller.module if caller is not None else None
-        self.optimizer: str | None = caller.optimizer if caller is not None else None
+        self.module: modules.ModuleRecord | None = None
+        self.optimizer: str | None = None
+        self.in_function = False
+        self.region: regions.Run | None = None
+        if caller is not None:
+            self.module, self.optimizer = caller.module, caller.optimizer
+            self.in_function, self.region = caller.in_function, caller.region
 
     def __call__(self, *_event: object) -> None:
         """Do nothing as a trace function, should a debugger start while the frame runs."""
@@ -83,6 +89,16 @@ class Scope:
 
 
 Site = tuple[Scope, int]
+
+
+def users_site(scope: Scope, offset: int) -> tuple[ScopeCode, int]:
+    """The innermost instruction of the user's own code, which tells repeats of an event."""
+    current, at = scope, offset
+    while current.code.package is not None:
+        if current.caller is None:
+            return scope.code, offset
+        current, at = current.caller, current.caller_offset
+    return current.code, at
 
 
 def scope_of(
@@ -112,12 +128,15 @@ def scope_of(
     may_cache = sys.gettrace() is None
     for current, code in reversed(unknown):
         caller = Scope(code, caller, offset)
+        if caller.caller is not None and caller.caller.code.in_checkpoint and not code.is_ours:
+            caller.region = regions.run_entered(current, code.installed_in) or caller.region
         offset = current.f_lasti
         if code.role is Role.MODULE_CALL:
             caller.module = modules.record_of(current.f_locals["self"], caller.module)
         elif code.role is Role.OPTIMIZER_STEP:
             caller.optimizer = type(current.f_locals["args"][0]).__name__
         elif code.role is Role.FUNCTION_METHOD:
+            caller.in_function = True
             on_function_method(current, code)
         if may_cache and code.is_cacheable and current.f_trace is None:
             current.f_trace = caller

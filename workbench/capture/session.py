@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from workbench.capture import mode_stack
+from workbench.capture.checks.incidents import Listener
 from workbench.capture.clock import tick
 from workbench.capture.decode import Decoder
 from workbench.capture.failure_report import describe_failure
@@ -19,7 +20,7 @@ from workbench.capture.faults import contained
 from workbench.capture.names import names_in
 from workbench.capture.patches import PATCHES
 from workbench.capture.recorder import Recorder
-from workbench.capture.settings import Level, settings
+from workbench.capture.settings import BreakRequest, Level, settings
 from workbench.record.events import Recording
 
 _running: list[Session] = []
@@ -27,20 +28,20 @@ _lock = threading.RLock()
 
 
 class Session:
-    def __init__(self, level: Level) -> None:
-        self._level = level
+    def __init__(self, level: Level, listener: Listener) -> None:
+        self._level, self._listener = level, listener
+        self._checks_gradients = False
+        self._break_request: BreakRequest | None = None
         self._recorder: Recorder | None = None
         self._thread = 0
         self._first_id = tick()
         self._at_stop: Recording | None = None
 
-    @property
-    def level(self) -> Level:
-        return self._level
-
-    @level.setter
-    def level(self, level: Level) -> None:
-        self._level = level
+    def configure(
+        self, level: Level, checks_gradients: bool, break_request: BreakRequest | None
+    ) -> None:
+        self._level, self._checks_gradients = level, checks_gradients
+        self._break_request = break_request
         self._reconfigure()
 
     def start(self) -> None:
@@ -51,6 +52,7 @@ class Session:
                 shared = (other._recorder for other in _running if other._thread == self._thread)
                 self._recorder = next(shared, None) or self._recorder or Recorder()
                 self._at_stop = None
+                self._recorder.inspector.renew()
                 _running.append(self)
             for patch in PATCHES:
                 patch.apply()
@@ -66,6 +68,7 @@ class Session:
         if self._recorder is not None:
             for unfinished in list(self._recorder.backwards.running):
                 self._recorder.backwards.end(unfinished)
+            self._recorder.inspector.renew()
             self._reconfigure()
             self._set_mode_stack_right()
 
@@ -107,6 +110,11 @@ class Session:
         """All evidence about an error, even from before this session. None if it is not torch's."""
         return describe_failure(self._recorder, error) if self._recorder else None
 
+    def rest(self) -> None:
+        """Between cells, nothing of ours should run."""
+        if self._recorder is not None:
+            self._recorder.inspector.saved.lines.pause()
+
     def last_finished_backward(self) -> int:
         passes = list(self._recorder.log.backwards) if self._recorder else []
         return max((record.id for record in passes if record.finished), default=0)
@@ -114,7 +122,15 @@ class Session:
     def _reconfigure(self) -> None:
         if self._recorder is None:
             return
-        levels = [other.level for other in _running if other._recorder is self._recorder]
+        sessions = [other for other in _running if other._recorder is self._recorder]
+        levels = [session._level for session in sessions]
+        inspector = self._recorder.inspector
+        inspector.incidents.listeners = [session._listener for session in sessions]
+        inspector.reads_values = "full" in levels
+        inspector.checks_gradients = any(session._checks_gradients for session in sessions)
+        inspector.breaks.arm(next(filter(None, (s._break_request for s in sessions)), None))
+        if not inspector.reads_values:
+            inspector.saved.lines.stop()
         self._recorder.is_on = bool(levels)
         if levels:
             if not self._recorder.graph.reads_saved:

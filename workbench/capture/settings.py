@@ -12,18 +12,32 @@ LEVELS: tuple[Level, ...] = get_args(Level)
 _LEAST_BUFFER_MB, _MOST_BUFFER_MB = 1, 100_000
 
 
+@dataclass(eq=False)
+class BreakRequest:
+    """Where to stop in the debugger: at any guilty write or birth of a NaN, unless narrowed."""
+
+    source: str | None = None
+    """The text of the one line to stop at. Its cell's number changes when it is rerun."""
+    at_any_call: bool = False
+    stops: int = 0
+
+
 @dataclass
 class Settings:
     user_packages: frozenset[str] = frozenset()
     buffer_mb: float = 100
     panels: bool = True
+    ignore: frozenset[str] = frozenset()
 
 
 settings = Settings()
 
 
 def update_settings(
-    user_packages: Iterable[str] | None, buffer_mb: float | None, panels: bool | None = None
+    user_packages: Iterable[str] | None,
+    buffer_mb: float | None,
+    panels: bool | None = None,
+    ignore: frozenset[str] | None = None,
 ) -> None:
     """Changes nothing unless every value is good."""
     packages = settings.user_packages
@@ -43,5 +57,6 @@ def update_settings(
         )
     if not isinstance(panels, bool | None):
         raise ValueError(f"panels takes True or False, not {panels!r}")
+    settings.ignore = settings.ignore if ignore is None else ignore
     settings.panels = settings.panels if panels is None else panels
     settings.user_packages, settings.buffer_mb = packages, megabytes

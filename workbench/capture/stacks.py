@@ -13,6 +13,7 @@ _PLUMBING_FILES = (
     "torch/nn/modules/module.py",
     "torch/utils/_contextlib.py",
     "torch/utils/_device.py",
+    "torch/autograd/grad_mode.py",
     "torch/_jit_internal.py",
     "torch/overrides.py",
 )

@@ -25,7 +25,9 @@ def failure_outside_the_mode(error: BaseException) -> FailureRecord | None:
     if not entries or not isinstance(error, Exception):
         return None
     failure = FailureRecord(fingerprint(error))
-    if isinstance(error, RuntimeError) and messages.refusal(failure.message):
+    if isinstance(error, RuntimeError) and (
+        messages.refusal(failure.message) or messages.refuses_an_inference_tensor(failure.message)
+    ):
         return failure  # From Function.apply, which no mode sees.
     if isinstance(error, RuntimeError) and messages.is_device_fault(failure.message):
         return failure  # From a synchronisation, say.

@@ -30,14 +30,14 @@ def following_backward(run_engine: Function) -> Function:
         recorder = current = None
         puts_mode_back = False
         with contained():
-            recorder, site = announcement() or (None, None)
+            recorder, call = announcement() or (None, None)
             on_stack = recorder_in_use()
             recorder = on_stack or recorder
             if recorder is not None:
                 caller = sys._getframe(1)
-                site = site or (recorder.scope_of(caller), caller.f_lasti)
+                site = call[2:4] if call else (recorder.scope_of(caller), caller.f_lasti)
                 with DisableTorchFunction(), collector_paused():
-                    current = recorder.backwards.begin(site, outputs, args)
+                    current = recorder.backwards.begin(site, call, outputs, args)
                 puts_mode_back = on_stack is None
         try:
             if puts_mode_back:
@@ -45,7 +45,7 @@ def following_backward(run_engine: Function) -> Function:
             result = run_engine(outputs, *args, **kwargs)
             if recorder and current:
                 with contained(), DisableTorchFunction():
-                    recorder.backwards.succeed(current)
+                    recorder.backwards.succeed(current, result)
             return result
         except BaseException as error:
             if recorder and current and isinstance(error, Exception):
@@ -79,6 +79,7 @@ def following_custom_backward(apply: Function) -> Function:
             if recorder and run:
                 with contained(), DisableTorchFunction():
                     recorder.custom.succeed(run, result)
+                    recorder.inspector.gradients.ran(node, run)
             return result
         except BaseException as error:
             if recorder and run and isinstance(error, Exception):
@@ -103,7 +104,10 @@ def noting_apply(initialise: Function) -> Function:
             recorder = recorder_in_use()
             if recorder is not None and hasattr(node, "_forward_cls"):
                 caller = sys._getframe(1)
-                recorder.custom.applied(node, recorder.scope_of(caller), caller.f_lasti)
+                site = recorder.scope_of(caller), caller.f_lasti
+                recorder.custom.applied(node, *site)
+                with DisableTorchFunction():
+                    recorder.inspector.applied(node, site)
 
     return mode_stack.never_compiled(__init__)
 

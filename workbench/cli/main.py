@@ -10,10 +10,11 @@ from pathlib import Path
 
 from workbench.capture.blame import drop_leading_frames
 from workbench.capture.faults import contained
-from workbench.capture.settings import update_settings
+from workbench.capture.settings import BreakRequest, update_settings
 from workbench.cli.program import CannotRun, Program, execute
 from workbench.display import print_findings
 from workbench.render.report import report_json
+from workbench.rules import known_kinds
 from workbench.tracing import Tracing
 from workbench.version import __version__
 
@@ -28,11 +29,23 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         usage="%(prog)s [options] (script.py | -m module) [args ...]",
-        help="run a program and explain its failure",
-        description="Run a program as `python` would, and explain its failure on standard error.",
+        help="run a program and explain its bugs",
+        description="Run a program as `python` would, and explain its bugs on standard error.",
         allow_abbrev=False,
     )
     run.add_argument("--light", action="store_true", help="record at the light level, not the full")
+    run.add_argument(
+        "--check-gradients", action="store_true", help="check each custom Function numerically"
+    )
+    run.add_argument(
+        "--break",
+        dest="breaks",
+        action="store_true",
+        help="stop in pdb at a write to a saved tensor, or the birth of a NaN",
+    )
+    run.add_argument(
+        "--ignore", action="append", metavar="KIND", help="leave out this kind; may be repeated"
+    )
     run.add_argument("--json", metavar="FILE", help="also write the findings to FILE")
     run.add_argument("--html", metavar="FILE", help="also write the findings and panels to FILE")
     run.add_argument(
@@ -53,14 +66,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if not words:
             raise CannotRun("run needs a script, or -m and a module")
-        update_settings(options.user_package, options.buffer_mb)
+        if options.breaks and options.light:
+            raise CannotRun("--break needs the full level, so it cannot go with --light")
+        ignore = known_kinds(options.ignore or ())
+        update_settings(options.user_package, options.buffer_mb, ignore=ignore)
         program = Program(words[0], words[1:], options.is_module)
         source = program.prepare()
         reports = _reports(options, program)
     except (CannotRun, ValueError) as problem:
         print(f"workbench: {problem}", file=sys.stderr)
         return _USAGE_ERROR
-    return _run(program, source, Tracing("light" if options.light else "full"), reports)
+    tracing = Tracing("light" if options.light else "full", options.check_gradients)
+    tracing.break_request = BreakRequest() if options.breaks else None
+    return _run(program, source, tracing, reports)
 
 
 def _reports(options: argparse.Namespace, program: Program) -> dict[str, Writer]:

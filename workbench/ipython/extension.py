@@ -12,11 +12,14 @@ from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 from workbench import tracing
 from workbench.capture import sources
 from workbench.capture.faults import contained
-from workbench.capture.settings import settings
+from workbench.capture.settings import BreakRequest, settings
 from workbench.display import close_panels, show
 from workbench.ipython.cells import CellSources
+from workbench.ledger import Diagnosis
 
 _RUN_CODE = InteractiveShell.run_code.__code__
+_CHECKING = ("--check-gradients", "check_gradients=True")
+_HAVE_A_MOMENT = ("inplace-mutation", "silent-mutation", "nonfinite")
 
 
 class Extension:
@@ -26,7 +29,7 @@ class Extension:
         self._cells = CellSources(shell)
         self._show_traceback = shell.showtraceback
         self._had_own_show_traceback = "showtraceback" in vars(shell)
-        self._unshown: list[tracing.Diagnosis] = []
+        self._unshown: list[Diagnosis] = []
         self._explained_id = 0
         self._inner_error: BaseException | None = None
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
@@ -64,23 +67,48 @@ class Extension:
         %workbench off      stop recording
         %workbench status   say what is being recorded
         %workbench show     open the panels, on the latest finding if there is one
+        %workbench break    stop in the debugger at the finding's cause, when it next runs
         %%workbench         run this one cell at the full level
+
+        `on`, `full` and `%%workbench` take --check-gradients, to check custom Functions.
         """
-        command = line.partition("#")[0].strip()
+        words = line.partition("#")[0].split()
+        can_check = cell is not None or words[:1] in (["on"], ["full"])
+        checks_gradients = can_check and any(word in _CHECKING for word in words)
+        command = " ".join(word for word in words if not (can_check and word in _CHECKING))
         if cell is not None:
             if command:
-                raise UsageError(f"%%workbench takes no arguments, but got {command!r}")
-            self._run_at_full_level(cell)
+                raise UsageError(f"%%workbench takes only --check-gradients, but got {command!r}")
+            self._run_at_full_level(cell, checks_gradients)
         elif command in ("on", "full"):
+            self._tracing.checks_gradients, self._tracing.break_request = checks_gradients, None
             self._tracing.start("light" if command == "on" else "full")
+        elif command == "break":
+            self._arm_break()
         elif command == "off":
+            self._tracing.break_request = None
             self._tracing.stop()
         elif command in ("status", ""):
             print(self._status())
         elif command == "show":
             self._show_again()
         else:
-            raise UsageError(f"%workbench takes on, off, full, status or show, not {command!r}")
+            raise UsageError(
+                f"%workbench takes on, off, full, status, show or break, not {command!r}"
+            )
+
+    def _arm_break(self) -> None:
+        finding = next((each for each in self._tracing.findings if each.cause), None)
+        if finding is None or finding.cause is None:
+            request, where = BreakRequest(), "a write to a saved tensor, or the birth of a NaN"
+        else:
+            # A write that autograd refuses never changes a saved tensor.
+            has_a_moment = finding.kind in _HAVE_A_MOMENT and "refuses" not in finding.message
+            request = BreakRequest(finding.cause.source, at_any_call=not has_a_moment)
+            where = f"`{finding.cause.source}`"
+        self._tracing.break_request = request
+        self._tracing.start()
+        print(f"workbench: rerun the code, from its forward pass on, to stop at {where}")
 
     def _show_again(self) -> None:
         subject, summary = self._tracing.subject(), "workbench: no findings"
@@ -92,6 +120,9 @@ class Extension:
     def _status(self) -> str:
         recording = self._tracing.recording()
         state = f"on, {self._tracing.level} level" if self._tracing.is_on else "off"
+        if self._tracing.is_on:
+            state += ", checking gradients" * self._tracing.checks_gradients
+            state += ", waiting to break" * bool(self._tracing.break_request)
         dropped = ", oldest dropped" if recording.evicted else ""
         kinds = ", ".join(finding.kind for finding in self._tracing.findings)
         return (
@@ -100,13 +131,16 @@ class Extension:
             + (f"latest finding: {kinds}" if kinds else "no findings")
         )
 
-    def _run_at_full_level(self, cell: str) -> None:
+    def _run_at_full_level(self, cell: str, checks_gradients: bool) -> None:
         was_on, level = self._tracing.is_on, self._tracing.level
+        was_checking = self._tracing.checks_gradients
+        self._tracing.checks_gradients = was_checking or checks_gradients
         self._tracing.start("full")
         try:
             result = self._shell.run_cell(cell)
             self._inner_error = result.error_before_exec or result.error_in_exec
         finally:
+            self._tracing.checks_gradients = was_checking
             self._tracing.start(level)
             if not was_on:
                 self._tracing.stop()
@@ -127,7 +161,13 @@ class Extension:
         if result is not None and result.success:
             result.error_in_exec = self._inner_error  # So that "Run All" stops here.
         self._inner_error = None
+        with contained():
+            latest = self._tracing.with_silent(self._unshown.pop() if self._unshown else None)
+            self._unshown += [latest] if latest else []
         self._show()
+        if self._tracing.break_request and self._tracing.break_request.stops:
+            self._tracing.break_request = None
+            self._tracing.start()
         self._tracing.end_cell()
 
     def _explain_then_show_traceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from workbench.record.gradients import GradientStep
 from workbench.record.source import Place, Stack, principal_place
 from workbench.record.tensors import Footprint, NamedTensor, TensorState
+
+if TYPE_CHECKING:
+    from workbench.record.incidents import Incident
 
 END_OF_TIME = 2**63
 """A moment after every id."""
@@ -66,6 +69,8 @@ class Op:
     grad_enabled: bool = True
     autocast: str | None = None
     """The dtype that autocast was casting to."""
+    in_function: bool = False
+    """Made inside a custom Function, whose own node stands for it in the graph."""
     _by_footprint: dict[Footprint, list[TensorState]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -131,6 +136,8 @@ class Node:
     """None if they were not read."""
     run: NodeRun | None = field(default=None, repr=False)
     leaf: TensorState | None = field(default=None, repr=False)
+    derived_from: Node | None = field(default=None, repr=False)
+    """The node whose backward made this one, under `create_graph`."""
 
     @property
     def place(self) -> Place | None:
@@ -190,10 +197,23 @@ class Backward:
     """It was given `inputs`, so it ran only the nodes that lead to them."""
     is_nested: bool = False
     """Made from inside another, as a reentrant checkpoint's is."""
+    outputs: tuple[TensorState, ...] = field(default=(), repr=False)
+    """The tensors that it started from."""
+    graphless: tuple[Node, ...] = field(default=(), repr=False)
+    """Under `create_graph`, the custom nodes whose gradients came without a graph."""
 
     @property
     def place(self) -> Place | None:
         return principal_place(self.stack)
+
+
+class GradSwitch(NamedTuple):
+    """A call that turned gradients off."""
+
+    id: int
+    stack: Stack
+    is_block: bool
+    """By `with` or a decorator, which turn them on again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -248,6 +268,10 @@ class Failure:
     ranges: Mapping[TensorState, tuple[int, int]] = field(default_factory=dict)
     """The least and greatest value of the op's integer inputs, at the full level."""
     launch_blocking: bool = False
+    freed_by: Backward | None = None
+    """The earlier pass that freed the broken node."""
+    incident: Incident | None = None
+    """What the checks saw that brought the error about."""
 
     @property
     def place(self) -> Place | None:
@@ -275,6 +299,7 @@ class Recording:
     """By call id. Includes the evicted calls that a node still holds."""
     backwards: Mapping[int, Backward] = field(default_factory=dict)
     gradient_steps: Mapping[int, GradientStep] = field(default_factory=dict)
+    grad_switches: Mapping[int, GradSwitch] = field(default_factory=dict)
     names: Sequence[NamedTensor] = ()
     failure: Failure | None = None
     evicted: bool = False

@@ -45,9 +45,19 @@ class Focus:
 
 
 @dataclass(frozen=True, slots=True)
+class Rewrite:
+    """Whole lines as they are, from `place` on, and as they should be."""
+
+    place: Place
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, slots=True)
 class Fix:
     message: str
     place: Place | None
+    rewrite: Rewrite | None = None
 
     def __str__(self) -> str:
         return self.message
@@ -72,6 +82,8 @@ class Finding:
     certain: bool = True
     """False when the record does not settle the cause; the notes then say what is missing."""
     focus: Focus | None = None
+    count: int = 1
+    """How many times it happened."""
 
     @property
     def cause(self) -> Place | None:

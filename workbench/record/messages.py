@@ -78,6 +78,55 @@ def is_freed_graph(message: str) -> bool:
     return "Trying to backward through the graph a second time" in message
 
 
+def lacks_a_graph(message: str) -> bool:
+    return "does not require grad and does not have a grad_fn" in message
+
+
+def is_unused_input(message: str) -> bool:
+    return "appears to not have been used in the graph" in message or bool(
+        re.search(r"differentiated Tensors? .*does not require grad", message)
+    )
+
+
+def is_not_differentiable(message: str) -> bool:
+    pattern = r"derivative for .* not implemented|differentiate twice|double backward"
+    return re.search(pattern, message, re.IGNORECASE) is not None
+
+
+def is_about_nonfinite(message: str) -> bool:
+    pattern = r"\b(nans?|infs?)\b|non-?finite|between 0 and 1"
+    return re.search(pattern, message, re.IGNORECASE) is not None
+
+
+def is_anomaly(message: str) -> bool:
+    return "returned nan values in its" in message
+
+
+def refuses_an_inference_tensor(message: str) -> bool:
+    pattern = (
+        r"Inference tensors (cannot be saved for backward|do not track version counter)"
+        r"|inference tensor outside InferenceMode"
+    )
+    return re.search(pattern, message) is not None
+
+
+class TransformRefusal(Enum):
+    """Why `torch.func` refuses a write. Each value is a pattern."""
+
+    CAPTURED = r"attempted to call in-place operation .* that would mutate a captured Tensor"
+    UNBATCHED = (
+        r"vmap: .*\(self, \*extra_args\) is not possible|running_mean or running_var, which will be"
+        r"|different inplace randomness on an unbatched tensor"
+    )
+    OUT_ARGUMENT = r"the fallback path doesn't work on out= or view ops"
+    THROUGH_DATA = r"directly with `\.data` (under|inside)|Cannot set data on a functorch"
+    NOT_FUNCTIONAL = r"mutating a non-functional tensor with a functional tensor"
+
+
+def transform_refusal(message: str) -> TransformRefusal | None:
+    return next((kind for kind in TransformRefusal if re.search(kind.value, message)), None)
+
+
 _REJECTED_SIGNATURE = re.compile(
     r"(\w+)\(\)(?: received an invalid combination of arguments - got "
     r"|: argument '\w+' (?:\(position \d+\) )?must be .*, (?:not|but found) )"

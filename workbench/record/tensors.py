@@ -40,6 +40,10 @@ class TensorState:
         return math.prod(self.shape) * self.itemsize
 
     @property
+    def is_floating(self) -> bool:
+        return "float" in self.dtype or "complex" in self.dtype
+
+    @property
     def footprint(self) -> Footprint:
         return self.storage, self.shape, self.strides, self.offset
 
@@ -60,3 +64,5 @@ class NamedTensor:
     """A parameter or a buffer, rather than a variable."""
     gradient_of: TensorState | None = None
     """The leaf whose `.grad` it is."""
+    in_eval: bool = False
+    """Its module is in eval mode, while another is in training mode."""

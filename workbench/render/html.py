@@ -10,11 +10,12 @@ import base64
 import html
 from collections.abc import Iterable
 
-from workbench.record.findings import Evidence, Finding, Table
-from workbench.render.wording import heading, library_line, printable, source_of
+from workbench.record.findings import Evidence, Finding, Rewrite, Table
+from workbench.render.wording import diff_of, heading, library_line, printable, source_of, title
 
 _ACCENTS = {"error": "#d6403a", "warning": "#b57600", "note": "#3d7fd1"}
 _CAUSE_TINT = "rgba(214,64,58,0.13)"
+_ADDED_TINT = "rgba(46,160,67,0.16)"
 _CLEAR = "rgba(0,0,0,0)"
 _MONOSPACE = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;font-size:12.5px"
 _CELL = "text-align:left;vertical-align:baseline;padding:3px 16px 3px 6px;max-width:none"
@@ -26,13 +27,15 @@ _NO_MATHS = "tex2jax_ignore mathjax_ignore"
 
 def finding_html(finding: Finding) -> str:
     accent = _ACCENTS[finding.severity]
-    title = _tag("b", _text(heading(finding)), f"color:{accent}")
+    kind = _tag("b", _text(heading(finding)), f"color:{accent}")
     parts = [
-        _tag("div", f"{title} {_tag('b', _prose(finding.message))}", "font-size:14px"),
+        _tag("div", f"{kind} {_tag('b', _prose(title(finding)))}", "font-size:14px"),
         _table(map(_evidence_row, finding.evidence)),
     ]
     if finding.fix:
         parts.append(_tag("div", f"<b>Fix:</b> {_prose(finding.fix.message)}", "margin:4px 0"))
+    if finding.fix and finding.fix.rewrite:
+        parts += _diff_lines(finding.fix.rewrite)
     parts += [_tag("div", _prose(note), f"margin:4px 0;{_MUTED}") for note in finding.notes]
     if finding.table:
         parts.append(_table(_table_rows(finding.table)))
@@ -42,6 +45,13 @@ def finding_html(finding: Finding) -> str:
         + "\n".join(parts)
         + "\n</div>"
     )
+
+
+def _diff_lines(rewrite: Rewrite) -> Iterable[str]:
+    for sign, line in diff_of(rewrite):
+        tint = _ADDED_TINT if sign == "+" else _CAUSE_TINT
+        style = f"background-color:{tint};padding:1px 6px;max-width:60em"
+        yield _tag("div", _code(f"{rewrite.place} {sign} {line}"), style)
 
 
 def table_html(table: Table, title: str, notes: Iterable[str]) -> str:

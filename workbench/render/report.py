@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from workbench.record.events import Node
-from workbench.record.findings import Finding
+from workbench.record.findings import Finding, Rewrite
 from workbench.record.source import Place
 
 
@@ -22,9 +22,11 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "severity": finding.severity,
         "message": finding.message,
         "certain": finding.certain,
+        "count": finding.count,
         "cause": _place(finding.cause),
         "node": _node(finding.node),
-        "fix": fix and {"message": fix.message, "place": _place(fix.place)},
+        "fix": fix
+        and {"message": fix.message, "place": _place(fix.place), "rewrite": _rewrite(fix.rewrite)},
         "evidence": [
             {"label": item.label, "place": _place(item.place), "detail": item.detail}
             for item in finding.evidence
@@ -38,6 +40,12 @@ def _place(place: Place | None) -> dict[str, Any] | None:
         return None
     library = _place(place.library)
     return {"file": place.file, "line": place.line, "source": place.source, "library": library}
+
+
+def _rewrite(rewrite: Rewrite | None) -> dict[str, Any] | None:
+    if rewrite is None:
+        return None
+    return {"place": _place(rewrite.place), "before": rewrite.before, "after": rewrite.after}
 
 
 def _node(node: Node | None) -> dict[str, Any] | None:

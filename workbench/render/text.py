@@ -6,18 +6,23 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from workbench.record.findings import Evidence, Finding, Table
-from workbench.render.wording import heading, library_line, printable, source_of
+from workbench.render.wording import diff_of, heading, library_line, printable, source_of, title
 
 _WIDTH = 120
 _PROSE_WIDTH = 100
 
 
 def finding_text(finding: Finding) -> str:
-    prose = [*([f"Fix: {finding.fix.message}"] if finding.fix else []), *finding.notes]
+    fix = _wrapped(f"Fix: {finding.fix.message}") if finding.fix else []
+    if finding.fix and finding.fix.rewrite:
+        place = finding.fix.rewrite.place
+        fix += [
+            printable(f"    {place} {sign} {line}") for sign, line in diff_of(finding.fix.rewrite)
+        ]
     blocks = [
-        [printable(f"{heading(finding)}: {finding.message}")],
+        [printable(f"{heading(finding)}: {title(finding)}")],
         list(_evidence_lines(finding.evidence)),
-        [line for paragraph in prose for line in _wrapped(paragraph)],
+        fix + [line for paragraph in finding.notes for line in _wrapped(paragraph)],
         list(table_lines(finding.table)) if finding.table else [],
     ]
     return "\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks if block)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+import textwrap
 
 from workbench.explore.life import Happening
 from workbench.explore.scene import Badge
-from workbench.record.findings import Evidence, Finding
+from workbench.record.findings import Evidence, Finding, Rewrite
 from workbench.record.source import Place
 
 _LONGEST_SOURCE = 100
@@ -26,6 +27,16 @@ def printable(text: str) -> str:
 
 def heading(finding: Finding) -> str:
     return f"{finding.severity}[{finding.kind}]"
+
+
+def title(finding: Finding) -> str:
+    return finding.message + (f" ({finding.count:,} times)" if finding.count > 1 else "")
+
+
+def diff_of(rewrite: Rewrite) -> list[tuple[str, str]]:
+    """Each line with its sign."""
+    sides = (("-", rewrite.before), ("+", rewrite.after))
+    return [(sign, line) for sign, text in sides for line in textwrap.dedent(text).split("\n")]
 
 
 def source_of(place: Place | None) -> str:

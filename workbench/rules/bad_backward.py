@@ -1,6 +1,9 @@
 """`bad-backward`: the `backward` of a custom Function raised, or autograd rejected its result.
 
-The line to change is the one that raised, or the `return` that was taken.
+The line to change is the one that raised, or the `return` that was taken. The finding gives
+the line of the `apply`, and a table of what was expected and returned for each input.
+
+A stale saved tensor or a failed `view` inside a custom backward gets its own, narrower kind.
 """
 
 from __future__ import annotations

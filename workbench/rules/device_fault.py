@@ -1,7 +1,8 @@
 """`op-error`: a kernel on an accelerator failed.
 
 Kernels run after the call that launched them has returned, so the error comes out of some later,
-innocent call. This rule names no cause; it lists the calls that could have indexed out of range.
+innocent call. This rule names no cause; it lists the calls that could have indexed out of range,
+and recommends `CUDA_LAUNCH_BLOCKING=1`. With that set, the failing call is the cause.
 """
 
 from __future__ import annotations

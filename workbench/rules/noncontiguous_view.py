@@ -2,6 +2,21 @@
 
 The line to change is the op that brought the offending layout about. That can be far from the
 failure: views and most elementwise ops pass a layout on, and so do backward nodes.
+
+The rule finds the two dimensions that the view has to merge and cannot, and follows that pair back
+for as long as it was inherited: through views, through ops that keep an operand's order, and from a
+`.grad` to its parameter. So a slice that does no harm is not blamed for what a later `transpose`
+did. For a gradient, the cause is the forward line of the node that laid it out. It also explains a
+write to an expanded tensor, and an op such as `view_as_complex` that refuses a layout.
+
+`reshape` copies where `view` fails, so a later write to its result would be lost. The code after
+the `view` never ran, so the fix reads the source of the enclosing function, and says one of:
+
+| The result is | Verdict |
+|---|---|
+| only read | `reshape` is safe |
+| returned, stored or passed to a function outside torch | safe unless that code writes to it |
+| written to | not safe; make the tensor contiguous where it is made |
 """
 
 from __future__ import annotations
@@ -16,7 +31,7 @@ from workbench.record.messages import LayoutNeed, layout_need
 from workbench.record.source import Place
 from workbench.record.strides import Flaw, Repeat, Seam
 from workbench.record.tensors import TensorState
-from workbench.rules.support import phrases
+from workbench.rules.support import phrases, rewrites
 from workbench.rules.support.later_use import Fate, later_use
 from workbench.rules.support.layout_origin import Origin, trace_layout
 from workbench.rules.support.rule import Rule
@@ -193,7 +208,11 @@ def _fix(
             f"It will copy, which is safe unless the result, passed on{where}, is later written "
             "to in order to change the original."
         )
-    return Fix(f"{swap}. {verdict}", op.place if view.is_user else cause)
+    return Fix(
+        f"{swap}. {verdict}",
+        op.place if view.is_user else cause,
+        rewrites.renaming(view, op.name, op.name.replace("view", "reshape")),
+    )
 
 
 def _steps_table(origin: Origin) -> Table | None:

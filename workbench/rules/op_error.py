@@ -1,6 +1,9 @@
 """`op-error`: any other error out of a torch op or a backward node.
 
-The line to change is the call. The finding lists its arguments, and where each came from.
+The line to change is the call, or for a node its forward call. A `torch.nn` layer's own checks
+count too. Each tensor argument is listed with its dtype, shape and device, and the line that made
+it. Mixed dtypes and devices are followed back to where each came in. The full level adds the range
+of each integer argument.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from collections.abc import Callable, Iterator
 from workbench.record import history, naming
 from workbench.record.events import Failure, Op, Recording, tensors_in
 from workbench.record.findings import Evidence, Finding, Fix
-from workbench.record.messages import is_freed_graph
+from workbench.record.messages import is_about_nonfinite
 from workbench.record.tensors import TensorState
 from workbench.rules.support import phrases
 from workbench.rules.support.rule import Breadth, Rule
@@ -22,8 +25,7 @@ _ARGUMENTS_SHOWN, _SUSPECTS_SHOWN, _STEPS_FOLLOWED = 8, 4, 200
 def explain(recording: Recording, failure: Failure) -> Finding:
     if failure.op is not None:
         return _in_call(recording, failure, failure.op)
-    is_freed = is_freed_graph(failure.message)
-    if failure.node is not None and (failure.custom is None or is_freed):
+    if failure.node is not None and failure.custom is None:
         return _in_node(recording, failure)
     summary = phrases.error_summary(failure)
     if failure.in_hook or failure.custom or failure.backward is None:
@@ -63,34 +65,31 @@ def _in_call(recording: Recording, failure: Failure, op: Op) -> Finding:
         ),
         node=failure.node,
         fix=_fix(recording, failure, op),
+        notes=(f"If a NaN is behind this, {phrases.RERUN}.",)
+        if is_about_nonfinite(failure.message) and not recording.gradient_steps
+        else (),
     )
 
 
 def _in_node(recording: Recording, failure: Failure) -> Finding:
     node = failure.node
     assert node is not None
-    # Which line should have let go of a freed graph is a question that this rule cannot answer.
-    is_freed = is_freed_graph(failure.message)
     received = ", ".join(map(str, node.run.received)) if node.run else ""
     notes = [f"It received {received}."] if received else []
-    if is_freed:
-        notes = [
-            "An earlier backward call freed this node. The line that brought it back is not known."
-        ]
-    elif node.op is None:
+    if node.op is None:
         notes.append(f"Its forward call was not recorded. {phrases.blind_spots(recording)}")
     return Finding(
         KIND,
         f"{node.name} failed: {phrases.error_summary(failure)}",
         evidence=(
-            phrases.forward_evidence(node, is_cause=not is_freed),
+            phrases.forward_evidence(node, is_cause=True),
             *(_tensor_arguments(recording, failure, node.op) if node.op else ()),
             *phrases.backward_evidence(failure),
         ),
         node=node,
         fix=_mismatch(recording, failure, node.op) if node.op else None,
         notes=tuple(notes),
-        certain=node.op is not None and not is_freed,
+        certain=node.op is not None,
     )
 
 

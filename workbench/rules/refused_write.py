@@ -1,8 +1,14 @@
 """`inplace-mutation`: autograd refused a write whose gradient it could not get right.
 
 That is a write to a leaf that requires grad, through `out=`, or to a view that it cannot replay.
-The line to change is the write, which for a write to such a view's base lies before the error.
-"""
+
+| Torch says | The cause is |
+|---|---|
+| a leaf, or a view of a leaf, "is being used in an in-place operation" | the refused write |
+| a view "is being modified inplace": one from `chunk`, `split`, `unbind` or a custom Function, or one taken under `no_grad` | the refused write |
+| "its base or another view of its base has been modified" | the first write after the view was taken |
+| "functions with out=... arguments don't support automatic differentiation" | that call |
+"""  # noqa: E501
 
 from __future__ import annotations
 
@@ -65,7 +71,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         message,
         evidence=(*([_origin_evidence(origin, reason)] if origin else []), refused),
         node=failure.node,
-        fix=_fix(op, place, reason, origin),
+        fix=_fix(recording, op, place, reason, origin),
         focus=Focus(target) if target else None,
     )
 
@@ -99,8 +105,14 @@ def _origin_evidence(origin: history.Step, reason: Refusal) -> Evidence:
     return Evidence(label, origin.op.place, detail, event=origin.op.id)
 
 
-def _fix(op: Op | None, place: Place | None, reason: Refusal, origin: history.Step | None) -> Fix:
-    rewrite = out_of_place(op) if op else None
+def _fix(
+    recording: Recording,
+    op: Op | None,
+    place: Place | None,
+    reason: Refusal,
+    origin: history.Step | None,
+) -> Fix:
+    rewrite = out_of_place(recording, op) if op else None
     if reason in _LEAVES:
         otherwise = rewrite.message if rewrite else "write to a `.clone()` of it"
         return Fix(
@@ -112,7 +124,7 @@ def _fix(op: Op | None, place: Place | None, reason: Refusal, origin: history.St
     copy = f"make a `.clone()` of the view{where}, and write to that"
     if rewrite is None:
         return Fix(sentence(copy), origin.op.place if origin else place)
-    return Fix(f"{sentence(rewrite.message)} Or {copy}.", rewrite.place)
+    return Fix(f"{sentence(rewrite.message)} Or {copy}.", rewrite.place, rewrite.rewrite)
 
 
 def _base_was_written(recording: Recording, failure: Failure, reason: Refusal) -> Finding:

@@ -2,6 +2,15 @@
 
 Autograd reports the node that noticed. The line to change is the first write that took the
 tensor past its saved version, through any alias that shares its version counter.
+
+The rows are where it was `saved`, `changed` and `needed`. A note says why backward reached that
+node: a `stack` that joins separate losses, a result carried over from before an earlier backward
+call, or the lines between the node and the loss.
+
+Writes are seen through views and `detach()`, under `no_grad`, and through `out=`, item assignment,
+foreach ops and `optimizer.step()`. A write through `.data` has a version counter of its own, so it
+never causes this error and is never blamed for it. For a module with `inplace=True`, the fix points
+at the line that built the module.
 """
 
 from __future__ import annotations
@@ -14,7 +23,7 @@ from workbench.record.events import Failure, Node, Op, Recording, Suspect, Write
 from workbench.record.findings import Evidence, Finding, Fix, Focus
 from workbench.record.messages import StaleVersion, stale_version
 from workbench.record.tensors import TensorState
-from workbench.rules.support import phrases
+from workbench.rules.support import phrases, rewrites
 from workbench.rules.support.out_of_place import out_of_place, sentence
 from workbench.rules.support.reach import Reach, explain_reach
 from workbench.rules.support.rule import Rule
@@ -199,12 +208,17 @@ def _fix(recording: Recording, victim: Victim, op: Op, reach: Reach | None) -> F
     )
     # A write that is there to update state has to keep its effect.
     updates_state = not op.grad_enabled or naming.parameter_name(recording, victim.tensor)
-    rewrite = None if updates_state else out_of_place(op)
+    rewrite = None if updates_state else out_of_place(recording, op)
+    cloning = (
+        None
+        if naming.parameter_name(recording, victim.tensor)
+        else rewrites.with_a_copy_saved(node.op, victim.tensor)
+    )
     if rewrite is None:
-        return Fix(f"Move the write after the backward call, or {copy}.", op.place)
+        return Fix(f"Move the write after the backward call, or {copy}.", op.place, cloning)
     if node.op and node.op.id == op.id:
-        return Fix(sentence(rewrite.message), rewrite.place)
-    return Fix(f"{sentence(rewrite.message)} Or {copy}.", rewrite.place)
+        return Fix(sentence(rewrite.message), rewrite.place, rewrite.rewrite)
+    return Fix(f"{sentence(rewrite.message)} Or {copy}.", rewrite.place, rewrite.rewrite or cloning)
 
 
 def _without_writer(
@@ -249,7 +263,7 @@ def _by_resemblance(recording: Recording, failure: Failure, stale: StaleVersion)
             if latest.after.version != stale.found:
                 continue
             name = naming.tensor_name(recording, write.before, op.id)
-            rewrite = out_of_place(op) if op.grad_enabled else None
+            rewrite = out_of_place(recording, op) if op.grad_enabled else None
             return Finding(
                 KIND,
                 f"a tensor that backward needs has changed, most likely {name}",

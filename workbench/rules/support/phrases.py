@@ -8,6 +8,7 @@ from workbench.record.naming import in_module
 from workbench.record.source import Place
 
 _LONGEST_MESSAGE = 200
+RERUN = "rerun at the full level: under `%%workbench`, or without `--light`"
 
 
 def error_summary(failure: Failure) -> str:

@@ -1,0 +1,203 @@
+"""Passing each event of the program to the checks that want it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from workbench.capture import mode_stack
+from workbench.capture.checks.breaks import Breaks
+from workbench.capture.checks.gradient_check import GradientCheck
+from workbench.capture.checks.incidents import Incidents
+from workbench.capture.checks.kept import Kept
+from workbench.capture.checks.losses import Losses
+from workbench.capture.checks.nonfinite import NonfiniteCheck
+from workbench.capture.checks.optimizers import Optimizers
+from workbench.capture.checks.recomputation import Recomputations
+from workbench.capture.checks.saved_values import SavedValues
+from workbench.capture.checks.suspicions import Suspicions
+from workbench.capture.checks.writes import targets_of
+from workbench.capture.failures import FailureRecord
+from workbench.capture.grad_mode import GradMode
+from workbench.capture.graph import LiveNode
+from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCall
+from workbench.capture.operations import Operation
+from workbench.capture.readings import Reading, Readings, may_compute
+from workbench.capture.scopes import Site, users_site
+from workbench.record import messages
+
+if TYPE_CHECKING:
+    from workbench.capture.recorder import Recorder
+
+_EXPORTS = ("numpy", "__array__", "__dlpack__")
+Gradients = Sequence[Tensor | None]
+
+
+class Write(NamedTuple):
+    """What has to be carried across a call that writes."""
+
+    targets: list[Tensor]
+    threatened: list[Kept]
+    before: Reading | None
+
+
+class Inspector:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, log = recorder, recorder.log
+        self.reads_values = self.checks_gradients = False
+        self.incidents, self.breaks, self._readings = Incidents(log), Breaks(), Readings()
+        self.saved = SavedValues(log, self._readings, self.incidents, self.breaks)
+        self.nonfinite = NonfiniteCheck(self._readings, self.incidents, self.breaks)
+        self.recomputations = Recomputations(self._readings, self.incidents)
+        self.gradients = GradientCheck(self.incidents, self._paused)
+        self.optimizers = Optimizers(log, self.incidents)
+        self.losses = Losses(log, self.incidents)
+        self.suspicions = Suspicions(self.incidents)
+        self._grad_mode = GradMode(log, recorder.scope_of)
+
+    def renew(self) -> None:
+        """At the start of a cell or a trace."""
+        self.saved.lines.renew()
+        self.gradients.renew()
+        self.nonfinite.is_after_one = False
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._recorder.is_on = False
+        position = mode_stack.remove(self._recorder)
+        try:
+            with torch._C._EnableTorchFunction():
+                yield
+        finally:
+            self._recorder.is_on = True
+            if position is not None:
+                mode_stack.push(self._recorder, position)
+
+    def before_unrecorded(self, operation: Operation, caller: FrameType, args: Any) -> None:
+        if operation.name == "_set_grad_enabled":
+            if args and not self._recorder.backwards.running:
+                self._grad_mode.switching(caller, args[0])
+        elif args[0]._base is None and not (args[0].is_leaf or args[0].retains_grad):
+            site = self._recorder.scope_of(caller), caller.f_lasti
+            self.losses.gradient_was_none(args[0], site)
+
+    def before_call(self, call: RawCall, args: Any, kwargs: Any) -> Write | None:
+        """At the full level."""
+        if not may_compute():
+            return None
+        if self.saved.applied:
+            self.saved.read_applied()
+        if self.breaks.is_armed:
+            self.breaks.at_call(call)
+        targets = targets_of(call[1], args, kwargs)
+        if not targets:
+            return None
+        is_forward = not self._recorder.backwards.running
+        before = self.nonfinite.before_write(targets) if is_forward else None
+        return Write(targets, self.saved.before_write(call, targets), before)
+
+    def after_call(
+        self, call: RawCall, args: Any, results: list[Tensor], write: Write | None
+    ) -> None:
+        """At the full level, and inside a checkpoint."""
+        fields = CallFields(*call)
+        reads_values = self.reads_values and may_compute()
+        if fields.scope.region is not None:
+            self.recomputations.after_call(call, results, reads_values)
+        if not reads_values:
+            return
+        if write is not None:
+            self.saved.after_write(call, write.threatened, write.targets)
+        elif fields.operation.name in _EXPORTS:
+            self.saved.exported(args[0])
+        # A custom backward is judged as a whole, by its node.
+        is_forward = fields.scope.region is not None or not self._recorder.backwards.running
+        if is_forward and not fields.operation.starts_backward:
+            before = write.before if write else None
+            self.nonfinite.after_call(call, args, results, write is not None, before)
+
+    def call_failed(self, call: RawCall, failure: FailureRecord) -> None:
+        if CallFields(*call).scope.region is not None:
+            self.recomputations.after_call(call, None, False)
+        if self.reads_values and failure.call is call and may_compute():
+            is_about_values = messages.is_about_nonfinite(failure.message)
+            if is_about_values and not messages.is_device_fault(failure.message):
+                self._readings.fetch()
+                self.nonfinite.catch_up()
+                failure.incident = self.nonfinite.behind(call)
+
+    def node_made(self, node: LiveNode, record: NodeRecord) -> None:
+        if record.derived_from is None and may_compute():
+            self.saved.node_made(node, record)
+
+    def applied(self, node: LiveNode, site: Site) -> None:
+        if self.reads_values and may_compute():
+            self.saved.read_applied()
+            if torch.is_grad_enabled():
+                self.saved.applied.append((ref(node), site))
+        if self.checks_gradients:
+            self.gradients.applied(node, users_site(*site))
+
+    def began(
+        self, backward: BackwardRecord, roots: list[LiveNode], outputs: Any, call: RawCall | None
+    ) -> None:
+        if self.reads_values and may_compute():
+            self.saved.read_applied()
+            if not backward.is_nested:
+                self.nonfinite.began(outputs, call)
+        if not backward.is_nested:
+            self.optimizers.began(backward)
+            self.suspicions.began(roots)
+
+    def entering(self, node: LiveNode, record: NodeRecord, received: Gradients) -> None:
+        """At the full level, as are `left` and `node_made`."""
+        if not may_compute():
+            return
+        if record.leaf is None:
+            self.saved.entering(node, record)
+        else:
+            is_nested = len(self._recorder.backwards.running) > 1
+            self.nonfinite.reached_leaf(node, record, received, is_nested)
+
+    def left(
+        self, node: LiveNode, record: NodeRecord, sent: Gradients, received: Gradients, frees: bool
+    ) -> None:
+        if may_compute():
+            self.saved.left(node, record, sent, frees)
+            self.nonfinite.left(node, record, sent, received)
+
+    def succeeded(self, backward: BackwardRecord, roots: list[LiveNode], result: object) -> None:
+        """For an outermost pass."""
+        if not may_compute():
+            return
+        if self.reads_values:
+            self.nonfinite.returned(result)
+            self._readings.fetch()
+            self.nonfinite.catch_up()
+            self.saved.conclude(backward)
+            self.recomputations.conclude(backward)
+            self.nonfinite.conclude(backward)
+        self.gradients.conclude()
+        self.suspicions.conclude(backward)
+        self.losses.conclude(backward, roots)
+
+    def failed(self, backward: BackwardRecord, failure: FailureRecord, error: Exception) -> None:
+        call = CallFields(*failure.call) if failure.call else None
+        is_in_recomputation = call and call.scope.region and call.scope.region.is_recomputation
+        if type(error).__name__ == "CheckpointError" or is_in_recomputation:
+            if not messages.is_device_fault(failure.message):
+                self._readings.fetch()
+            failure.incident = self.recomputations.behind_failure(backward, self.reads_values)
+
+    def ended(self) -> None:
+        """For an outermost pass, however it went."""
+        self.saved.end_pass()
+        self.nonfinite.end_pass()
+        self.recomputations.end_pass()
+        self.gradients.end_pass()

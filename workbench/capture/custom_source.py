@@ -1,0 +1,47 @@
+"""The lines of a custom backward that a finding names."""
+
+from __future__ import annotations
+
+import ast
+
+from workbench.capture.custom import CustomRun
+from workbench.record.source import Place
+from workbench.record.syntax import function_at, own_nodes
+
+
+def definition_of(run: CustomRun) -> Place | None:
+    """Past the decorators, at which a code object starts."""
+    if run.code is None:
+        return None
+    first_line = run.code.place_of_line(run.code.code.co_firstlineno)
+    function = function_at(first_line)
+    if function is None:
+        return first_line
+    return run.code.place_of_line(run.code.code.co_firstlineno + function.lineno - first_line.line)
+
+
+def return_taken(run: CustomRun) -> Place | None:
+    if run.code is None or run.returned is None:
+        return None
+    definition = run.code.place_of_line(run.code.code.co_firstlineno)
+    function = function_at(definition)
+    statements = [s for s in own_nodes(function) if isinstance(s, ast.Return)] if function else []
+    if run.return_offset is not None:
+        last = run.code.place(run.return_offset)
+        # A `return` inside `with` or `try` is not the last line to run, nor is a missing one.
+        statements = [
+            s for s in statements if s.lineno <= last.line <= (s.end_lineno or s.lineno)
+        ] or statements
+        if not statements:
+            return last
+    statements = [
+        s
+        for s in statements
+        if not isinstance(s.value, ast.Tuple)
+        or any(isinstance(item, ast.Starred) for item in s.value.elts)
+        or len(s.value.elts) == len(run.returned)
+    ]
+    if len(statements) != 1:
+        return None
+    shift = definition.line - run.code.code.co_firstlineno
+    return run.code.place_of_line(statements[0].lineno - shift)

@@ -1,0 +1,97 @@
+"""Seeing optimizers being built and stepped."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from workbench.capture import mode_stack
+from workbench.capture.blame import drop_leading_frames
+from workbench.capture.checks.losses import lost_leaf, maker_of
+from workbench.capture.clock import tick
+from workbench.capture.faults import contained
+from workbench.capture.log import CallFields
+from workbench.capture.operations import Operation
+from workbench.capture.recorder import Recorder, recorder_in_use
+from workbench.capture.scopes import Site
+
+
+class StepHook:
+    """Applied and reverted like a patch."""
+
+    def __init__(self) -> None:
+        self._handle: RemovableHandle | None = None
+
+    def apply(self) -> None:
+        self._handle = self._handle or register_optimizer_step_post_hook(_after_step)
+
+    def revert(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+
+
+def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    if not is_dynamo_compiling():
+        _note_step(optimizer, sys._getframe(1))
+
+
+mode_stack.never_compile_code(_after_step.__code__, callees_too=False)
+
+
+@mode_stack.never_compiled
+def _note_step(optimizer: Any, frame: FrameType) -> None:
+    with contained():
+        recorder = recorder_in_use()
+        scope = recorder.scope_of(frame) if recorder else None
+        # An optimizer that wraps another, or calls `super().step()`, takes one step and not two.
+        if (
+            recorder
+            and scope is not None
+            and scope.caller is not None
+            and not scope.caller.optimizer
+        ):
+            inspector = recorder.inspector
+            with DisableTorchFunction():
+                site = scope.caller, scope.caller_offset
+                inspector.optimizers.stepped(optimizer, site, inspector.reads_values)
+
+
+def noting_parameters(add_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `Optimizer.add_param_group`, which every constructor calls."""
+
+    def add_param_group(self: Any, param_group: Any) -> Any:
+        recorder = None
+        site: Site | None = None
+        with contained():
+            if recorder := recorder_in_use():
+                caller = sys._getframe(1)
+                site = recorder.scope_of(caller), caller.f_lasti
+                recorder.inspector.optimizers.built(self, site)
+        try:
+            return add_group(self, param_group)
+        except BaseException as error:
+            if recorder and site and "non-leaf" in str(error):
+                with contained(), DisableTorchFunction():
+                    _explain_refusal(recorder, error, param_group["params"], site)
+            drop_leading_frames(error)
+            raise
+
+    return mode_stack.never_compiled(add_param_group)
+
+
+def _explain_refusal(recorder: Recorder, error: BaseException, given: Any, site: Site) -> None:
+    tensors = [each for each in given if isinstance(each, Tensor)]
+    if maker := next(filter(None, map(maker_of, tensors)), None):
+        call = CallFields(tick(), Operation("add_param_group"), *site, True, None, [], None, [])
+        failure = recorder.failures.open(error, since=call.id)
+        failure.call, failure.incident = tuple(call), partial(lost_leaf, maker, site, "optimizer")

@@ -1,0 +1,196 @@
+"""Small summaries of a tensor's values. On an accelerator they stay there until a pass ends."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections import defaultdict, deque
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from workbench.capture.states import PLAIN_TENSORS, RawState, StateFields
+
+Reading = list[Any]
+"""Empty until it has been fetched from its device, and for good if it could not be taken."""
+
+_LAZY_DEVICES = ("meta", "xla", "lazy")
+_ORDERED = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_ROW = 1021  # A prime, so that rows do not line up with a tensor's own dimensions.
+_BATCH, _BATCHES_KEPT = 1024, 256
+
+
+def may_compute() -> bool:
+    """Not where the user's own mode, a transform or a graph capture would see our ops."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
+
+
+def is_at_hand(tensor: Tensor) -> bool:
+    """Reading it waits for no device."""
+    return tensor.is_cpu
+
+
+def is_readable(tensor: object) -> bool:
+    if type(tensor) not in PLAIN_TENSORS:
+        return False
+    assert isinstance(tensor, Tensor)
+    return bool(
+        tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+        and (tensor.is_cpu or tensor.device.type not in _LAZY_DEVICES)
+        and torch._C._has_storage(tensor)
+        and tensor.numel() > 0
+        and torch._C._data_address(tensor) != 0  # type: ignore[attr-defined]
+    )
+
+
+def span_of(tensor: Tensor) -> tuple[int, int]:
+    """The addresses that its elements lie between."""
+    start = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+    return start, start + _extent(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def is_within_storage(tensor: Tensor) -> bool:
+    """Sharding engines shrink a storage under its tensors."""
+    needed = tensor.storage_offset() + _extent(tensor.shape, tensor.stride())
+    return bool(needed * tensor.itemsize <= tensor.untyped_storage().nbytes())
+
+
+def tensor_over(raw: RawState) -> Tensor | None:
+    """A new tensor over the memory that a state tells of, if that is still there."""
+    state = StateFields(*raw)
+    storage = state.storage() if callable(state.storage) else None
+    if storage is None or state.shape is None or state.strides is None or 0 in state.shape:
+        return None
+    needed = (state.offset + _extent(state.shape, state.strides)) * state.dtype.itemsize
+    if storage.device.type in _LAZY_DEVICES or needed > storage.nbytes():
+        return None
+    try:
+        empty = torch.empty(0, dtype=state.dtype, device=storage.device)
+        tensor = empty.set_(storage, state.offset, state.shape, state.strides)
+    except RuntimeError:  # The stand-in storage of a subclass.
+        return None
+    return tensor if is_readable(tensor) else None
+
+
+class Readings:
+    def __init__(self) -> None:
+        self._fresh: list[tuple[Reading, Tensor]] = []
+        self._batches: deque[tuple[list[Reading], Tensor]] = deque(maxlen=_BATCHES_KEPT)
+
+    def extremes(self, tensor: Tensor) -> Reading | None:
+        """The least and greatest element, which are NaN if any is. None if it has no floats."""
+        if not is_readable(tensor):
+            return None
+        values = tensor.detach()
+        if values.is_complex():
+            values = torch.view_as_real(values.conj() if values.is_conj() else values)
+        if values.dtype not in _ORDERED:
+            return None
+        least, greatest = _in_memory_order(values).aminmax()
+        if is_at_hand(values):
+            return [least.item(), greatest.item()]
+        return self._later(torch.stack([least, greatest]).to(_widened(values.dtype)))
+
+    def digest(self, tensor: Tensor) -> Reading:
+        """Changes with any bit of any element, and with their order."""
+        values = _in_memory_order(tensor).detach()
+        if not values.is_contiguous():
+            values = values.contiguous()
+        if is_at_hand(values):
+            memory = (ctypes.c_char * values.nbytes).from_address(span_of(values)[0])
+            return [xxhash.xxh3_64_intdigest(memory)]
+        flat = values.resolve_conj().resolve_neg().as_strided((values.numel(),), (1,))
+        rows, rest = _in_rows(flat.view(_BITS[values.itemsize]))
+        parts = (rows.sum(0), rows.sum(1), rest)
+        return self._later(torch.stack([_weighted_sum(part) for part in parts]))
+
+    def sketch(self, tensor: Tensor) -> Reading:
+        """The norm and two fixed projections, which rounding moves only a little."""
+        values = tensor.detach()
+        if values.is_complex():
+            values = torch.view_as_real(values.resolve_conj())
+        with torch._C._DisableAutocast():
+            flat = values.reshape(-1).float().nan_to_num(0.0, 0.0, 0.0).clamp_(-1e15, 1e15)
+            rows, rest = _in_rows(flat)
+            weights = _waves(_ROW, flat.device)
+            by_row = (rows @ weights) * _waves(len(rows), flat.device)
+            projections = by_row.sum(0) + rest @ weights[: len(rest)]
+            summary = torch.cat([flat.norm().reshape(1), projections])
+        return summary.tolist() if is_at_hand(tensor) else self._later(summary)
+
+    def _later(self, summary: Tensor) -> Reading:
+        reading: Reading = []
+        self._fresh.append((reading, summary))
+        if len(self._fresh) >= _BATCH:
+            self._pack()
+        return reading
+
+    def _pack(self) -> None:
+        fresh, self._fresh = self._fresh, []
+        alike: dict[object, list[tuple[Reading, Tensor]]] = defaultdict(list)
+        for reading, summary in fresh:
+            alike[summary.device, summary.dtype, len(summary)].append((reading, summary))
+        for pairs in alike.values():
+            readings, summaries = zip(*pairs, strict=True)
+            self._batches.append((list(readings), torch.stack(summaries)))
+
+    def fetch(self) -> None:
+        """Fill in every reading that is still on a device. Only the first copy has to wait."""
+        self._pack()
+        while self._batches:
+            readings, rows = self._batches.popleft()
+            for reading, row in zip(readings, rows.tolist(), strict=True):
+                reading += row
+
+
+def is_flawed(extremes: Reading | None) -> bool:
+    return bool(extremes) and not all(map(math.isfinite, extremes or ()))
+
+
+def differ(first: Reading, second: Reading) -> bool:
+    return bool(first) and bool(second) and first != second
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """Its elements, each once, so that a permuted or expanded tensor needs no copy."""
+    if tensor.is_contiguous():
+        return tensor
+    dims = sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True)
+    dims = [(stride, size) for stride, size in dims if stride]
+    return tensor.detach().as_strided([size for _, size in dims], [stride for stride, _ in dims])
+
+
+def _in_rows(flat: Tensor) -> tuple[Tensor, Tensor]:
+    count = len(flat) // _ROW
+    return flat[: count * _ROW].view(count, _ROW), flat[count * _ROW :]
+
+
+def _weighted_sum(integers: Tensor) -> Tensor:
+    odd = torch.arange(1, 2 * len(integers) + 1, 2, device=integers.device)
+    return (integers * (odd * odd * odd + 2 * odd)).sum()
+
+
+@functools.lru_cache(maxsize=8)
+def _frequencies(device: torch.device) -> Tensor:
+    return torch.tensor([0.7548777, 0.5698403], dtype=torch.float32, device=device)
+
+
+def _waves(count: int, device: torch.device) -> Tensor:
+    """Weights that look random, and use no generator."""
+    steps = torch.arange(1, count + 1, dtype=torch.float32, device=device)
+    return torch.sin(steps.square().remainder(8191).unsqueeze(1) * _frequencies(device)) * 2**0.5

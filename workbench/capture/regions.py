@@ -1,0 +1,47 @@
+"""Telling which run of which checkpointed region a frame belongs to."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from weakref import ref
+
+import torch
+
+CHECKPOINT_FILE = "torch/utils/checkpoint.py"
+_CALLERS = ("checkpoint", "_checkpoint_impl", "recompute_fn")
+_REENTRANT_CALLERS = ("CheckpointFunction.forward", "CheckpointFunction.backward")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Run:
+    owner: ref[Any]
+    """Torch's own object for the region, which both runs share."""
+    is_recomputation: bool
+    is_reentrant: bool
+
+
+def run_entered(frame: FrameType, installed_in: str | None) -> Run | None:
+    """For a frame that `torch.utils.checkpoint` called. None unless it is the region's function."""
+    path = installed_in or ""
+    is_plumbing = path == "contextlib.py" or (
+        path.startswith("torch/") and not path.startswith("torch/nn/")
+    )
+    if is_plumbing or frame.f_back is None:
+        return None
+    caller = frame.f_back
+    if caller.f_code.co_qualname in _REENTRANT_CALLERS:
+        return Run(ref(caller.f_locals["ctx"]), caller.f_code.co_name == "backward", True)
+    if caller.f_code.co_name not in _CALLERS:
+        return None
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    pack: Any = inspect.unwrap(hooks[0]) if hooks else None
+    code = getattr(pack, "__code__", None)
+    if code is None or not code.co_filename.endswith("checkpoint.py"):
+        return None
+    cells = dict(zip(code.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return Run(cells["target_frame_ref"].cell_contents, True, False)
+    return Run(ref(cells["frame"].cell_contents), False, False) if "frame" in cells else None

@@ -1,0 +1,84 @@
+"""Trying a model's second derivative node by node, so that one failure hides no other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from workbench.capture.checks.isolation import random_state_restorer
+from workbench.capture.decode import Decoder
+from workbench.capture.graph import TAG, LiveNode, reachable
+from workbench.capture.log import NodeRecord
+from workbench.capture.recorder import recorder_in_use
+from workbench.record.events import Node
+from workbench.record.messages import is_not_differentiable
+
+_GRAPHLESS = "its backward gives a gradient with no graph"
+
+
+def once_differentiable_nodes(
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[tuple[Node, str]]:
+    """Each forward node that cannot be differentiated twice, and why. Call it while recording."""
+    recorder = recorder_in_use()
+    if recorder is None:
+        raise RuntimeError("this cannot run where torch function modes are disabled")
+    rewind, listeners = random_state_restorer(), recorder.inspector.incidents.listeners
+    recorder.inspector.incidents.listeners = []
+    try:
+        with torch.enable_grad():
+            gradients = _first_derivative(model, args, kwargs)
+        found = dict.fromkeys(recorder.log.backwards[-1].graphless, _GRAPHLESS)
+        roots = [gradient.grad_fn for gradient in gradients if gradient is not None]
+        for node in reachable(filter(None, roots)):
+            record: NodeRecord | None = node.metadata.get(TAG)
+            if record and record.derived_from and (reason := _refusal(node)):
+                found[record.derived_from] = reason
+    finally:
+        recorder.inspector.incidents.listeners = listeners
+        rewind()
+    decoder = Decoder(recorder.log)
+    in_order = sorted(found, key=lambda record: record.call[0] if record.call else record.id)
+    return [(decoder.node(record), found[record]) for record in in_order]
+
+
+def _first_derivative(
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor | None, ...]:
+    leaves: list[Tensor] = []
+
+    def differentiable(value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            return value
+        leaves.append(value.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    args, kwargs = tree_map(differentiable, (args, kwargs))
+    if isinstance(model, nn.Module):
+        leaves += [parameter for parameter in model.parameters() if parameter.requires_grad]
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        result = torch.func.functional_call(model, buffers, args, kwargs)
+    else:
+        result = model(*args, **kwargs)
+    outputs = [o for o in tree_leaves(result) if isinstance(o, Tensor) and o.requires_grad]
+    if not (outputs and leaves):
+        raise ValueError("the model gave no tensor that requires grad, so there is nothing to try")
+    # Rebuilt by a call, so that a leaf is not taken for a gradient that lost its graph.
+    seeds = [torch.ones_like(output, requires_grad=True) * 1 for output in outputs]
+    return torch.autograd.grad(outputs, leaves, seeds, create_graph=True, allow_unused=True)
+
+
+def _refusal(node: LiveNode) -> str | None:
+    if not callable(node) or type(node).__name__ == "CopySlices":
+        return None
+    try:
+        like = [(each.shape, each.dtype, each.device) for each in node._input_metadata]
+        with torch.no_grad():
+            node(*(torch.ones(shape, dtype=dtype, device=device) for shape, dtype, device in like))
+    except Exception as error:
+        return str(error).splitlines()[0] if is_not_differentiable(str(error)) else None
+    return None

@@ -1,0 +1,116 @@
+"""A pair of hooks on each node, for the length of one backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
+
+from workbench.capture.clock import tick
+from workbench.capture.faults import report_fault
+from workbench.capture.graph import ANY_NUMBER, TAG, GraphReader, LiveNode, read_saved
+from workbench.capture.log import BackwardRecord, NodeRecord, RawCall, RunRecord
+from workbench.capture.mode_stack import never_compiled
+from workbench.capture.states import read_gradients
+
+if TYPE_CHECKING:
+    from workbench.capture.checks.inspector import Inspector
+
+_Gradients = Sequence[Tensor | None]
+
+
+class Watch:
+    def __init__(
+        self,
+        backward: BackwardRecord,
+        call: RawCall | None,
+        graph: GraphReader,
+        inspector: Inspector,
+    ) -> None:
+        self._backward, self._call, self._graph, self._inspector = backward, call, graph, inspector
+        self.running: dict[int, NodeRecord] = {}
+        self.leaves: list[LiveNode] = []
+        self._handles: list[RemovableHandle] = []
+
+    def add(self, node: LiveNode) -> None:
+        record: NodeRecord = node.metadata[TAG]
+        if self._graph.reads_saved and record.saved is None:
+            record.saved = read_saved(node)
+        self._handles.append(node.register_prehook(partial(self._enter, node, record)))
+        if record.leaf is None:
+            self._handles.append(node.register_hook(partial(self._leave, node, record)))
+        else:
+            self.leaves.append(node)
+
+    def remove(self) -> None:
+        self._graph.deriving = None
+        self.leaves.clear()
+        for handle in self._handles:
+            handle.remove()
+
+    @never_compiled
+    def _enter(self, node: LiveNode, record: NodeRecord, received: _Gradients) -> None:
+        try:
+            record.run = RunRecord(tick(), read_gradients(received))
+            if record.leaf is None:
+                self.running[record.id] = record
+                if self._backward.create_graph:
+                    self._graph.deriving = record
+            if self._inspector.reads_values:
+                with DisableTorchFunction():
+                    self._inspector.entering(node, record, received)
+        except Exception:
+            report_fault()
+
+    @never_compiled
+    def _leave(
+        self, node: LiveNode, record: NodeRecord, sent: _Gradients, received: _Gradients
+    ) -> None:
+        try:
+            self.running.pop(record.id, None)
+            if record.run is not None:
+                record.run.sent = read_gradients(sent)
+            frees = not self._backward.retain_graph
+            if frees:
+                record.freed_by = record.freed_by or self._backward.id
+            if self._backward.create_graph:
+                with DisableTorchFunction():
+                    self._read_derived(node, record, sent, received)
+            if self._inspector.reads_values:
+                with DisableTorchFunction():
+                    self._inspector.left(node, record, sent, received, frees)
+        except Exception:
+            report_fault()
+
+    def _read_derived(
+        self, node: LiveNode, record: NodeRecord, sent: _Gradients, received: _Gradients
+    ) -> None:
+        """Record the nodes that this one's backward has just made."""
+        gradients = [gradient for gradient in sent if gradient is not None]
+        made = [gradient.grad_fn for gradient in gradients]
+        for root in filter(None, made):
+            self._graph.read(root, self._call, ANY_NUMBER)
+        self._graph.deriving = None
+        if not (gradients and isinstance(node, BackwardCFunction)):
+            return
+        if any(type(root).__name__ == "Error" for root in made):
+            self._backward.graphless.append(record)
+        elif not any(gradient.requires_grad for gradient in gradients):
+            # A gradient always depends on the incoming one, and most on what was saved.
+            had_a_graph = any(each is not None and each.requires_grad for each in received)
+            if had_a_graph or (_is_once_differentiable(node) and read_saved(node)):
+                self._backward.graphless.append(record)
+
+
+def _is_once_differentiable(node: LiveNode) -> bool:
+    method = node._forward_cls.backward
+    while method is not None:
+        if getattr(getattr(method, "__code__", None), "co_qualname", "").startswith("once_diff"):
+            return True
+        method = getattr(method, "__wrapped__", None)
+    return False

@@ -1,0 +1,192 @@
+"""What the checks saw in a program that did not fail. Rules decide whether it is a finding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from workbench.record.events import Backward, Node, Op
+from workbench.record.source import Place, Stack
+from workbench.record.tensors import TensorState
+
+
+class Incident:
+    """The base of every record here that a rule can be about."""
+
+
+class Keeping(Enum):
+    """How a value was kept for backward."""
+
+    SAVED = auto()
+    STASHED = auto()
+    """As an attribute of a custom Function's `ctx`."""
+    PACKED = auto()
+    """By saved-tensor hooks."""
+
+
+class Victim(NamedTuple):
+    node: Node
+    name: str
+    keeping: Keeping
+    tensor: TensorState
+    spoils: tuple[int, ...]
+    """The nodes to which it sent a gradient that depends on the value."""
+
+
+@dataclass(frozen=True)
+class ChangedValue(Incident):
+    """Backward read other values than forward kept."""
+
+    backward: Backward
+    victims: tuple[Victim, ...]
+    """In the order in which backward reached them."""
+    writer: Op | None
+    line: Place | None
+    """The line that was running when it changed, if no call into torch did it."""
+
+
+@dataclass(frozen=True)
+class SuspectedWrite(Incident):
+    """A write with no version bump went to memory that a node had saved. No value was read."""
+
+    backward: Backward
+    node: Node
+    tensor: TensorState
+    writer: Op
+
+
+class Onset(Enum):
+    """How a NaN or an infinity came about."""
+
+    COMPUTED = auto()
+    COMPUTED_FROM_MASK = auto()
+    IN_BACKWARD = auto()
+    HANDED_TO_BACKWARD = auto()
+    """By a tensor hook, as the starting gradient, or as a sum that overflowed."""
+    ARRIVED = auto()
+    """It was in a call's input already, and no watched call had put it there."""
+    MASK = auto()
+    """An infinity that the program asked for."""
+
+
+@dataclass(frozen=True)
+class Nonfinite(Incident):
+    onset: Onset
+    op: Op | None
+    node: Node | None
+    """Set if it was born in backward."""
+    value: str
+    """`nan`, `inf` or `-inf`."""
+    sample: str
+    """The values that did it, as far as they could be read."""
+    arrived_in: TensorState | None
+    backward: Backward | None
+    """None if a call refused it before any backward pass."""
+    is_in_loss: bool = False
+    leaves: tuple[TensorState, ...] = ()
+    """Those whose gradient it reached."""
+    skipped_steps: int = 0
+    """How many steps in a row a GradScaler has skipped."""
+
+
+@dataclass(frozen=True)
+class NonfiniteNumber(Incident):
+    """The program read a NaN or an infinity out of a tensor that has a graph."""
+
+    op: Op
+    value: str
+
+
+@dataclass(frozen=True)
+class Mismatch(Incident):
+    """A call of a checkpointed region, on its two runs. One is None if only the other made it."""
+
+    first: Op | None
+    again: Op | None
+    backward: Backward | None
+    values_were_compared: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of an optimizer's `step`."""
+
+    id: int
+    optimizer: str
+    stack: Stack
+    built: Stack
+    """Empty if the optimizer was built before recording."""
+    built_at: int
+    parameter_count: int
+
+
+@dataclass(frozen=True)
+class ReusedGradients(Incident):
+    step: Step
+    earlier: Stack
+    parameters: tuple[TensorState, ...]
+    backward: Backward | None
+    """The first pass since the earlier step."""
+
+
+@dataclass(frozen=True)
+class StarvedParameters(Incident):
+    """Trainable parameters of an optimizer that have never had a gradient other than zero."""
+
+    step: Step
+    starved: tuple[TensorState, ...]
+    held: frozenset[int]
+    """The identities of all parameters that any optimizer holds."""
+    passes: tuple[Backward, ...]
+    """Since the step before."""
+
+
+@dataclass(frozen=True)
+class ConstantInLoss(Incident):
+    """A finished pass, whose loss may have a part that carries no graph."""
+
+    backward: Backward
+
+
+@dataclass(frozen=True)
+class LostLeaf(Incident):
+    """The program takes the result of a call on a leaf for the leaf itself."""
+
+    op: Op
+    noticed: Stack
+    how: str
+    """`backward`, `grad` or `optimizer`."""
+
+
+class Verdict(Enum):
+    WRONG = auto()
+    IGNORES_INCOMING = auto()
+    FLAT_FORWARD = auto()
+    """Forward is piecewise constant, as in a straight-through estimator."""
+    IDENTITY_FORWARD = auto()
+    """Forward changes nothing, as in a gradient reversal."""
+    UNCHECKED = auto()
+
+
+class Slope(NamedTuple):
+    """A derivative along one direction in one argument."""
+
+    argument: str
+    tensor: str
+    returned: float
+    numeric: float
+    ratio: float | None
+    """Returned over numeric, if that is the same in every direction."""
+
+
+@dataclass(frozen=True)
+class CheckedGradient(Incident):
+    function: str
+    node: Node
+    returned_at: Place | None
+    definition: Place | None
+    verdict: Verdict
+    slopes: tuple[Slope, ...]
+    reason: str
+    """Why it went unchecked, or else the dtype in which it was checked."""

@@ -1,0 +1,157 @@
+"""`nonfinite`: a NaN or an infinity reached a loss or a gradient.
+
+The full level reads the extremes of every result and every gradient, and follows a bad value back
+through the calls that passed it on. The cause is the forward line where it was born, in the call
+itself or in its backward. The finding gives the inputs at the first bad element.
+
+An infinity that the program asks for, as in `masked_fill(mask, -inf)`, is a mask and no cause: the
+call that turns it into NaN is. A bad value that reaches no loss and no gradient is no finding. Nor
+is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1. Once the
+weights are NaN, the steps that follow add no further finding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from workbench.record import history, naming
+from workbench.record.events import Op, Recording
+from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.incidents import Nonfinite, Onset
+from workbench.rules.support import parameters, phrases
+from workbench.rules.support.remedies import remedy_for
+from workbench.rules.support.rule import Rule
+
+KIND = "nonfinite"
+
+
+def explain(recording: Recording, incident: Nonfinite) -> Finding:
+    if incident.onset is Onset.ARRIVED:
+        return _arrived(recording, incident)
+    op, node, value = incident.op, incident.node, incident.value
+    call = naming.op_name(op).removesuffix(".apply") if op else node.name if node else "a call"
+    place, is_handed = op.place if op else None, incident.onset is Onset.HANDED_TO_BACKWARD
+    if is_handed:
+        message = f"the gradient that came to {call} was {value} already"
+        fix = Fix("Check the hooks on its result, and any `gradient` given to `backward`.", place)
+    else:
+        message = f"{'the backward of ' if node else ''}{call}{naming.in_module(op)} made {value}"
+        is_mask = incident.onset is Onset.COMPUTED_FROM_MASK
+        fix = Fix(remedy_for(op.name if op else "", node is not None, is_mask), place)
+    event = node.id if node else op.id if op else None
+    notes = (
+        [f"It is {value}{' in' if ' elements' in incident.sample else ':'} {incident.sample}."]
+        if incident.sample
+        else []
+    )
+    if node and not incident.is_in_loss:
+        notes.append("The loss itself was finite.")
+    return Finding(
+        KIND,
+        f"{message}, which reached {_destination(recording, incident)}",
+        evidence=(
+            Evidence("born", place, node.name if node else _call_text(op), True, event),
+            *_end(recording, incident),
+        ),
+        node=node,
+        fix=fix,
+        notes=(*notes, *_scaler_note(incident)),
+        certain=op is not None and not is_handed,
+    )
+
+
+def _call_text(op: Op | None) -> str:
+    if op is None:
+        return ""
+    numbers = [f", with {value:g}" for _, value in op.arguments if isinstance(value, float)]
+    return (
+        naming.op_name(op)
+        + "".join(f", {output}" for output in op.outputs[:1])
+        + "".join(numbers[:1])
+    )
+
+
+def _arrived(recording: Recording, incident: Nonfinite) -> Finding:
+    """No watched call computed it."""
+    op, tensor, value = incident.op, incident.arrived_in, incident.value
+    assert op is not None
+    reached, end = _destination(recording, incident), _end(recording, incident)
+    if tensor is None:
+        return Finding(
+            KIND,
+            f"{naming.op_name(op)} brought in {value}, which reached {reached}",
+            evidence=(Evidence("born", op.place, _call_text(op), True, op.id), *end),
+            fix=Fix(_CLEAN_THE_DATA, op.place),
+            notes=tuple(_scaler_note(incident)),
+        )
+    name = naming.tensor_name(recording, tensor, op.id)
+    writers = [each for each, _ in history.writes_to(recording, tensor.storage) if each.id <= op.id]
+    chain = history.view_chain(recording, tensor, op.id)
+    maker = chain[-1].op if chain else None
+    seen = Evidence("first seen", op.place, f"given to {naming.op_name(op)}", event=op.id)
+    is_certain, notes = True, []
+    if writers and writers[-1].optimizer:
+        step = writers[-1]
+        rows = [Evidence("written", step.place, f"{step.optimizer}.step", True, step.id)]
+        fix = Fix(
+            "Check the optimizer's `eps` and learning rate, above all in half precision.",
+            step.place,
+        )
+        is_certain, notes = (
+            False,
+            ["Its gradient or the optimizer's state may have had it already."],
+        )
+    elif maker and "empty" in maker.name and not writers:
+        rows = [Evidence("made", maker.place, "never initialised", True, maker.id), seen]
+        fix = Fix("Initialise it: `torch.empty` leaves whatever was in the memory.", maker.place)
+    else:
+        rows, fix = (
+            [Evidence(seen.label, seen.place, seen.detail, True, op.id)],
+            Fix(_CLEAN_THE_DATA, None),
+        )
+        is_certain = False
+        notes = [
+            "No watched call put it there: it came from outside torch, or before the full level."
+        ]
+    return Finding(
+        KIND,
+        f"{name} holds {value}, which reached {reached}",
+        evidence=(*rows, *end),
+        fix=fix,
+        notes=(*notes, *_scaler_note(incident)),
+        certain=is_certain,
+    )
+
+
+_CLEAN_THE_DATA = (
+    "Drop or replace the bad values before they are used, as with `torch.nan_to_num`. Masking the "
+    "result is too late, since 0 times NaN is NaN."
+)
+
+
+def _destination(recording: Recording, incident: Nonfinite) -> str:
+    if incident.backward is None:
+        return "a call that refuses it"
+    if incident.is_in_loss:
+        return "the loss"
+    if incident.leaves:
+        return f"the gradient of {parameters.names_of(recording, incident.leaves)}"
+    return "the gradient that was asked for"
+
+
+def _end(recording: Recording, incident: Nonfinite) -> list[Evidence]:
+    if incident.backward is not None:
+        return [Evidence("backward", incident.backward.place)]
+    failure = recording.failure
+    return [Evidence("refused", failure.place, phrases.error_summary(failure))] if failure else []
+
+
+def _scaler_note(incident: Nonfinite) -> Iterator[str]:
+    if incident.skipped_steps:
+        yield (
+            f"GradScaler has skipped {incident.skipped_steps} steps in a row, and its "
+            "scale is below 1."
+        )
+
+
+RULE = Rule(KIND, explain, about=Nonfinite)

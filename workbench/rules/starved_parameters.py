@@ -1,0 +1,91 @@
+"""`detached-graph`: an optimizer holds parameters that shape the loss, but never get a gradient.
+
+The cause is the call that cut them off. At the full level, a gradient that is always zero because
+of `round` or `sign` counts too. This is a warning, and is withdrawn if they get a gradient later in
+the cell or script.
+
+These draw none: weights with `requires_grad=False` or in no optimizer, weights that the loss does
+not depend on, weights that another optimizer trains, a target network that is copied or averaged
+from trained weights, and a module that runs in eval mode under `no_grad`.
+"""
+
+from __future__ import annotations
+
+from workbench.record import history
+from workbench.record.events import Recording
+from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.flow import Cutting, Flow
+from workbench.record.incidents import StarvedParameters
+from workbench.record.source import principal_place
+from workbench.record.tensors import TensorState
+from workbench.rules.support import cuts, parameters
+from workbench.rules.support.rule import Rule
+
+KIND = "detached-graph"
+_COPIES = ("copy_", "__deepcopy__", "clone", "_foreach_copy_")
+
+
+def explain(recording: Recording, incident: StarvedParameters) -> Finding | None:
+    last = incident.passes[-1]
+    starved = [
+        tensor for tensor in incident.starved if not _follows_others(recording, incident, tensor)
+    ]
+    losses = [output for backward in incident.passes for output in backward.outputs]
+    found = cuts.starving_cuts(Flow(recording, losses, last.id), starved) if starved else []
+    in_eval = {named.tensor.storage for named in recording.names if named.in_eval}
+    frozen = sum(1 << bit for bit, tensor in enumerate(starved) if tensor.storage in in_eval)
+    ranked = [
+        cut
+        for cut in cuts.grouped(recording, found)
+        if cut.how is not Cutting.FIRST_DERIVATIVE
+        and (cut.how is not Cutting.GRAD_OFF or cut.seeds & ~frozen)
+    ]
+    if not ranked:
+        return None
+    cut, step = ranked[0], incident.step
+    lost = [tensor for bit, tensor in enumerate(starved) if cut.seeds >> bit & 1]
+    mending = cuts.mending(recording, cut)
+    return Finding(
+        KIND,
+        f"{parameters.names_of(recording, lost)} never get{'s' * (len(lost) == 1)} a gradient",
+        evidence=(
+            *cuts.cut_evidence(recording, cut),
+            *cuts.rival_evidence(recording, ranked),
+            Evidence("backward", last.place),
+            Evidence(
+                "stepped",
+                principal_place(step.stack),
+                f"{step.optimizer} holds {'it' if len(lost) == 1 else 'them'}",
+            ),
+        ),
+        fix=Fix(mending.message, mending.place, mending.rewrite),
+        notes=(
+            "Weights that are meant to stay as they are can say so with `requires_grad_(False)`.",
+        ),
+        severity="warning",
+        certain=cuts.is_settled(ranked),
+    )
+
+
+def _follows_others(recording: Recording, incident: StarvedParameters, tensor: TensorState) -> bool:
+    """It is updated by other means than a gradient, or began as a copy of a trained weight."""
+    starved = {each.storage for each in incident.starved}
+    trained = {
+        n.tensor.storage for n in recording.names if n.tensor.identity in incident.held
+    } - starved
+    first_pass = next(
+        (b.id for b in recording.backwards.values() if b.id > incident.step.built_at), 0
+    )
+    for op_id in recording.ops_giving.get(tensor.storage, ()):
+        op = recording.ops[op_id]
+        if op.name in _COPIES and any(source.storage in trained for source in op.inputs):
+            return True
+        is_update = op.name == "set_data" and any(
+            len(history.view_chain(recording, t, op.id)) for t in op.inputs[1:]
+        )
+        if (op.writes or is_update) and not op.optimizer and op.id > first_pass:
+            return True
+    return False
+
+
+RULE = Rule(KIND, explain, about=StarvedParameters)

@@ -1,0 +1,81 @@
+"""`transform-mutation`: a `torch.func` transform refuses a write.
+
+Under `grad`, `vjp` or `jvp`, a function may not write to a tensor from outside it. Under `vmap`, it
+may not write batched values into a tensor that is not batched. The cause is the line that runs the
+write. For BatchNorm, whose running statistics are such a tensor, the fix lists the ways out.
+"""
+
+from __future__ import annotations
+
+from workbench.record import history, naming
+from workbench.record.events import Failure, Op, Recording
+from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.messages import TransformRefusal, transform_refusal
+from workbench.rules.support import rewrites
+from workbench.rules.support.rule import Rule
+
+KIND = "transform-mutation"
+_OBJECTIONS = {
+    TransformRefusal.CAPTURED: (
+        "which comes from outside the transformed function",
+        "Pass the tensor in as an argument, or return the new value and store it outside.",
+    ),
+    TransformRefusal.UNBATCHED: (
+        "which `vmap` has not batched",
+        "Make it from a batched tensor, as with `x.new_zeros(...)`, or use an op "
+        "that gives a new tensor.",
+    ),
+    TransformRefusal.OUT_ARGUMENT: ("by way of `out=`", "Drop `out=` and use the result."),
+    TransformRefusal.THROUGH_DATA: ("by way of `.data`", "Compute a new tensor instead."),
+    TransformRefusal.NOT_FUNCTIONAL: (
+        "which comes from outside `functionalize`",
+        "Pass the tensor in as an argument.",
+    ),
+}
+_WAYS_OUT = (
+    "Build it with `track_running_stats=False`, or call "
+    "`torch.func.replace_all_batch_norm_modules_(model)` to do that throughout. Or "
+    "use `GroupNorm`. "
+    "Or put the model in `.eval()`, if the stored statistics will do."
+)
+
+
+def explain(recording: Recording, failure: Failure) -> Finding | None:
+    reason, op = transform_refusal(failure.message), failure.op
+    if reason is None or op is None:
+        return None
+    objection, advice = _OBJECTIONS[reason]
+    refused = Evidence("refused", op.place, naming.op_name(op) + naming.in_module(op), True, op.id)
+    if _is_a_norm(op):
+        built = op.module.built if op.module else None
+        is_own = built is not None and built.is_user and "Norm" in built.source
+        return Finding(
+            KIND,
+            f"{op.module or op.name} updates its running statistics, which `torch.func` refuses",
+            evidence=(*([Evidence("built", built)] if built else []), refused),
+            fix=Fix(
+                _WAYS_OUT,
+                built or op.place,
+                rewrites.with_keyword(built, "track_running_stats", "False") if is_own else None,
+            ),
+        )
+    target = next(iter(op.inputs), None) if reason is not TransformRefusal.OUT_ARGUMENT else None
+    chain = history.view_chain(recording, target, op.id) if target else []
+    name = naming.tensor_name(recording, target, op.id) if target else "a tensor"
+    made = [Evidence("made", s.op.place, naming.op_name(s.op), event=s.op.id) for s in chain[-1:]]
+    return Finding(
+        KIND,
+        f"`torch.func` refuses a write to {name}, {objection}",
+        evidence=(*made, refused),
+        fix=Fix(advice, op.place),
+    )
+
+
+def _is_a_norm(op: Op) -> bool:
+    in_torchs_norm = bool(op.stack) and op.stack[-1].label.endswith(
+        ("batchnorm.py", "instancenorm.py")
+    )
+    return op.name.endswith(("batch_norm", "instance_norm")) or in_torchs_norm
+
+
+RULE = Rule(KIND, explain)
