@@ -28,3 +28,11 @@ def _clean_slate(monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(params=["at once", "deferred"])
+def readings(request, monkeypatch):
+    """An accelerator's values are fetched only when a pass ends. This does so on the CPU."""
+    if request.param == "deferred":
+        monkeypatch.setattr("workbench.capture.readings.is_at_hand", lambda _tensor: False)
+    return request.param

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 
 import workbench
 from workbench.panels.explorer import Explorer
@@ -34,3 +35,39 @@ def assert_located(finding, kind, *, node=False, certain=True):
 def evidence(finding, label):
     (item,) = [item for item in finding.evidence if item.label == label]
     return item
+
+
+def findings_of(program, level="full", **options):
+    """Of a program that does not fail."""
+    with workbench.trace(level, **options) as trace:
+        program()
+    return trace.findings
+
+
+def silent_finding_of(program, level="full", **options):
+    findings = findings_of(program, level, **options)
+    assert len(findings) == 1, findings
+    return findings[0]
+
+
+def train(loss_of, parameters, steps=2):
+    optimizer = torch.optim.SGD(parameters, lr=0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss_of().backward()
+        optimizer.step()
+
+
+def leaf(*shape):
+    return torch.randn(shape or (4,), requires_grad=True)
+
+
+def collected():
+    """A list, and a decorator that adds to it."""
+    programs = []
+
+    def collect(program):
+        programs.append(pytest.param(program, id=program.__name__))
+        return program
+
+    return programs, collect

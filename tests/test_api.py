@@ -58,7 +58,7 @@ def test_a_trace_that_is_entered_again_starts_afresh():
     ("call", "says"),
     [
         (lambda: workbench.trace("lite"), "'light' or 'full', not 'lite'"),
-        (lambda: workbench.expect("inplace"), "the kinds are bad-backward, inplace-mutation"),
+        (lambda: workbench.expect("inplace"), "the kinds are bad-backward, checkpoint-mismatch"),
         (lambda: workbench.configure(buffer_mb=float("nan")), "1 to 100,000 MB"),
         (lambda: workbench.configure(user_packages=["a.b"]), "top-level import name"),
         (lambda: workbench.configure(panels="no"), "True or False"),

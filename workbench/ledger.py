@@ -67,6 +67,7 @@ def _identity(finding: Finding) -> Hashable:
 class _Entry:
     finding: Finding
     recording: Recording | None
+    is_provisional: bool
     count: int = 1
 
 
@@ -78,9 +79,9 @@ class Ledger:
         self._dismissed: Counter[Hashable] = Counter()
 
     def wants(self, key: Hashable) -> bool:
-        if key in self._entries:
-            self._entries[key].count += 1
-            return False
+        if entry := self._entries.get(key):
+            entry.count += 1
+            return entry.is_provisional and entry.count.bit_count() == 1
         if len(self._dismissed) > _MOST_KEYS:
             self._dismissed.clear()
         # What proved harmless is judged again ever more rarely.
@@ -91,9 +92,11 @@ class Ledger:
         finding = diagnose(recording, incident)
         definition = incident.definition if isinstance(incident, CheckedGradient) else None
         if finding is None or is_ignored(finding, definition):
+            self.retract(key)
             return
-        del self._dismissed[key]
-        self._entries[key] = _Entry(finding, recording)
+        self._dismissed.pop(key, None)
+        count = self._entries[key].count if key in self._entries else 1
+        self._entries[key] = _Entry(finding, recording, incident.is_provisional, count)
         # A recording can be as large as the buffer, and the panels show only the first.
         for entry in self._in_order()[1:]:
             entry.recording = None

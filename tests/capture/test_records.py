@@ -187,3 +187,13 @@ def test_records_cannot_be_changed():
         torch.ones(1, requires_grad=True).exp()
     with pytest.raises(dataclasses.FrozenInstanceError):
         trace.nodes[0].name = "other"
+
+
+def test_the_arguments_of_every_torch_function_can_be_named():
+    from workbench.capture.operations import parameter_names
+
+    for functions in torch.overrides.get_overridable_functions().values():
+        assert all(type(parameter_names(function)) is tuple for function in functions)
+    with workbench.trace() as trace:
+        torch.ones(2) ** 2
+    assert trace.ops[-1].arguments[1].value == 2

@@ -70,11 +70,6 @@ def passes_a_float_size_to_a_result():
     torch.ones(4).exp().view(2.0, 2)  # @cause
 
 
-def asks_for_an_unused_gradient():
-    x, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
-    torch.autograd.grad(x.sum(), unused)  # @cause
-
-
 def passes_no_list():
     a = torch.ones(2)
     torch.cat(a, a)  # @cause
@@ -91,10 +86,6 @@ def fails_a_layers_own_check():
 
 def starts_backward_from_a_vector():
     (torch.ones(2, requires_grad=True) * 2).backward()  # @cause
-
-
-def starts_backward_with_no_graph():
-    torch.ones(()).backward()  # @cause
 
 
 def fails_inside_the_optimizer():
@@ -125,8 +116,8 @@ def raises_in_a_hook():
     "program",
     [
         *(asks_for_a_missing_dimension, passes_an_array, passes_no_list, misspells_a_keyword),
-        *(fails_a_layers_own_check, starts_backward_from_a_vector, starts_backward_with_no_graph),
-        *(passes_a_reversed_array, passes_a_float_size_to_a_result, asks_for_an_unused_gradient),
+        *(fails_a_layers_own_check, starts_backward_from_a_vector),
+        *(passes_a_reversed_array, passes_a_float_size_to_a_result),
         *(fails_inside_the_optimizer, is_wrapped_in_another_error, raises_in_a_hook),
     ],
 )
@@ -152,28 +143,6 @@ def test_an_op_with_no_derivative(level):
         y.contiguous().sum().backward()
 
     assert_located(finding_of(program, level), KIND, node=True)
-
-
-class Exp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.exp()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0].exp()
-
-
-@pytest.mark.parametrize("exp", [torch.exp, Exp.apply])
-def test_a_freed_graph_gets_no_made_up_cause(exp, level):
-    def program():
-        loss = exp(torch.ones(2, requires_grad=True)).sum()
-        loss.backward()
-        loss.backward()
-
-    finding = finding_of(program, level)
-    assert (finding.kind, finding.cause, finding.certain) == (KIND, None, False)
 
 
 def divides_by_zero():

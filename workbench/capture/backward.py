@@ -24,7 +24,7 @@ from workbench.capture.log import BackwardRecord, Log, RawCall
 from workbench.capture.scopes import Site
 from workbench.capture.states import read_state
 from workbench.capture.watch import Watch
-from workbench.record.messages import is_freed_graph
+from workbench.record.messages import is_anomaly, is_freed_graph
 
 if TYPE_CHECKING:
     from workbench.capture.checks.inspector import Inspector
@@ -95,7 +95,9 @@ class Backwards:
         # Python code can trip over a gradient's layout, whose origin only the hooks see.
         runs_python = self.hook_was_registered or any(root.leads_to_python for root in records)
         self.hook_was_registered = False
-        is_wanted = self._graph.reads_saved or leaves_no_trail or runs_python
+        is_wanted = (
+            self._graph.reads_saved or leaves_no_trail or runs_python or torch.is_anomaly_enabled()
+        )
         try:
             self._inspector.began(record, roots, outputs, call)
             if is_wanted and not _is_compiling_autograd():
@@ -139,6 +141,8 @@ class Backwards:
         running = list(current.watch.running.values()) if current.watch else None
         frames = [entry.tb_frame.f_code.co_name for entry in entries_of(error.__traceback__)]
         raised_in_python = frames[-1] != "_engine_run_backward"
+        if running == [] and is_anomaly(failure.message):  # Raised after the node's hooks.
+            running = [max(failure.graph, key=lambda record: record.run.id if record.run else 0)]
         if is_freed_graph(failure.message):
             broken = [failure.custom.node] if failure.custom else running
             suspects = [n for n in nodes if broken is None or n.metadata[TAG] in broken]

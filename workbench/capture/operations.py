@@ -19,7 +19,7 @@ _QUERIES = frozenset(
 )
 _UNRECORDED = frozenset({"grad", "_grad", "grad_fn", "set_grad", "_set_grad_enabled"})
 # The checks follow these at the light level too.
-_NOTED = frozenset({"grad", "_set_grad_enabled", "data", "numpy", "item", "__float__"})
+_NOTED = frozenset({"grad", "_set_grad_enabled", "data", "set_data", "item", "__float__"})
 _AUGMENTED_ASSIGNMENTS = frozenset(
     f"__i{name}__"
     for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
@@ -94,11 +94,14 @@ def parameter_names(function: Callable[..., Any] | None) -> tuple[str, ...]:
     if getattr(function, "__name__", "") in ("__getitem__", "__setitem__"):
         return ("self", "index", "value")
     # Builtins have no signature, but torch keeps a stand-in with one for each.
-    if not inspect.isfunction(function):
+    if not inspect.isfunction(inspect.unwrap(function)):
         function = torch.overrides.get_testing_overrides().get(function)
     if function is None:
         return ()
-    parameters = inspect.signature(function).parameters.values()
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return ()
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
 
 

@@ -17,7 +17,7 @@ from workbench.record.tensors import TensorState
 _MOST_OPS, _VIEWS_SKIPPED = 20_000, 50
 _FLAT = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign"})
 _TAKES_ONLY_A_SHAPE = ("type_as", "view_as", "reshape_as", "expand_as", "to")
-_COPIES_VALUES = ("tensor", "new_tensor", "as_tensor", "asarray", "__deepcopy__")
+_COPIES_VALUES = ("tensor", "new_tensor", "__deepcopy__")
 
 
 class Cutting(IntEnum):
@@ -70,7 +70,13 @@ def sources_of(recording: Recording, tensor: TensorState, moment: int) -> list[O
         if any(write.after.storage == tensor.storage for write in op.writes):
             sources.append(op)
             break
-    return sources + ([step.op] if step else [])
+    if step is None or not step.op.in_function:
+        return sources + ([step.op] if step else [])
+    # A custom backward's calls are recorded too, but `grad` is what gave their result.
+    makers = (
+        recording.ops[key] for key in recording.ops_laying_out[tensor.footprint][:_VIEWS_SKIPPED]
+    )
+    return [*sources, next((op for op in makers if op.name == "grad"), step.op)]
 
 
 class Flow:
@@ -150,7 +156,7 @@ class Flow:
         keeps_graph = any(output.requires_grad for output in op.outputs)
         if arrives and keeps_graph and (op.grad_enabled or op.writes):
             assert tensor is not None
-            if op.name in _COPIES_VALUES and self._is_leaf(tensor):
+            if op.name in _COPIES_VALUES:
                 return Cutting.REWRAP
             if self._is_leaf(tensor) and not any(map(tensor.is_same_tensor, op.outputs)):
                 return Cutting.REWRAP
@@ -163,7 +169,7 @@ class Flow:
             return Cutting.DETACH
         if not op.grad_enabled:
             return Cutting.GRAD_OFF
-        if op.name in _COPIES_VALUES:
+        if op.name in (*_COPIES_VALUES, "as_tensor", "asarray"):
             return Cutting.REWRAP
         return Cutting.DETACH if keeps_graph and tensor.is_floating else Cutting.DISCRETE
 

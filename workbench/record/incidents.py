@@ -14,6 +14,9 @@ from workbench.record.tensors import TensorState
 class Incident:
     """The base of every record here that a rule can be about."""
 
+    is_provisional = False
+    """What the program does later may show it to be harmless."""
+
 
 class Keeping(Enum):
     """How a value was kept for backward."""
@@ -131,15 +134,22 @@ class ReusedGradients(Incident):
 
 
 @dataclass(frozen=True)
-class StarvedParameters(Incident):
-    """Trainable parameters of an optimizer that have never had a gradient other than zero."""
-
+class _Unfed(Incident):
+    is_provisional = True
     step: Step
-    starved: tuple[TensorState, ...]
+    parameters: tuple[TensorState, ...]
     held: frozenset[int]
     """The identities of all parameters that any optimizer holds."""
     passes: tuple[Backward, ...]
     """Since the step before."""
+
+
+class StarvedParameters(_Unfed):
+    """Trainable parameters of an optimizer that have never had a gradient other than zero."""
+
+
+class IdleParameters(_Unfed):
+    """Trainable parameters that have no gradient at this step."""
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,10 @@ def is_about_nonfinite(message: str) -> bool:
     return re.search(pattern, message, re.IGNORECASE) is not None
 
 
+def is_broadcast_into_smaller(message: str) -> bool:
+    return "doesn't match the broadcast shape" in message
+
+
 def is_anomaly(message: str) -> bool:
     return "returned nan values in its" in message
 

@@ -29,13 +29,16 @@ def explain(recording: Recording, incident: Nonfinite) -> Finding:
     if incident.onset is Onset.ARRIVED:
         return _arrived(recording, incident)
     op, node, value = incident.op, incident.node, incident.value
+    stage = "the backward of " if node else ""
+    while node and node.derived_from:
+        op, node, stage = node.derived_from.op, node.derived_from, "a higher derivative of "
     call = naming.op_name(op).removesuffix(".apply") if op else node.name if node else "a call"
     place, is_handed = op.place if op else None, incident.onset is Onset.HANDED_TO_BACKWARD
     if is_handed:
         message = f"the gradient that came to {call} was {value} already"
         fix = Fix("Check the hooks on its result, and any `gradient` given to `backward`.", place)
     else:
-        message = f"{'the backward of ' if node else ''}{call}{naming.in_module(op)} made {value}"
+        message = f"{stage}{call}{naming.in_module(op)} made {value}"
         is_mask = incident.onset is Onset.COMPUTED_FROM_MASK
         fix = Fix(remedy_for(op.name if op else "", node is not None, is_mask), place)
     event = node.id if node else op.id if op else None

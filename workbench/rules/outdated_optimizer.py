@@ -10,24 +10,28 @@ from dataclasses import replace
 
 from workbench.record.events import Op, Recording
 from workbench.record.findings import Evidence, Finding, Fix
-from workbench.record.incidents import StarvedParameters
+from workbench.record.incidents import IdleParameters
 from workbench.record.source import Place, principal_place
 from workbench.record.tensors import TensorState
 from workbench.rules.support import parameters
-from workbench.rules.support.rule import Breadth, Rule
+from workbench.rules.support.rule import Rule
 
 KIND = "detached-graph"
 
 
-def explain(recording: Recording, incident: StarvedParameters) -> Finding | None:
+def explain(recording: Recording, incident: IdleParameters) -> Finding | None:
     step, passes = incident.step, incident.passes
-    earlier = [each.id for each in recording.backwards.values() if each.id < passes[0].id]
+    earlier = [
+        each.id
+        for each in recording.backwards.values()
+        if each.id < passes[-1].id and not each.is_nested
+    ]
     since = max([*earlier, step.built_at])
-    idle = [each for each in incident.starved if not _is_used(recording, each, since)]
+    idle = [each for each in incident.parameters if not _is_used(recording, each, since)]
     if not idle:
         return None
     weights = {named.tensor.identity for named in recording.names if named.in_module}
-    leaves = parameters.leaves_under(recording, [root for each in passes for root in each.roots])
+    leaves = parameters.leaves_under(recording, passes[-1].roots)
     orphans = [leaf for leaf in leaves if leaf.identity in weights - incident.held]
     made = {leaf: op for leaf in orphans if (op := _made_after(recording, leaf, step.built_at))}
     is_wholly_idle = len(idle) == step.parameter_count
@@ -87,4 +91,4 @@ def _outside_constructors(op: Op) -> Place | None:
     return replace(callers[-1], library=None) if callers else op.place
 
 
-RULE = Rule(KIND, explain, Breadth.ANY_ERROR_IN_ONE_PLACE, about=StarvedParameters)
+RULE = Rule(KIND, explain, about=IdleParameters)

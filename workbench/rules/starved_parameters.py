@@ -11,7 +11,6 @@ from trained weights, and a module that runs in eval mode under `no_grad`.
 
 from __future__ import annotations
 
-from workbench.record import history
 from workbench.record.events import Recording
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.flow import Cutting, Flow
@@ -28,7 +27,7 @@ _COPIES = ("copy_", "__deepcopy__", "clone", "_foreach_copy_")
 def explain(recording: Recording, incident: StarvedParameters) -> Finding | None:
     last = incident.passes[-1]
     starved = [
-        tensor for tensor in incident.starved if not _follows_others(recording, incident, tensor)
+        tensor for tensor in incident.parameters if not _follows_others(recording, incident, tensor)
     ]
     losses = [output for backward in incident.passes for output in backward.outputs]
     found = cuts.starving_cuts(Flow(recording, losses, last.id), starved) if starved else []
@@ -69,7 +68,7 @@ def explain(recording: Recording, incident: StarvedParameters) -> Finding | None
 
 def _follows_others(recording: Recording, incident: StarvedParameters, tensor: TensorState) -> bool:
     """It is updated by other means than a gradient, or began as a copy of a trained weight."""
-    starved = {each.storage for each in incident.starved}
+    starved = {each.storage for each in incident.parameters}
     trained = {
         n.tensor.storage for n in recording.names if n.tensor.identity in incident.held
     } - starved
@@ -80,10 +79,7 @@ def _follows_others(recording: Recording, incident: StarvedParameters, tensor: T
         op = recording.ops[op_id]
         if op.name in _COPIES and any(source.storage in trained for source in op.inputs):
             return True
-        is_update = op.name == "set_data" and any(
-            len(history.view_chain(recording, t, op.id)) for t in op.inputs[1:]
-        )
-        if (op.writes or is_update) and not op.optimizer and op.id > first_pass:
+        if (op.writes or op.name == "set_data") and not op.optimizer and op.id > first_pass:
             return True
     return False
 

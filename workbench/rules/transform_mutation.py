@@ -10,7 +10,7 @@ from __future__ import annotations
 from workbench.record import history, naming
 from workbench.record.events import Failure, Op, Recording
 from workbench.record.findings import Evidence, Finding, Fix
-from workbench.record.messages import TransformRefusal, transform_refusal
+from workbench.record.messages import TransformRefusal, is_broadcast_into_smaller, transform_refusal
 from workbench.rules.support import rewrites
 from workbench.rules.support.rule import Rule
 
@@ -42,6 +42,8 @@ _WAYS_OUT = (
 
 def explain(recording: Recording, failure: Failure) -> Finding | None:
     reason, op = transform_refusal(failure.message), failure.op
+    if op is not None and _fits_but_for_the_batch(op, failure):
+        reason = TransformRefusal.UNBATCHED
     if reason is None or op is None:
         return None
     objection, advice = _OBJECTIONS[reason]
@@ -69,6 +71,19 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         evidence=(*made, refused),
         fix=Fix(advice, op.place),
     )
+
+
+def _fits_but_for_the_batch(op: Op, failure: Failure) -> bool:
+    """Some writes under `vmap` fail as a shape error, on a dimension that the code never saw."""
+    if not (is_broadcast_into_smaller(failure.message) and op.inputs):
+        return False
+    target = op.inputs[0].shape or ()
+    fits = all(
+        len(shape) <= len(target)
+        and all(own in (1, size) for own, size in zip(shape[::-1], target[::-1], strict=False))
+        for shape in (tensor.shape or () for tensor in op.inputs)
+    )
+    return fits and any(frame.label.endswith("_functorch/vmap.py") for frame in op.stack)
 
 
 def _is_a_norm(op: Op) -> bool:

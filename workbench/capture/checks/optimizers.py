@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from workbench.capture.log import BackwardRecord, CallFields, Log
 from workbench.capture.modules import forgetting
 from workbench.capture.scopes import Site, users_site
 from workbench.capture.states import IDENTITY, STORAGE, VERSION, RawState, read_state, states_in
-from workbench.record.incidents import ReusedGradients, StarvedParameters, Step
+from workbench.record.incidents import IdleParameters, ReusedGradients, StarvedParameters, Step
 
 _REPLACES = (
     "zero_",
@@ -48,6 +48,7 @@ class _Book:
     fed: set[int] = field(default_factory=set)
     starving: tuple[str, int, frozenset[int]] | None = None
     changes: int = 0
+    idling: Hashable = None
 
 
 class Optimizers:
@@ -93,6 +94,7 @@ class Optimizers:
             book.fed |= book.used.keys() - flat
         if passes:
             self._look_for_starved(book, parameters, step, passes[::-1])
+            self._look_for_idle(book, parameters, step, passes[::-1])
         book.fresh_since = passes[0].id if passes else book.fresh_since
         book.last_site, book.last_step, book.next_pass = site, tick(), None
 
@@ -113,7 +115,10 @@ class Optimizers:
             # Between a step and the next pass, any write shows that the gradient is looked after.
             is_between = book.last_step < call.id < quiet_until
             is_clearing = call.operation.name in _REPLACES or (0 in call.args[1:2])
-            if call.operation.writes_first_argument and (is_between or is_clearing):
+            is_write = call.operation.writes_first_argument
+            if (is_write and (is_between or is_clearing)) or (
+                is_between and call.operation.name == "numpy"
+            ):
                 for state in states_in(call.args[:1]):
                     held.pop(id(state[STORAGE]), None)
         states = [(read_state(p), read_state(p.grad)) for p in held.values() if p.grad is not None]
@@ -146,14 +151,33 @@ class Optimizers:
             book.starving, book.changes = key, book.changes + 1
         # With routing, the set shrinks at every step, and no one set is worth a look.
         if key and (book.changes <= _CHANGES_FOLLOWED or book.changes.bit_count() == 1):
-            self._incidents.report(key, partial(self._starvation, step, starved, passes))
+            self._incidents.report(
+                key, partial(self._unfed, StarvedParameters, step, starved, passes)
+            )
 
-    def _starvation(
-        self, step: Any, starved: list[Tensor], passes: list[BackwardRecord], decoder: Decoder
-    ) -> StarvedParameters:
+    def _look_for_idle(
+        self, book: _Book, parameters: list[Tensor], step: Any, passes: list[BackwardRecord]
+    ) -> None:
+        idle = [p for p in parameters if id(p) not in book.used and p.requires_grad]
+        # By the order of their number, which routing changes at every step.
+        key = ("idle", id(book), len(idle).bit_length()) if idle else None
+        if key != book.idling:
+            self._incidents.retract(book.idling)
+            book.idling = key
+        if key:
+            self._incidents.report(key, partial(self._unfed, IdleParameters, step, idle, passes))
+
+    def _unfed(
+        self,
+        sort: type[StarvedParameters | IdleParameters],
+        step: Any,
+        starved: list[Tensor],
+        passes: list[BackwardRecord],
+        decoder: Decoder,
+    ) -> StarvedParameters | IdleParameters:
         optimizers = (book.optimizer() for book in list(self._books.values()))
         held = (id(p) for each in optimizers if each is not None for p in _parameters_of(each))
-        return StarvedParameters(
+        return sort(
             step(decoder),
             tuple(state_of(read_state(parameter)) for parameter in starved),
             frozenset(held),

@@ -36,9 +36,9 @@ class Suspicions:
     def noted(self, call: RawCall, result: object) -> None:
         fields = CallFields(*call)
         name = fields.operation.name
-        if name == "data" or name.startswith("_fused_"):
+        if name in ("data", "set_data") or name.startswith("_fused_"):
             if len(self.unversioned) < _MOST_STORAGES:
-                storages = (state[STORAGE] for state in states_in(fields.args[:1]))
+                storages = (state[STORAGE] for state in states_in(_written_by(fields)))
                 self.unversioned.update((id(storage), storage) for storage in storages)
         elif (
             type(result) is float
@@ -50,7 +50,7 @@ class Suspicions:
 
     def wrote(self, call: RawCall) -> None:
         if _get_sequence_nr() != self._nodes_before:
-            for state in states_in(CallFields(*call).args[:1]):
+            for state in states_in(_written_by(CallFields(*call))):
                 if id(state[STORAGE]) in self.unversioned:
                     self._writes.setdefault(id(state[STORAGE]), call)
 
@@ -83,6 +83,11 @@ class Suspicions:
 
     def _ran(self, backward: BackwardRecord) -> list[tuple[NodeRecord, RawState, RawCall]]:
         return [each for each in self._found if each[0].run and each[0].run.id > backward.id][:1]
+
+
+def _written_by(call: CallFields) -> list[Any]:
+    """After `x.data = y`, what was saved lies in the memory of `y`."""
+    return call.args[1:2] if call.operation.name == "set_data" else call.args[:1]
 
 
 def _key_of(call: RawCall) -> Hashable:

@@ -1,0 +1,480 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    assert_located,
+    collected,
+    finding_of,
+    findings_of,
+    leaf,
+    silent_finding_of,
+    train,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+KIND = "detached-graph"
+RAISING, raising = collected()
+SILENT, silent = collected()
+CORRECT, correct = collected()
+X = torch.linspace(-1, 1, 12).view(3, 4)
+
+
+def layers(count=2):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(count)))
+    return model, *model
+
+
+@raising
+def detached():
+    y = leaf().exp().detach()  # @cause
+    y.sum().backward()
+
+
+@raising
+def through_numbers():
+    total = 0.0
+    for _ in range(2):
+        loss = leaf().sum()
+        print(f"{loss.item():.2f}")
+        total += loss.item()  # @cause
+    torch.tensor(total / 2).backward()
+
+
+@raising
+def through_a_returned_number():
+    def score(y):
+        return float(y.sum())  # @cause
+
+    torch.Tensor([score(leaf())]).sum().backward()
+
+
+@raising
+def through_numpy():
+    values = leaf().exp().detach().numpy()  # @cause
+    torch.from_numpy(np.sort(values)).sum().backward()
+
+
+@raising
+def a_threshold_beside_a_detached_target():
+    target = leaf().exp().detach()
+    hard = (leaf() > 0).float()  # @cause
+    F.mse_loss(hard, target).backward()
+
+
+@raising
+def a_detach_beside_a_target_network():
+    _, online, target = layers()
+    q = online(X).detach()  # @cause
+    with torch.no_grad():
+        wanted = target(X)
+    F.mse_loss(q, wanted).backward()
+
+
+@raising
+def a_decorated_forward():
+    @torch.no_grad()
+    def predict(model):
+        return model(X)  # @cause
+
+    predict(layers()[0]).sum().backward()
+
+
+@raising
+def backward_inside_the_block():
+    with torch.no_grad():
+        loss = leaf().sum()  # @cause
+        loss.backward()
+
+
+@raising
+def under_inference_mode():
+    x = leaf()
+    with torch.inference_mode():
+        loss = x.sum()  # @cause
+    loss.backward()
+
+
+@raising
+def all_frozen():
+    model, *_ = layers()
+    for weight in model.parameters():
+        weight.requires_grad = False  # @cause
+    model(X).sum().backward()
+
+
+@raising
+def cut_off_from_an_input():
+    x = leaf()
+    y = x.data * leaf()  # @cause
+    torch.autograd.grad(y.sum(), x)
+
+
+@raising
+def an_input_sliced_afterwards():
+    x = leaf(3, 2)
+    y = x.sin().sum()
+    column = x[:, 0]  # @cause
+    torch.autograd.grad(y, column)
+
+
+@raising
+def an_input_marked_afterwards():
+    x = torch.ones(4)
+    y = (x * leaf()).sum()
+    x.requires_grad_()  # @cause
+    torch.autograd.grad(y, x)
+
+
+@raising
+def an_input_that_is_not_used():
+    x, spare = leaf(), leaf()
+    torch.autograd.grad(x.sum(), [x, spare])  # @cause
+
+
+@raising
+def a_non_leaf_for_an_optimizer():
+    w = torch.randn(4, requires_grad=True) * 0.01  # @cause
+    torch.optim.SGD([w])
+
+
+@pytest.mark.parametrize("program", RAISING)
+def test_what_raises_is_diagnosed_at_both_levels(program, level):
+    assert_located(finding_of(program, level), KIND)
+
+
+def test_a_loss_that_never_had_a_graph(level):
+    finding = finding_of(lambda: torch.ones(2).sum().backward(), level)
+    assert (finding.kind, finding.cause, finding.certain) == (KIND, None, False)
+
+
+def test_two_equal_cuts_are_both_listed():
+    def program():
+        first = leaf().detach()
+        second = leaf().detach()
+        (first + second).sum().backward()
+
+    finding = finding_of(program, "light")
+    assert not finding.certain
+    assert [row.label for row in finding.evidence] == ["cut", "also cut", "needed"]
+
+
+@silent
+def an_encoder_detached():
+    model, encoder, head = layers()
+
+    def loss():
+        features = encoder(X).detach()  # @cause
+        return head(features).sum()
+
+    train(loss, model.parameters())
+
+
+@silent
+def an_encoder_under_no_grad():
+    model, first, second, head = layers(3)
+
+    def loss():
+        with torch.no_grad():
+            h = first(X)  # @cause
+            h = second(h)
+        return head(h).sum()
+
+    train(loss, model.parameters())
+
+
+@silent
+def a_loss_made_a_leaf_again():
+    model, *_ = layers()
+
+    def loss():
+        value = model(X).sum().item()  # @cause
+        return torch.tensor(value, requires_grad=True)
+
+    train(loss, model.parameters())
+
+
+@silent
+def a_loss_copied_into_a_leaf():
+    model, *_ = layers()
+    train(lambda: torch.tensor(model(X).sum(), requires_grad=True), model.parameters())  # @cause
+
+
+@silent
+def an_output_wrapped_as_a_parameter():
+    model, first, second = layers()
+
+    def loss():
+        h = nn.Parameter(first(X))  # @cause
+        return second(h).sum()
+
+    train(loss, model.parameters())
+
+
+@silent
+def a_scale_read_as_a_number():
+    layer, scale = nn.Linear(4, 4), nn.Parameter(torch.ones(()))
+    train(lambda: (layer(X) * scale.item()).sum(), [scale, *layer.parameters()])  # @cause
+
+
+@silent
+def a_matrix_built_from_parameters():
+    layer, angle = nn.Linear(2, 2), nn.Parameter(torch.ones(()))
+
+    def loss():
+        turn = torch.tensor([[angle.cos(), -angle.sin()], [angle.sin(), angle.cos()]])  # @cause
+        return layer(turn).sum()
+
+    train(loss, [angle, *layer.parameters()])
+
+
+@silent
+def a_router_by_argmax():
+    model, router, expert = layers()
+    table = torch.eye(4)
+
+    def loss():
+        choice = router(X).argmax(1)  # @cause
+        return expert(table[choice]).sum()
+
+    train(loss, model.parameters())
+
+
+@silent
+def copied_in_through_data():
+    model, first, second = layers()
+
+    def loss():
+        buffer = torch.zeros(3, 4)
+        buffer.data.copy_(first(X))  # @cause
+        return second(buffer).sum()
+
+    train(loss, model.parameters())
+
+
+@silent
+def a_reentrant_checkpoint_of_plain_data():
+    model, first, second = layers()
+
+    def loss():
+        h = checkpoint(first, X, use_reentrant=True)  # @cause
+        return second(h).sum()
+
+    train(loss, model.parameters())
+
+
+@silent
+def a_head_replaced_after_the_optimizer():
+    model, *_ = layers()
+    optimizer = torch.optim.SGD(model.parameters())
+    model[1] = nn.Linear(4, 2)  # @cause
+    model(X).sum().backward()
+    optimizer.step()
+
+
+@silent
+def a_model_built_again():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    model(X).sum().backward()
+    optimizer.step()
+    model = nn.Linear(4, 4)  # @cause
+    optimizer.zero_grad()
+    model(X).sum().backward()
+    optimizer.step()
+
+
+@silent
+def a_weight_wrapped_anew():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(3):
+        model.weight = nn.Parameter(model.weight.clamp(-1, 1))  # @cause
+        optimizer.zero_grad()
+        model(X).sum().backward()
+        optimizer.step()
+
+
+@silent
+def the_grad_of_a_converted_leaf():
+    w = torch.ones(4, requires_grad=True).double()  # @cause
+    w.sum().backward()
+    assert w.grad is None
+
+
+@silent
+def a_penalty_as_a_number():
+    model, first, _ = layers()
+
+    def loss():
+        penalty = first.weight.abs().sum().item()  # @cause
+        return model(X).sum() + 0.1 * penalty
+
+    train(loss, model.parameters())
+
+
+@silent
+def a_penalty_on_data():
+    model, *_ = layers()
+
+    def loss():
+        total = model(X).square().mean()
+        for weight in model.parameters():
+            total += 0.1 * weight.data.norm()  # @cause
+        return total / 2
+
+    train(loss, model.parameters())
+
+
+@pytest.mark.parametrize("program", SILENT)
+def test_what_never_trains_is_a_warning(program, level):
+    finding = silent_finding_of(program, level)
+    assert_located(finding, KIND)
+    assert finding.severity == "warning"
+
+
+def test_a_gradient_that_rounding_makes_zero():
+    model, first, second = layers()
+    finding = silent_finding_of(
+        lambda: train(lambda: second(first(X).round()).sum(), model.parameters())  # @cause
+    )
+    assert_located(finding, KIND)
+
+
+@correct
+def a_backbone_outside_the_optimizer():
+    _, backbone, head = layers()
+    train(lambda: head(backbone(X).detach()).sum(), head.parameters())
+
+
+@correct
+def a_backbone_in_eval_mode():
+    model, backbone, head = layers()
+    backbone.eval()
+    train(lambda: head(torch.no_grad()(backbone)(X)).sum(), model.parameters())
+
+
+@correct
+def a_head_that_is_only_logged():
+    model, trunk, spare = layers()
+
+    def loss():
+        print(spare(X).mean().item())
+        return trunk(X).sum() + 1.0
+
+    train(loss, model.parameters())
+
+
+@correct
+def a_target_network_in_the_same_optimizer():
+    online = nn.Linear(4, 4)
+    agent = nn.ModuleList([online, copy.deepcopy(online)])
+    train(lambda: F.mse_loss(online(X), agent[1](X + 1).detach()), agent.parameters())
+
+
+@correct
+def a_moving_average_in_the_same_optimizer():
+    model, online, target = layers()
+
+    def loss():
+        for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
+            slow.data = 0.9 * slow.data + 0.1 * fast.data
+        return F.mse_loss(online(X), target(X).detach())
+
+    train(loss, model.parameters(), steps=3)
+
+
+@correct
+def frozen_while_warming_up():
+    model, encoder, head = layers()
+    cuts = iter([torch.detach, torch.detach, torch.clone])
+    train(lambda: head(next(cuts)(encoder(X))).sum(), model.parameters(), steps=3)
+
+
+@correct
+def an_encoder_that_another_optimizer_trains():
+    model, encoder, actor, critic = layers(3)
+    acting = torch.optim.SGD([*encoder.parameters(), *actor.parameters()])
+    judging = torch.optim.SGD([*encoder.parameters(), *critic.parameters()])
+    model.zero_grad()
+    actor(encoder(X).detach()).sum().backward()
+    acting.step()
+    model.zero_grad()
+    critic(encoder(X)).sum().backward()
+    judging.step()
+
+
+@correct
+def straight_through():
+    model, first, second = layers()
+
+    def loss():
+        soft = first(X)
+        return second(soft + (soft.round() - soft).detach()).sum()
+
+    train(loss, model.parameters())
+
+
+@correct
+def a_zero_initialised_adapter():
+    model, down, up = layers()
+    nn.init.zeros_(up.weight)
+    train(lambda: up(down(X)).sum(), model.parameters(), steps=1)
+
+
+@correct
+def a_baseline_and_an_adaptive_weight():
+    model, policy, value = layers()
+
+    def loss():
+        estimate = value(X).mean()
+        gain = (1 - estimate.detach()) * policy(X).mean()
+        return gain + estimate.square() / (estimate.abs().item() + 1) + 0.5
+
+    train(loss, model.parameters())
+
+
+@correct
+def a_value_swapped_in():
+    model, *_ = layers()
+
+    def loss():
+        y = model(X)
+        soft, hard = y.sigmoid().mean(), (y > 0).float().mean()
+        return soft + (hard - soft).detach()
+
+    train(loss, model.parameters())
+
+
+@correct
+def the_entropy_of_a_detached_target():
+    model, *_ = layers()
+
+    def loss():
+        target = model(X + 1).softmax(1).detach()
+        return (target * target.log()).sum() - (target * model(X).log_softmax(1)).sum()
+
+    train(loss, model.parameters())
+
+
+@correct
+def points_scaled_for_a_derivative():
+    x = torch.rand(4, requires_grad=True) * 2
+    torch.autograd.grad(x.sin().sum(), x)
+
+
+@correct
+def an_optimizer_for_each_task():
+    _, trunk, first, second = layers(3)
+    both = torch.optim.SGD([*first.parameters(), *second.parameters()])
+    first(trunk(X)).sum().backward()
+    both.step()
+
+
+@pytest.mark.parametrize("program", CORRECT)
+def test_correct_code_draws_nothing(program, level):
+    assert findings_of(program, level) == []

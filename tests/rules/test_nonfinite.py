@@ -1,0 +1,329 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    assert_located,
+    collected,
+    finding_of,
+    findings_of,
+    leaf,
+    silent_finding_of,
+    train,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+KIND = "nonfinite"
+BUGS, bug = collected()
+CORRECT, correct = collected()
+
+
+def zeros():
+    return torch.zeros(4, requires_grad=True)
+
+
+@bug
+def overflow_then_nan():
+    big = (zeros() + 100).exp()  # @cause
+    (big / big.sum()).sum().backward()
+
+
+@bug
+def log_of_zero_times_zero():
+    p = zeros() * 1
+    logs = p.log()  # @cause
+    (p * logs).sum().backward()
+
+
+@bug
+def log_of_a_target():
+    target = torch.tensor([1.0, 0.0, 0.0, 0.0])
+    logs = target.log()  # @cause
+    (target * (logs - leaf())).sum().backward()
+
+
+@bug
+def in_place():
+    x = leaf() * 1
+    x /= torch.zeros(4)  # @cause
+    x.sum().backward()
+
+
+@bug
+def through_a_view_and_an_assignment():
+    bad = (zeros() - 1).sqrt()  # @cause
+    out = torch.empty(2, 4)
+    out[0] = leaf()
+    out[1] = bad
+    out.t()[1:].sum().backward()
+
+
+@bug
+def a_harmless_one_comes_first():
+    x = leaf()
+    harmless = (torch.zeros(4) / 0).nan_to_num()
+    y = (x - x.detach()).sqrt()  # @cause
+    (y + harmless).sum().backward()
+
+
+@bug
+def hidden_by_where():
+    x = zeros() - 1
+    root = x.log()  # @cause
+    scaled = root * leaf()
+    torch.where(x > 0, scaled, x).sum().backward()
+
+
+@bug
+def a_fully_masked_row():
+    scores = leaf(2, 2).masked_fill(torch.tensor([[True], [False]]), -math.inf)
+    scores = scores / 2
+    weights = scores.softmax(-1)  # @cause
+    weights.sum().backward()
+
+
+@bug
+def a_fully_masked_row_by_log():
+    scores = leaf(2, 2) + torch.tensor([[0.0], [1.0]]).log()
+    weights = scores.softmax(-1)  # @cause
+    weights.sum().backward()
+
+
+@bug
+def a_masked_target():
+    logits = leaf(1, 2) + torch.tensor([-math.inf, 0])
+    loss = F.cross_entropy(logits, torch.tensor([0]))  # @cause
+    loss.backward()
+
+
+@bug
+def a_mask_times_zero():
+    mask = torch.full((4,), -math.inf)
+    bias = mask * torch.tensor([0.0, 1, 1, 0])  # @cause
+    (leaf() + bias).softmax(0).sum().backward()
+
+
+@bug
+def a_mask_times_a_learned_scale():
+    scores = leaf().masked_fill(torch.tensor([True, False, False, False]), -math.inf)
+    scores = scores * leaf(1).exp()  # @cause
+    scores.softmax(0)[1].backward()
+
+
+@bug
+def the_mean_of_nothing():
+    x = leaf()
+    loss = x[x > 100].mean()  # @cause
+    loss.backward()
+
+
+@bug
+def half_precision():
+    x = (leaf() + 1e6).half()  # @cause
+    x.float().sum().backward()
+
+
+@bug
+def written_in_the_data():
+    x = torch.ones(4)
+    x[2] = math.nan  # @cause
+    (x * leaf()).sum().backward()
+
+
+@bug
+def asked_for_with_grad():
+    x = zeros()
+    y = x.sqrt()  # @cause
+    torch.autograd.grad(y.sum(), x)
+
+
+@bug
+def in_a_second_derivative():
+    x = zeros()
+    y = x.pow(1.5)  # @cause
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    slope.sum().backward()
+
+
+@bug
+def in_a_custom_backward():
+    class Root(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sqrt()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad / 0
+
+    y = Root.apply(zeros())  # @cause
+    y.sum().backward()
+
+
+def root(x):
+    return (x * 1).sqrt()  # @cause
+
+
+@bug
+def in_a_reentrant_checkpoint():
+    checkpoint(root, zeros(), use_reentrant=True).sum().backward()
+
+
+@bug
+def in_a_checkpoint():
+    checkpoint(root, zeros(), use_reentrant=False).sum().backward()
+
+
+@bug
+def and_the_steps_after_it():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(4):
+        y = model(torch.ones(4))
+        spread = (y - y).square().sum().sqrt()  # @cause
+        optimizer.zero_grad()
+        spread.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("program", BUGS)
+def test_the_birth_is_named(program, readings):
+    assert_located(silent_finding_of(program), KIND)
+
+
+def test_the_values_that_did_it_are_given():
+    def program():
+        (torch.tensor([1.0, -2.5, 3.0], requires_grad=True) * 1).log().sum().backward()
+
+    (note,) = silent_finding_of(program).notes
+    assert note == "It is nan in 1 of 3 elements, first at [1], where input is -2.5."
+
+
+def test_data_that_held_it_already(readings):
+    def program():
+        x = torch.from_numpy(np.array([1, np.nan], dtype="float32"))
+        y = x * leaf(2)  # @cause
+        y.sum().backward()
+
+    assert_located(silent_finding_of(program), KIND, certain=False)
+
+
+def test_memory_that_was_never_initialised():
+    def program():
+        w = torch.empty(4)  # @cause
+        w.untyped_storage().fill_(255)
+        (w * leaf()).sum().backward()
+
+    assert_located(silent_finding_of(program), KIND)
+
+
+def test_an_optimizer_that_makes_it(readings):
+    def program():
+        w = zeros()
+        optimizer = torch.optim.Adam([w], eps=0)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (w * w).sum().backward()
+            optimizer.step()  # @cause
+
+    assert_located(silent_finding_of(program), KIND, certain=False)
+
+
+def test_a_call_that_refuses_it(readings):
+    def program():
+        p = (zeros() - 1).sqrt()  # @cause
+        torch.multinomial(p, 1)
+
+    assert_located(finding_of(program, "full"), KIND)
+    assert "full level" in finding_of(program, "light").notes[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_anomaly_mode(level):
+    def program():
+        with torch.autograd.detect_anomaly():
+            y = zeros().sqrt()  # @cause @node
+            (y * 0).sum().backward()
+
+    assert_located(finding_of(program, level), KIND, node=True, certain=False)
+
+
+@correct
+def a_causal_mask():
+    mask = torch.full((4, 4), -math.inf).triu(1)
+    (leaf(4, 4) + mask).softmax(-1).square().sum().backward()
+
+
+@correct
+def the_least_float_as_a_mask():
+    leaf(4, 4).masked_fill(torch.ones(4, 4) > 0, torch.finfo().min).softmax(-1).sum().backward()
+
+
+@correct
+def missing_targets_dropped_first():
+    target = torch.tensor([1, math.nan, 2, 3])
+    known = ~target.isnan()
+    F.mse_loss(leaf()[known], target[known]).backward()
+
+
+@correct
+def a_metric_that_is_nan():
+    y = leaf() * 2
+    (y.detach() * 0 / 0).mean().item()
+    y.sum().backward()
+
+
+@correct
+def a_hook_cleans_the_gradient():
+    x = zeros()
+    x.register_hook(torch.nan_to_num)
+    x.sqrt().sum().backward()
+
+
+@correct
+def relu_stops_it():
+    (zeros() - 1).relu().sqrt().sum().backward()
+
+
+def scaled_steps(count, scale, loss_of):
+    w = leaf()
+    optimizer, scaler = torch.optim.SGD([w], 0.01), torch.amp.GradScaler("cpu", init_scale=scale)
+    for _ in range(count):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(w)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return scaler.get_scale()
+
+
+@correct
+def steps_that_a_scaler_skips():
+    assert scaled_steps(30, 2.0**40, lambda w: w.half().square().float().sum()) < 2.0**20
+
+
+@pytest.mark.parametrize("program", CORRECT)
+def test_correct_code_draws_nothing(program, readings):
+    assert findings_of(program) == []
+
+
+def test_a_scaler_that_skips_every_step(readings):
+    finding = silent_finding_of(lambda: scaled_steps(12, 4.0, lambda w: root(w * 0).sum()))
+    assert_located(finding, KIND)
+    assert "skipped 10 steps" in finding.notes[-1]
+
+
+def test_the_light_level_says_how_to_rerun():
+    w = zeros()
+
+    def loss():
+        total = (w / w).sum()
+        total.item()
+        return total
+
+    finding = silent_finding_of(lambda: train(loss, [w]), "light")
+    assert (finding.kind, finding.severity, finding.count) == (KIND, "note", 2)
+    assert "%%workbench" in finding.fix.message

@@ -1,0 +1,87 @@
+import pytest
+import torch
+from support import assert_located, findings_of, leaf, silent_finding_of
+from torch import nn
+
+KIND = "stale-gradient"
+
+
+def loop(before=None, between=None, after=None, passes=1, build=torch.optim.Adam):
+    def program():
+        w = leaf()
+        optimizer = build([w])
+        for _ in range(4):
+            for stage in (before, *[lambda w: w.square().sum().backward()] * passes, between):
+                stage and w.grad is not None and stage(w)
+            if w.grad is None:
+                w.square().sum().backward()
+            optimizer.step()  # @cause
+            after and after(w)
+
+    return program
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        loop(),
+        loop(passes=0),
+        loop(between=lambda w: nn.utils.clip_grad_norm_([w], 0.1)),
+        loop(build=lambda weights: torch.optim.AdamW(weights, fused=True)),
+        loop(build=lambda weights: torch.optim.SGD(weights, foreach=True)),
+    ],
+)
+def test_the_step_is_named_once_with_a_count(program, level):
+    finding = silent_finding_of(program, level)
+    assert_located(finding, KIND)
+    assert (finding.severity, finding.count) == ("warning", 3)
+
+
+def replace(w):
+    w.grad = torch.ones(4)
+
+
+def drop(w):
+    w.grad = None
+
+
+class Clearing(torch.optim.SGD):
+    def step(self):
+        super().step()
+        self.zero_grad(set_to_none=False)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        loop(after=drop),
+        loop(after=lambda w: w.grad.zero_(), passes=3),
+        loop(before=lambda w: w.grad.data.zero_()),
+        loop(before=lambda w: torch._foreach_zero_([w.grad])),
+        loop(after=lambda w: w.grad.mul_(0.9)),
+        loop(after=lambda w: w.grad.numpy().fill(0)),
+        loop(between=replace),
+        loop(between=lambda w: w.grad.copy_(w.detach())),
+        loop(build=Clearing),
+    ],
+)
+def test_any_way_of_clearing_draws_nothing(program, level):
+    assert findings_of(program, level) == []
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_a_closure(clears, level):
+    def program():
+        w = leaf()
+        optimizer = torch.optim.LBFGS([w], max_iter=2)
+
+        def closure():
+            clears and optimizer.zero_grad(set_to_none=False)
+            loss = w.pow(4).sum()
+            loss.backward()
+            return loss
+
+        for _ in range(2):
+            optimizer.step(closure)
+
+    assert [finding.kind for finding in findings_of(program, level)] == [KIND] * (not clears)
