@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
 import workbench
-from workbench.capture import backward, faults, graph, recorder
+from workbench.capture import faults, graph, readings, recorder, watch
+from workbench.capture.checks import inspector
 
 
 def stale_exp():
@@ -138,15 +139,18 @@ def broken(*args, **kwargs):
         (recorder.Recorder, "_finish"),
         (recorder, "scope_of"),
         (graph.GraphReader, "read"),
-        (backward, "read_gradients"),
-        (backward.Watch, "add"),
+        (watch, "read_gradients"),
+        (watch.Watch, "add"),
+        (readings.Readings, "extremes"),
+        (readings.Readings, "digest"),
+        (inspector.Inspector, "succeeded"),
     ],
 )
 def test_a_fault_of_ours_is_reported_once_and_harms_nothing(owner, name, monkeypatch, capsys):
     monkeypatch.setattr(owner, name, broken)
     with workbench.trace():
         x = torch.ones(2, requires_grad=True)
-        nn.Identity()(x * 3).sum().backward()
+        nn.Identity()(x * 1.5 * x).sum().backward()
         with pytest.raises(RuntimeError, match="invalid for input"):
             x.view(3)
     assert x.grad.tolist() == [3, 3]

@@ -154,7 +154,10 @@ def test_levels_and_status(kernel):
     assert status().startswith("workbench: off; 2 calls")
     kernel.ok(f"%workbench on\n{FORWARD}")
     assert status().startswith("workbench: on, light level; 4 calls")
-    assert "takes on, off, full, status, show or break, not 'of'" in kernel.run("%workbench of").printed
+    assert (
+        "takes on, off, full, status, show or break, not 'of'"
+        in kernel.run("%workbench of").printed
+    )
 
 
 @pytest.mark.parametrize("before", ["on", "off"])

@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import pytest
 import torch
@@ -65,6 +66,15 @@ def another_branch():
 )
 def test_other_values(region, reentrant, readings):
     assert_located(silent_finding_of(program_of(region(), reentrant)), KIND)
+
+
+def test_under_a_trace_function(reentrant):
+    sys.settrace(lambda *_: None)
+    try:
+        finding = silent_finding_of(program_of(own_generator(), reentrant))
+    finally:
+        sys.settrace(None)
+    assert_located(finding, KIND)
 
 
 def test_a_random_state_that_is_not_restored(reentrant):

@@ -49,9 +49,9 @@ def a_builtin():
 
 
 @raising
-def a_formula_that_raises_when_run():
+def a_loss_function():
     x = leaf(3, 2)
-    y = F.pdist(x)  # @cause
+    y = F.multi_margin_loss(x, torch.tensor([0, 1, 0]))  # @cause
     penalise(y.exp(), x)
 
 
@@ -183,7 +183,7 @@ class Mixed(nn.Module):
 
     def forward(self, x, *, times):
         h = Once.apply(self.gate(self.drop(self.norm(x))))
-        return {"distances": F.pdist(h * times).tanh()}
+        return {"loss": F.multi_margin_loss(h * times, torch.tensor([0, 1, 0]))}
 
 
 def test_the_ops_are_listed_before_training_and_the_model_is_untouched():
@@ -193,7 +193,7 @@ def test_the_ops_are_listed_before_training_and_the_model_is_untouched():
     assert [node.name for node in nodes] == [
         "HardsigmoidBackward0",
         "OnceBackward",
-        "PdistBackward0",
+        "MultiMarginLossBackward0",
     ]
     assert nodes[0].module.path == "gate"
     assert str(nodes).startswith("3 nodes cannot be differentiated twice")

@@ -93,7 +93,7 @@ class Backwards:
         # A pass that frees nothing, or runs only part of the graph, leaves no trail to read later.
         leaves_no_trail = retain_graph or inputs
         # Python code can trip over a gradient's layout, whose origin only the hooks see.
-        runs_python = self.hook_was_registered or any(root.leads_to_python for root in records)
+        runs_python = self.hook_was_registered or any(root.needs_watching for root in records)
         self.hook_was_registered = False
         is_wanted = (
             self._graph.reads_saved or leaves_no_trail or runs_python or torch.is_anomaly_enabled()

@@ -85,7 +85,7 @@ class GraphReader:
     ) -> NodeRecord | None:
         """None if one of the node's parents has to be added first."""
         edges: list[int] = []
-        leads_to_python = False
+        needs_watching = False
         parents = []
         leaves: tuple[NodeRecord, ...] = ()
         for parent, slot in node.next_functions:
@@ -97,26 +97,28 @@ class GraphReader:
                 return None
             edges += (known.id, slot)
             parents.append(parent)
-            if known.leads_to_python:
-                leads_to_python = True
+            if known.needs_watching:
+                needs_watching = True
             if known.leaf:
                 leaves += (known,)
         kind = type(node)
         maker = call if node._sequence_nr() in made else None
         name = _BUILTIN_NAMES.get(kind)
-        record = NodeRecord(tick(), name or kind.__name__, tuple(edges), maker, leads_to_python)
-        record.leaves, record.derived_from = leaves, self.deriving
+        record = NodeRecord(tick(), name or kind.__name__, tuple(edges), maker, needs_watching)
+        record.leaves = leaves
+        if self.deriving is not None:
+            record.derived_from, record.needs_watching = self.deriving, True
         if name is not None:
             pass
         elif kind is ACCUMULATE_GRAD:
             record.call = record.derived_from = maker = None
             record.leaf = read_state(node.variable)
-            record.leads_to_python = bool(node.variable._backward_hooks)
+            record.needs_watching = bool(node.variable._backward_hooks)
             if call and self.on_parameter_used and type(node.variable) is torch.nn.Parameter:
                 self.on_parameter_used(call)
         elif isinstance(node, BackwardCFunction):
             record.call = self._claim_custom_call(node, operands) or maker
-            record.leads_to_python = True
+            record.needs_watching = True
         else:
             record.name = node.name()
         if self.reads_saved and maker is not None:

@@ -50,8 +50,8 @@ class NodeRecord:
     edges: tuple[int, ...]
     """Pairs of node id and slot, flattened. Id 0 is no edge."""
     call: RawCall | None
-    leads_to_python: bool
-    """Backward from here would run a custom Function or a leaf's hook."""
+    needs_watching: bool
+    """Backward from here would run a custom Function, a leaf's hook or a second derivative."""
     leaf: RawState | None = None
     saved: RawSaved | None = None
     saved_when_made: bool = False

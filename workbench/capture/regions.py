@@ -6,7 +6,7 @@ import inspect
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import torch
 
@@ -21,6 +21,19 @@ class Run:
     """Torch's own object for the region, which both runs share."""
     is_recomputation: bool
     is_reentrant: bool
+    task: int
+    """The backward pass that it runs in, or -1."""
+
+
+_latest: WeakKeyDictionary[Any, Run] = WeakKeyDictionary()
+
+
+def _run_of(owner: Any, is_recomputation: bool, is_reentrant: bool) -> Run:
+    """The same object each time: under a trace function, every call describes its frames anew."""
+    run, task = _latest.get(owner), torch._C._current_graph_task_id()
+    if run is None or (run.is_recomputation, run.task) != (is_recomputation, task):
+        run = _latest[owner] = Run(ref(owner), is_recomputation, is_reentrant, task)
+    return run
 
 
 def run_entered(frame: FrameType, installed_in: str | None) -> Run | None:
@@ -33,7 +46,7 @@ def run_entered(frame: FrameType, installed_in: str | None) -> Run | None:
         return None
     caller = frame.f_back
     if caller.f_code.co_qualname in _REENTRANT_CALLERS:
-        return Run(ref(caller.f_locals["ctx"]), caller.f_code.co_name == "backward", True)
+        return _run_of(caller.f_locals["ctx"], caller.f_code.co_name == "backward", True)
     if caller.f_code.co_name not in _CALLERS:
         return None
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -43,5 +56,5 @@ def run_entered(frame: FrameType, installed_in: str | None) -> Run | None:
         return None
     cells = dict(zip(code.co_freevars, pack.__closure__ or (), strict=True))
     if "target_frame_ref" in cells:
-        return Run(cells["target_frame_ref"].cell_contents, True, False)
-    return Run(ref(cells["frame"].cell_contents), False, False) if "frame" in cells else None
+        return _run_of(cells["target_frame_ref"].cell_contents(), True, False)
+    return _run_of(cells["frame"].cell_contents, False, False) if "frame" in cells else None

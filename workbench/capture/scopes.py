@@ -96,9 +96,9 @@ def users_site(scope: Scope, offset: int) -> tuple[ScopeCode, int]:
     current, at = scope, offset
     while current.code.package is not None:
         if current.caller is None:
-            return scope.code, offset
+            return scope.code, scope.code.spot(offset)
         current, at = current.caller, current.caller_offset
-    return current.code, at
+    return current.code, current.code.spot(at)
 
 
 def scope_of(

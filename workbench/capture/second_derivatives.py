@@ -48,7 +48,8 @@ def once_differentiable_nodes(
 
 def _first_derivative(
     model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Tensor | None, ...]:
+) -> list[Tensor | None]:
+    """What every node sends on. One that drops the graph would hide those that ran before it."""
     leaves: list[Tensor] = []
 
     def differentiable(value: Any) -> Any:
@@ -69,7 +70,15 @@ def _first_derivative(
         raise ValueError("the model gave no tensor that requires grad, so there is nothing to try")
     # Rebuilt by a call, so that a leaf is not taken for a gradient that lost its graph.
     seeds = [torch.ones_like(output, requires_grad=True) * 1 for output in outputs]
-    return torch.autograd.grad(outputs, leaves, seeds, create_graph=True, allow_unused=True)
+    gradients: list[Tensor | None] = []
+    nodes = reachable(filter(None, (output.grad_fn for output in outputs)))
+    hooks = [node.register_hook(lambda sent, _: gradients.extend(sent)) for node in nodes]
+    try:
+        torch.autograd.grad(outputs, leaves, seeds, create_graph=True, allow_unused=True)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return gradients
 
 
 def _refusal(node: LiveNode) -> str | None:

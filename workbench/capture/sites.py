@@ -21,7 +21,7 @@ class SiteReader:
 
     def site_of(self, call: RawCall) -> Site:
         entry = self._entries.get(call[_SCOPE]) or self._entry_of(call[_SCOPE])
-        key = (entry, call[_OFFSET])
+        key = (entry, call[_SCOPE].code.spot(call[_OFFSET]))
         return self._sites.get(key) or self._sites.setdefault(key, Site(entry.inside))
 
     def _entry_of(self, innermost: Scope) -> Site:
@@ -32,7 +32,8 @@ class SiteReader:
             known = known.caller
         entry = self._entries[known]
         for scope in reversed(unknown):
-            key = (entry, scope.caller_offset, scope.code, scope.module)
+            offset = scope.caller.code.spot(scope.caller_offset) if scope.caller else 0
+            key = (entry, offset, scope.code, scope.module)
             if key not in self._sites:
                 inside = entry.inside
                 if scope.code.role is Role.MODULE_CALL and scope.module is not None:

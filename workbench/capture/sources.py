@@ -56,6 +56,17 @@ class Code:
         package = self.installed_in.split("/")[0].removesuffix(".py")
         return None if package in settings.user_packages else package
 
+    def spot(self, offset: int) -> int:
+        """One offset for each expression. Python 3.11 moves a call's own once the code is warm."""
+        spots = self._spots
+        return spots[offset // 2] if 0 <= offset < 2 * len(spots) else offset
+
+    @functools.cached_property
+    def _spots(self) -> list[int]:
+        first: dict[object, int] = {}
+        positions = enumerate(self.code.co_positions())
+        return [first.setdefault(position, 2 * index) for index, position in positions]
+
     def place(self, offset: int) -> Place:
         positions = itertools.islice(self.code.co_positions(), max(offset, 0) // 2, None)
         line, end_line, column, end_column = next(positions, (None, None, None, None))

@@ -46,6 +46,8 @@ class Cut(NamedTuple):
     """A bit for each followed tensor whose gradient ends here."""
     reader: Op | None
     """The call that took its result; None for the end of the flow."""
+    is_last: bool
+    """No other cut lies between it and the end, so mending it is enough."""
 
 
 def value_inputs(op: Op) -> tuple[TensorState, ...]:
@@ -66,6 +68,8 @@ def sources_of(recording: Recording, tensor: TensorState, moment: int) -> list[O
     end = bisect_left(ids, moment)
     sources = []
     for op_id in reversed(ids[max(end - _VIEWS_SKIPPED, 0) : end]):
+        if step is not None and op_id < step.op.id:
+            break
         op = recording.ops[op_id]
         if any(write.after.storage == tensor.storage for write in op.writes):
             sources.append(op)
@@ -127,6 +131,7 @@ class Flow:
         """Where the seeds' gradients end, and the bits of those that get through."""
         carried: dict[int, int] = {}
         cuts: dict[int, Cut] = {}
+        unbroken = self._unbroken()
 
         def through(links: Iterable[Link], reader: Op | None) -> int:
             seeds = 0
@@ -137,7 +142,10 @@ class Flow:
                     if how is None:
                         seeds |= carried[source.id]
                     else:
-                        cuts.setdefault(source.id, Cut(source, how, carried[source.id], reader))
+                        is_last = reader is None or reader.id in unbroken
+                        cut = Cut(source, how, carried[source.id], reader, is_last)
+                        if is_last or source.id not in cuts:
+                            cuts[source.id] = cut
             return seeds
 
         for op in self.ops():
@@ -146,6 +154,20 @@ class Flow:
                 carried[op.id] |= seeds_in(tensor)
         surviving = through(self.ends, None)
         return sorted(cuts.values(), key=lambda cut: cut.op.id), surviving
+
+    def _unbroken(self) -> set[int]:
+        """The calls whose results come to the end with no graph being dropped on the way."""
+        found: set[int] = set()
+        queue: list[tuple[Link, Op | None]] = [(link, None) for link in self.ends]
+        for link, reader in queue:
+            op = self._recording.ops[link.source]
+            has_graph = any(tensor.requires_grad for tensor in value_inputs(op))
+            if op.id not in found and not (
+                has_graph and self._cutting(op, link.tensor, reader) is not None
+            ):
+                found.add(op.id)
+                queue += [(inner, op) for inner in self.links.get(op.id, ())]
+        return found
 
     def _cutting(self, op: Op, tensor: TensorState | None, reader: Op | None) -> Cutting | None:
         arrives = tensor is not None and tensor.requires_grad

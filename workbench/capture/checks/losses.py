@@ -75,7 +75,7 @@ def lost_leaf(call: RawCall, site: Site, how: str, decoder: Decoder) -> LostLeaf
 
 def _lost_key(call: RawCall) -> Hashable:
     fields = CallFields(*call)
-    return "lost", fields.scope.code, fields.offset
+    return "lost", users_site(fields.scope, fields.offset)
 
 
 def _makes_inline(call: RawCall, makers: tuple[str, ...]) -> bool:

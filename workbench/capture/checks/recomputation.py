@@ -44,7 +44,7 @@ class _Transcript:
 
     def add(self, entry: _Entry) -> None:
         call = entry.call
-        place = (call.scope.code, call.offset, call.operation.name)
+        place = (call.scope.code, call.scope.code.spot(call.offset), call.operation.name)
         self.counts[place] += 1
         self.entries[place, self.counts[place]] = entry
 

@@ -101,9 +101,12 @@ class Taints:
         operands = list(_operands(call, result, before, rewritten))
         flawed = [found for _, *operand in operands if (found := self._flaw(call, *operand))]
         literals = [number for number in _floats(call) if not math.isfinite(number)]
-        if not operands or any(map(math.isnan, literals)):
+        is_explained = any(origin.onset is not Onset.MASK for origin, _ in flawed)
+        if not operands or (any(map(math.isnan, literals)) and not is_explained):
             return Origin(Onset.ARRIVED if value == "nan" else Onset.MASK, value, tuple(call))
-        flawed += [(Origin(Onset.MASK, str(n), tuple(call)), str(n)) for n in literals]
+        flawed += [
+            (Origin(Onset.MASK, str(n), tuple(call)), str(n)) for n in literals if math.isinf(n)
+        ]
         if call.scope.optimizer and not flawed:
             return Origin(Onset.ARRIVED, value, tuple(call), arrived_in=result)
 

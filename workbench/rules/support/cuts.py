@@ -74,8 +74,11 @@ def grouped(recording: Recording, cuts: Sequence[Cut]) -> list[Cut]:
             cut = cut._replace(op=_application_around(recording, cut.op))
             key = str(cut.op.place)
         first = groups.setdefault(key, cut)
-        groups[key] = first._replace(seeds=first.seeds | cut.seeds, how=first.how)
-    return sorted(groups.values(), key=lambda cut: (cut.how, -cut.seeds.bit_count(), -cut.op.id))
+        groups[key] = first._replace(
+            seeds=first.seeds | cut.seeds, is_last=first.is_last or cut.is_last
+        )
+    mendable = [cut for cut in groups.values() if cut.is_last] or list(groups.values())
+    return sorted(mendable, key=lambda cut: (cut.how, -cut.seeds.bit_count(), -cut.op.id))
 
 
 def _application_around(recording: Recording, op: Op) -> Op:

@@ -135,7 +135,8 @@ def with_keyword(place: Place | None, name: str, value: str) -> Rewrite | None:
     if not given:
         return replacing(place, call, f"{text_of(place, call.func)}({name}={value})")
     text = text_of(place, call)[:-1].rstrip().removesuffix(",")
-    if "#" in text.rpartition("\n")[2] or any(isinstance(a, ast.Constant) for a in call.args):
+    may_be_given = any(ast.unparse(arg) in ("True", "False") for arg in call.args)
+    if may_be_given or "#" in text.rpartition("\n")[2]:
         return None
     return replacing(place, call, f"{text}, {name}={value})")
 
