@@ -10,7 +10,7 @@ KINDS = bad-backward checkpoint-mismatch detached-graph double-backward freed-gr
 BIN = $(VENV)/bin
 OTHER = .venv-torch-$(OTHER_TORCH)
 
-.PHONY: lab test test-other-torch lint score bench
+.PHONY: lab test test-other-torch lint score bench docs
 
 lab: $(VENV)/installed
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/tour.ipynb
@@ -21,7 +21,7 @@ test: $(VENV)/installed
 
 test-other-torch: $(OTHER)/installed
 	$(OTHER)/bin/pytest -m "not models and not browser and not install"
-	$(OTHER)/bin/pytest --nbval --nbval-current-env notebooks/
+	$(OTHER)/bin/pytest --nbval --nbval-current-env $(shell grep -L torchvision notebooks/*.ipynb)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -37,6 +37,9 @@ score: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/panels.py
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/generate.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

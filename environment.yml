@@ -5,6 +5,7 @@ channels:
 dependencies:
   - python>=3.11
   - pytorch>=2.10
+  - torchvision
   - jupyterlab>=4.4
   - nbval>=0.11
   - anywidget>=0.9.18
@@ -12,6 +13,7 @@ dependencies:
   - plotly>=6
   - pytest>=8
   - python-graphviz
+  - python-xxhash
   - pip
   - pip:
       - --editable .

@@ -1,6 +1,7 @@
 """nbval passes a cell that was never executed, so check that each one was."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,9 @@ def test_every_cell_was_executed_in_order(name):
     assert counts == list(range(1, len(counts) + 1))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_has_a_notebook_that_shows_it(kind):
-    outputs = [output.get("data", {}) for cell in code_cells(kind) for output in cell["outputs"]]
-    assert any("".join(data.get("text/plain", "")).startswith(f"error[{kind}]") for data in outputs)
+def test_each_kind_has_a_page_that_is_generated_from_its_rules_and_its_notebook():
+    docs = FOLDER.parent / "docs"
+    pages = runpy.run_path(str(docs / "generate.py"))["pages"]()
+    assert {path: path.read_text("utf-8") for path in docs.glob("kinds/*")} == pages, "make docs"
+    index = (docs / "diagnoses.md").read_text("utf-8")
+    assert [kind for kind in KINDS if f"(kinds/{kind}.md)" not in index] == []

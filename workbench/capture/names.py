@@ -18,6 +18,7 @@ from workbench.capture.blame import entries_of
 from workbench.capture.decode import state_of
 from workbench.capture.scopes import code_of
 from workbench.capture.states import read_state
+from workbench.record.syntax import assigned_to
 from workbench.record.tensors import NamedTensor, TensorState
 
 _ITEMS_PER_CONTAINER = 64
@@ -34,7 +35,10 @@ def names_in(namespaces: Iterable[Mapping[str, Any]]) -> list[NamedTensor]:
     # `model.fc.weight` says more than the loop variable's `layer.weight`, or `self.weight`.
     trees = [list(modules.descendants(root, name)) for name, root in named_roots]
     trees.sort(key=lambda tree: (tree[0][0].startswith("self"), -len(tree)))
-    trees += [list(modules.descendants(root, "")) for root in modules.outermost.modules()]
+    trees += [
+        list(modules.descendants(root, _name_of_a_layer(root)))
+        for root in modules.outermost.modules()
+    ]
 
     names: dict[int, NamedTensor] = {}
     is_training = any(vars(module).get("training") for tree in trees for _, module in tree)
@@ -53,6 +57,15 @@ def names_in(namespaces: Iterable[Mapping[str, Any]]) -> list[NamedTensor]:
     for name, value in variables:
         _add(names, name, value, False)
     return list(names.values())
+
+
+def _name_of_a_layer(root: Module) -> str:
+    """A bare `weight` says little, so a layer in a local variable is named from its line."""
+    site = modules.built_at.get(root)
+    if site is None or vars(root).get("_modules"):
+        return ""
+    place = site[0].code.place(site[1])
+    return assigned_to(place) or "" if place.is_user else ""
 
 
 def _add(names: dict[int, NamedTensor], name: str, value: Any, in_module: bool) -> None:

@@ -51,6 +51,23 @@ def parent_of(place: Place, node: ast.AST) -> ast.AST | None:
     return _tree(place.code).parents.get(node)
 
 
+def assigned_to(place: Place) -> str | None:
+    """The variable that the running expression is assigned to, alone or as part of a tuple."""
+    node = expression_at(place)
+    parent = parent_of(place, node) if node else None
+    statement = parent_of(place, parent) if isinstance(parent, ast.Tuple) else parent
+    if not isinstance(statement, ast.Assign):
+        return None
+    target = statement.targets[0]
+    if isinstance(parent, ast.Tuple):
+        if not (isinstance(target, ast.Tuple) and len(target.elts) == len(parent.elts)):
+            return None
+        target = next(
+            name for name, own in zip(target.elts, parent.elts, strict=True) if own is node
+        )
+    return target.id if isinstance(target, ast.Name) else None
+
+
 def scope_around(place: Place, node: ast.AST) -> ast.AST:
     """The function, or else the whole cell or file, that holds a node."""
     parents = _tree(place.code).parents

@@ -102,13 +102,15 @@ def _fix(recording: Recording, victim: Victim, writer: Op | None) -> Fix:
             writer.place,
         )
     rewrite = rewrites.with_a_copy_saved(node.op, victim.tensor)
-    advice = (
-        f"Keep the write away from it with a `.clone()` {phrases.at(node.place)}, or move "
-        "the write after the backward call."
+    apart = (
+        f"Keep the write away from it with a `.clone()` {phrases.at(node.place)}"
+        if rewrite
+        else "Write to other memory, such as a copy"
     )
+    advice = f"{apart}, or move the write after the backward call."
     if victim.keeping is Keeping.STASHED:
         advice += " With `ctx.save_for_backward`, such a write raises."
-    return Fix(advice, node.place, rewrite)
+    return Fix(advice, writer.place if writer and not rewrite else node.place, rewrite)
 
 
 RULE = Rule(KIND, explain, about=ChangedValue)
