@@ -1,12 +1,16 @@
+import contextlib
 import itertools
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_located, finding_of, findings_of, leaf, silent_finding_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+import workbench
 
 KIND = "checkpoint-mismatch"
 pytestmark = pytest.mark.parametrize("reentrant", [False, True])
@@ -50,6 +54,11 @@ def a_buffer_that_it_updates():
     return region
 
 
+def drawn_by_numpy():
+    generator = np.random.default_rng(0)
+    return lambda x: x * torch.from_numpy(generator.random(8))  # @cause
+
+
 def another_branch():
     branches = iter([False, True])
 
@@ -62,7 +71,7 @@ def another_branch():
 
 
 @pytest.mark.parametrize(
-    "region", [own_generator, a_counter, a_buffer_that_it_updates, another_branch]
+    "region", [own_generator, a_counter, a_buffer_that_it_updates, drawn_by_numpy, another_branch]
 )
 def test_other_values(region, reentrant, readings):
     assert_located(silent_finding_of(program_of(region(), reentrant)), KIND)
@@ -93,6 +102,22 @@ def test_other_shapes(reentrant, level):
         return h.exp() * torch.ones(4, 8)
 
     assert_located(finding_of(program_of(region, reentrant), level), KIND)
+
+
+def test_eval_mode_by_the_time_of_backward(reentrant, level):
+    drop = nn.Dropout()
+
+    def region(x):
+        return drop(x).tanh()  # @cause
+
+    with contextlib.suppress(RuntimeError), workbench.trace(level) as trace:
+        y = checkpoint(region, leaf(64), use_reentrant=reentrant)
+        drop.eval()
+        y.sum().backward()
+    is_unseen = reentrant and level == "light"
+    assert ["@cause" in finding.cause.source for finding in trace.findings] == [True] * (
+        not is_unseen
+    )
 
 
 def test_a_flag_that_changed_after_the_forward_pass(reentrant):

@@ -216,6 +216,47 @@ def an_output_wrapped_as_a_parameter():
 
 
 @silent
+def a_loss_wrapped_on_a_later_line():
+    model, *_ = layers()
+
+    def loss():
+        total = model(X).sum()
+        return torch.autograd.Variable(total, requires_grad=True)  # @cause
+
+    train(loss, model.parameters())
+
+
+@silent
+def weights_computed_and_assigned():
+    model, maker, layer = layers()
+
+    def loss():
+        layer.bias.data = maker(X).mean(0)  # @cause
+        return layer(X).sum()
+
+    train(loss, model.parameters())
+
+
+@silent
+def a_leaf_rebound_by_its_update():
+    w = leaf()
+    w.sum().backward()
+    w = w - 0.1 * w.grad  # @cause
+    assert w.grad is None
+
+
+@silent
+def a_term_for_each_sample():
+    model, first, _ = layers()
+
+    def loss():
+        sizes = first(X).detach().square().sum(1)  # @cause
+        return (model(X).sum(1) + sizes).mean()
+
+    train(loss, model.parameters())
+
+
+@silent
 def a_scale_read_as_a_number():
     layer, scale = nn.Linear(4, 4), nn.Parameter(torch.ones(()))
     train(lambda: (layer(X) * scale.item()).sum(), [scale, *layer.parameters()])  # @cause
@@ -434,6 +475,18 @@ def a_baseline_and_an_adaptive_weight():
         estimate = value(X).mean()
         gain = (1 - estimate.detach()) * policy(X).mean()
         return gain + estimate.square() / (estimate.abs().item() + 1) + 0.5
+
+    train(loss, model.parameters())
+
+
+@correct
+def constants_that_count_predictions():
+    model, *_ = layers()
+
+    def loss():
+        y = model(X)
+        count, confident = (y > -9).sum(), (y.detach() > 9).float().sum()
+        return y.square().sum() / count + 0.9 * count + confident
 
     train(loss, model.parameters())
 

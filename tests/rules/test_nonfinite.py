@@ -242,6 +242,14 @@ def test_a_call_that_refuses_it(readings):
     assert "full level" in finding_of(program, "light").notes[0]
 
 
+def test_a_distribution_that_refuses_it(readings):
+    def program():
+        mean = (zeros() - 1).sqrt()  # @cause
+        torch.distributions.Normal(mean, 1.0)
+
+    assert_located(finding_of(program, "full"), KIND)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_anomaly_mode(level):
     def program():
@@ -303,6 +311,14 @@ def scaled_steps(count, scale, loss_of):
 @correct
 def steps_that_a_scaler_skips():
     assert scaled_steps(30, 2.0**40, lambda w: w.half().square().float().sum()) < 2.0**20
+
+
+@correct
+def two_losses_scaled_ahead():
+    w, scaler = leaf(), torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    for loss in scaler.scale([w.half().sum().float(), w.half().mean().float()]):
+        loss.backward()
+    assert w.grad.isinf().all()
 
 
 @pytest.mark.parametrize("program", CORRECT)

@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -111,6 +112,14 @@ def under_the_users_hooks():
 
 
 @bug
+def packed_in_an_object():
+    with saved_tensors_hooks(lambda t: SimpleNamespace(value=t.detach()), lambda box: box.value):
+        y = leaf().exp()  # @node
+    y += 1  # @cause
+    y.sum().backward()
+
+
+@bug
 def under_save_on_cpu():
     x = leaf() * 1
     with torch.autograd.graph.save_on_cpu():
@@ -166,6 +175,19 @@ def a_library_writes():
     order = np.arange(16, dtype="float32")
     y = leaf(16) * torch.from_numpy(order)  # @node
     np.random.default_rng(0).shuffle(order)  # @cause
+    y.sum().backward()
+
+
+@unseen
+def a_pack_hook_reuses_its_buffer():
+    buffer = torch.empty(4)
+
+    def pack(tensor):
+        return buffer.copy_(tensor.detach())  # @cause
+
+    with saved_tensors_hooks(pack, lambda t: t):
+        y = leaf().exp()  # @node
+        y = y.tanh()
     y.sum().backward()
 
 

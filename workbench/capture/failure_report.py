@@ -7,14 +7,17 @@ from dataclasses import replace
 
 import torch
 
+from workbench.capture.blame import entries_of
 from workbench.capture.custom import CustomRun
 from workbench.capture.custom_source import definition_of, return_taken
 from workbench.capture.decode import Decoder, gradients_of, state_of, value_of
-from workbench.capture.failures import FailureRecord, underlying_errors
+from workbench.capture.failures import FailureRecord, fingerprint, message_of, underlying_errors
 from workbench.capture.faults import contained
+from workbench.capture.log import CallFields
 from workbench.capture.names import names_at
 from workbench.capture.operations import dtype_name
 from workbench.capture.recorder import Recorder
+from workbench.capture.scopes import code_of
 from workbench.capture.unrecorded import failure_outside_the_mode
 from workbench.record.events import (
     CustomBackward,
@@ -25,6 +28,8 @@ from workbench.record.events import (
 )
 from workbench.record.tensors import TensorState
 
+_CALLS_OF_A_CHECK = 12
+
 
 def describe_failure(recorder: Recorder, error: BaseException) -> Recording | None:
     with torch._C.DisableTorchFunction():
@@ -34,6 +39,7 @@ def describe_failure(recorder: Recorder, error: BaseException) -> Recording | No
                 record = recorder.failures.quoted_by(candidate) or failure_outside_the_mode(
                     candidate
                 )
+            record = record or _refused_by_a_distribution(recorder, candidate)
             if record is not None:
                 decoder = Decoder(recorder.log, extra_nodes=record.graph, failed_call=record.call)
                 failure = _decode_failure(decoder, record, candidate)
@@ -42,6 +48,18 @@ def describe_failure(recorder: Recorder, error: BaseException) -> Recording | No
                     names = names_at(candidate)
                 return replace(decoder.recording(), failure=failure, names=names)
     return None
+
+
+def _refused_by_a_distribution(recorder: Recorder, error: BaseException) -> FailureRecord | None:
+    """It checks its arguments in Python, so no call fails. Its last calls were given them."""
+    entries = entries_of(error.__traceback__)
+    raised_in = code_of(entries[-1].tb_frame.f_code).installed_in if entries else None
+    if not (raised_in or "").startswith("torch/distributions/"):
+        return None
+    calls = list(filter(None, recorder.log.calls))[-_CALLS_OF_A_CHECK:]
+    own = [call for call in calls if CallFields(*call).scope.code.installed_in]
+    incident = recorder.inspector.nonfinite_behind(message_of(error), own[::-1])
+    return FailureRecord(fingerprint(error), incident=incident) if incident else None
 
 
 def _decode_failure(decoder: Decoder, record: FailureRecord, error: BaseException) -> Failure:

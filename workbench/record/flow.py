@@ -15,7 +15,9 @@ from workbench.record.events import Op, Recording, tensors_in
 from workbench.record.tensors import TensorState
 
 _MOST_OPS, _VIEWS_SKIPPED = 20_000, 50
-_FLAT = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign"})
+_FLAT = frozenset(
+    {"round", "floor", "ceil", "trunc", "fix", "sign", "normal", "bernoulli", "poisson"}
+)
 _TAKES_ONLY_A_SHAPE = ("type_as", "view_as", "reshape_as", "expand_as", "to")
 _COPIES_VALUES = ("tensor", "new_tensor", "__deepcopy__")
 
@@ -98,6 +100,8 @@ class Flow:
         self._recording, self._only_constants = recording, only_constants
         self._owned = {n.tensor.storage: n.tensor for n in recording.names if n.in_module}
         self._moment = moment
+        passes = (b.id for b in recording.backwards.values() if not b.is_partial)
+        self._step_began = max((each for each in passes if each < moment), default=0)
         self.ends = [*self._links_to(ends, moment), *numbers]
         self.links: dict[int, list[Link]] = {}
         pending = [-link.source for link in self.ends]
@@ -120,11 +124,13 @@ class Flow:
             owner = self._owned.get(tensor.storage)
             if self._only_constants and tensor.requires_grad:
                 continue
-            if owner and owner.is_same_tensor(tensor) and tensor.requires_grad:
-                continue
+            is_weight = owner and owner.is_same_tensor(tensor) and tensor.requires_grad
             for op in sources_of(self._recording, tensor, moment):
-                # Updating a model's state is no part of the pass that later reads it.
-                if not (op.optimizer or (owner and op.writes)):
+                is_update = bool(op.writes) or op.name == "set_data"
+                # Only an update that this step computes from other weights is part of its pass.
+                is_computed = op.id > self._step_began and any(map(any_gradient, op.inputs[1:]))
+                is_part = (is_computed or not owner) if is_update else not is_weight
+                if is_part and not op.optimizer:
                     yield Link(op.id, tensor)
 
     def cuts(self, seeds_in: Callable[[TensorState], int]) -> tuple[list[Cut], int]:
@@ -176,7 +182,9 @@ class Flow:
                 return None
             return Cutting.FUNCTION if op.grad_enabled or op.in_function else Cutting.GRAD_OFF
         keeps_graph = any(output.requires_grad for output in op.outputs)
-        if arrives and keeps_graph and (op.grad_enabled or op.writes):
+        # A write with gradients off keeps its target's graph, and drops that of the rest.
+        is_recorded = op.grad_enabled or (op.writes and not any(map(any_gradient, op.inputs[1:])))
+        if arrives and keeps_graph and is_recorded and op.name != "set_data":
             assert tensor is not None
             if op.name in _COPIES_VALUES:
                 return Cutting.REWRAP
@@ -206,7 +214,9 @@ class Flow:
     def _leaves(self) -> set[tuple[int, int]]:
         nodes = self._recording.nodes
         ids = [key for key, outline in self._recording.outlines.items() if outline.is_leaf]
-        return {(leaf.storage, leaf.identity) for key in ids if (leaf := nodes[key].leaf)}
+        leaves = [leaf for key in ids if (leaf := nodes[key].leaf)]
+        leaves += [t for b in self._recording.backwards.values() if not b.roots for t in b.outputs]
+        return {(leaf.storage, leaf.identity) for leaf in leaves}
 
 
 def any_gradient(tensor: TensorState) -> int:

@@ -1,7 +1,7 @@
 """`detached-graph`: a term is added to the loss after it has lost its graph.
 
 In `loss + 0.1 * penalty.item()`, the penalty changes the printed loss and no gradient. The cause is
-the call that cut it. This is a warning, for a scalar term that was computed in the same step from
+the call that cut it. This is a warning, for a term that was computed in the same step from
 weights that the rest of the loss trains.
 
 A constant that multiplies a term, as a baseline or an adaptive weight does, draws none. Nor does a
@@ -10,7 +10,6 @@ target that is also used in a term with a graph, or a trick such as `loss - loss
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from workbench.record.events import Backward, Op, Recording
@@ -43,7 +42,7 @@ def explain(recording: Recording, incident: ConstantInLoss) -> Finding | None:
         sources = {
             t.storage for each in (*upstream, cut.op) for t in value_inputs(each) if t.requires_grad
         }
-        if cut.op.id in elsewhere or sources & parts or not sources & trained:
+        if cut.op.id in elsewhere or sources & (parts - trained) or not sources & trained:
             continue
         return Finding(
             KIND,
@@ -62,18 +61,19 @@ def explain(recording: Recording, incident: ConstantInLoss) -> Finding | None:
 def _take_apart(
     recording: Recording, backward: Backward
 ) -> tuple[list[Op], set[int], list[tuple[TensorState, int]]]:
-    """The additions that make up the loss, the storages of all its parts, and its last terms."""
+    """The additions that make up the loss, the storages of its parts, and its other operands."""
     sums, terms = [], []
     queue = [(output, backward.id) for output in backward.outputs]
     for tensor, moment in queue:
         op = next(iter(sources_of(recording, tensor, moment)), None)
         name = op.name.strip("_") if op else ""
         live = [each for each in value_inputs(op) if each.requires_grad] if op else []
-        is_sum = name in _ADDS and (name == "stack" or math.prod(tensor.shape or ()) == 1)
-        is_scaled = name in _SCALES and len(live) == 1 and len(live[0].shape or ()) <= 1
+        is_sum = name in _ADDS
+        is_scaled = name in _SCALES and len(live) == 1
         if op and len(queue) < _MOST_TERMS and (is_sum or is_scaled):
             sums += [op] if is_sum else []
             queue += [(each, op.id) for each in live]
+            terms += [(each, op.id) for each in op.inputs if is_scaled and not each.requires_grad]
         else:
             terms.append((tensor, moment))
     return sums, {tensor.storage for tensor, _ in queue}, terms
@@ -86,7 +86,10 @@ def _cuts_into(recording: Recording, whole: Flow, op: Op) -> Iterator[Cut]:
         flow = Flow(recording, constants, op.id, only_constants=True, numbers=numbers)
         found = [cut._replace(reader=cut.reader or op) for cut in flow.cuts(any_gradient)[0]]
         if not any(cut.how is Cutting.FIRST_DERIVATIVE for cut in found):
-            yield from cuts.grouped(recording, found)[:1]
+            # A count of detached values would have no gradient without the `detach` either.
+            is_a_count = any(not t.is_floating for each in flow.ops() for t in each.outputs)
+            meant = (Cutting.DETACH, Cutting.GRAD_OFF) if is_a_count else ()
+            yield from [cut for cut in cuts.grouped(recording, found) if cut.how not in meant][:1]
 
 
 RULE = Rule(KIND, explain, Breadth.ANY_ERROR_IN_ONE_PLACE, about=ConstantInLoss)

@@ -1,8 +1,9 @@
 """`detached-graph`: what the program takes for a parameter is a result computed from one.
 
 `nn.Parameter(x).to(device)` and `torch.randn(3, requires_grad=True) * 0.01` make a leaf and drop
-it. The gradient goes to that leaf, which nothing can reach. The cause is that line. It is noticed
-when backward comes through it, when its `.grad` is read, or when an optimizer refuses it.
+it, as does `w = w - rate * w.grad`. The gradient goes to that leaf, which nothing can reach. The
+cause is that line. It is noticed when backward comes through it, when its `.grad` is read, or when
+an optimizer refuses it.
 """
 
 from __future__ import annotations
@@ -43,7 +44,10 @@ def explain(recording: Recording, incident: LostLeaf) -> Finding | None:
             Evidence(label, principal_place(incident.noticed), detail.replace("`", "")),
         ),
         fix=Fix(
-            "Convert or scale the values first, and make the leaf last.", op.place, _inside_out(op)
+            "Convert or scale the values first, and make the leaf last. To update a "
+            "leaf, write to it in place under `no_grad`.",
+            op.place,
+            _inside_out(op),
         ),
         severity="error" if incident.how == "optimizer" else "warning",
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.capture import mode_stack
 from workbench.capture.checks.breaks import Breaks
 from workbench.capture.checks.gradient_check import GradientCheck
-from workbench.capture.checks.incidents import Incidents
+from workbench.capture.checks.incidents import Describe, Incidents
 from workbench.capture.checks.kept import Kept
 from workbench.capture.checks.losses import Losses
 from workbench.capture.checks.nonfinite import NonfiniteCheck
@@ -124,13 +124,20 @@ class Inspector:
 
     def call_failed(self, call: RawCall, failure: FailureRecord) -> None:
         if CallFields(*call).scope.region is not None:
-            self.recomputations.after_call(call, None, False)
-        if self.reads_values and failure.call is call and may_compute():
-            is_about_values = messages.is_about_nonfinite(failure.message)
-            if is_about_values and not messages.is_device_fault(failure.message):
-                self._readings.fetch()
-                self.nonfinite.catch_up()
-                failure.incident = self.nonfinite.behind(call)
+            self.recomputations.after_call(call, None, self.reads_values and may_compute())
+        if failure.call is call:
+            failure.incident = self.nonfinite_behind(failure.message, [call])
+
+    def nonfinite_behind(self, message: str, calls: Sequence[RawCall]) -> Describe | None:
+        """For an error that complains of the values which these calls were given."""
+        is_about_values = messages.is_about_nonfinite(message)
+        if not (self.reads_values and is_about_values and may_compute()):
+            return None
+        if messages.is_device_fault(message):
+            return None
+        self._readings.fetch()
+        self.nonfinite.catch_up()
+        return next(filter(None, map(self.nonfinite.behind, calls)), None)
 
     def node_made(self, node: LiveNode, record: NodeRecord) -> None:
         if record.derived_from is None and may_compute():

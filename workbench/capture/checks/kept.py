@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -91,12 +92,22 @@ def kept_tensors(node: LiveNode) -> Iterator[tuple[str, Keeping, Tensor]]:
             if (tensor := slot.data) is not None:
                 yield name, Keeping.SAVED, tensor
         else:
-            yield from ((name, Keeping.PACKED, tensor) for tensor in tensors_in(slot.data)[:1])
+            yield from ((name, Keeping.PACKED, tensor) for tensor in _held_by(slot.data)[:1])
     if isinstance(node, BackwardCFunction):
         for name, value in list(vars(node).items()):
             tensors = tensors_in(list(value.values()) if type(value) is dict else value)
             for index, tensor in enumerate(tensors):
                 yield name if tensor is value else f"{name}[{index}]", Keeping.STASHED, tensor
+
+
+def _held_by(packed: object) -> list[Tensor]:
+    """What a pack hook returned may be the tensor, or a container or an object around it."""
+    fields = (
+        packed
+        if type(packed) is dict
+        else inspect.getattr_static(packed, "__dict__", None) and vars(packed)
+    )
+    return tensors_in(packed) or tensors_in(list(fields.values()) if type(fields) is dict else None)
 
 
 class KeptIndex:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 from collections.abc import Hashable, Sequence
 from functools import partial
 
@@ -15,7 +14,7 @@ from workbench.capture.graph import TAG, LiveNode
 from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall
 from workbench.capture.scopes import Site, users_site
 from workbench.record.incidents import ConstantInLoss, LostLeaf
-from workbench.record.syntax import expression_at
+from workbench.record.syntax import assigned_to, expression_at
 
 _SUMS = ("AddBackward", "SubBackward", "StackBackward")
 _SCALES = ("MulBackward", "DivBackward", "NegBackward", "SumBackward", "MeanBackward", "ToCopy")
@@ -56,7 +55,8 @@ class Losses:
     def gradient_was_none(self, tensor: Tensor, site: Site) -> None:
         """The program read `.grad` of a tensor that is no leaf."""
         call = maker_of(tensor)
-        if call and _makes_inline(call, ("Parameter", "requires_grad_", "Variable")):
+        makers = ("Parameter", "requires_grad_", "Variable")
+        if call and (_makes_inline(call, makers) or _rebinds_a_leaf(call, tensor)):
             self._incidents.report(_lost_key(call), partial(lost_leaf, call, site, "grad"))
 
 
@@ -95,14 +95,24 @@ def _makes_inline(call: RawCall, makers: tuple[str, ...]) -> bool:
     )
 
 
+def _rebinds_a_leaf(call: RawCall, result: Tensor) -> bool:
+    """As in `w = w - rate * w.grad`."""
+    fields = CallFields(*call)
+    place = fields.scope.code.place(fields.offset)
+    name, expression = assigned_to(place), expression_at(place)
+    node: LiveNode = result.grad_fn
+    if not (place.is_user and name and expression and node.metadata[TAG].leaves):
+        return False
+    return any(isinstance(each, ast.Name) and each.id == name for each in ast.walk(expression))
+
+
 def _adds_a_constant(roots: Sequence[LiveNode]) -> bool:
     queue = list(roots)
     for node in queue:
         name, parents = type(node).__name__, [parent for parent, _ in node.next_functions]
         if len(queue) > _NODES_READ or not name.startswith(_SUMS + _SCALES):
             continue
-        is_scalar = name.startswith("Stack") or math.prod(node._input_metadata[0].shape) == 1
-        if is_scalar and name.startswith(_SUMS) and None in parents:
+        if name.startswith(_SUMS) and None in parents:
             return True
         queue += [parent for parent in parents if parent is not None]
     return False

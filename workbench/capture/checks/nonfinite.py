@@ -39,7 +39,7 @@ class NonfiniteCheck:
         self._rewritten: set[int] = set()
         self._replaying: frozenset[int] | None = None
         self._scale: Reading | None = None
-        """Set if a GradScaler has scaled the next pass's loss."""
+        """Set from a GradScaler's `scale` until its `update`."""
         self._skipped = 0
         self.is_after_one = False
         """The last pass was not finite, so what is wrong with the weights needs no new finding."""
@@ -95,6 +95,8 @@ class NonfiniteCheck:
             and fields.operation.name == "mul"
         ):
             self._scale = self._readings.extremes(args[1])
+        elif fields.operation.name == "_amp_update_scale_":
+            self._scale = None
         taken = {id(state[STORAGE]) for state in states_in(fields.args)}
         read = []
         for tensor, state in zip(results, fields.outputs, strict=False):
@@ -212,8 +214,6 @@ class NonfiniteCheck:
     def conclude(self, backward: BackwardRecord) -> None:
         origin = self._in_loss or (self._leaves[0][1] if self._leaves else self._in_result)
         scale, was_after_one = self._scale, self.is_after_one
-        if not backward.is_partial:
-            self._scale = None
         self._skipped = self._skipped + 1 if origin and scale is not None else 0
         if origin is None:
             self.is_after_one = self.is_after_one and backward.is_partial

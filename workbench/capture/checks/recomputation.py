@@ -15,7 +15,7 @@ from torch import Tensor
 from workbench.capture.checks.incidents import Describe, Incidents
 from workbench.capture.decode import Decoder
 from workbench.capture.log import BackwardRecord, CallFields, RawCall
-from workbench.capture.readings import Reading, Readings, is_readable
+from workbench.capture.readings import Reading, Readings, is_readable, tensor_over
 from workbench.capture.regions import Run
 from workbench.capture.scopes import users_site
 from workbench.capture.states import STORAGE, StateFields, states_in
@@ -33,6 +33,8 @@ class _Entry(NamedTuple):
     sketches: list[Reading] | None
     """None at the light level, and for a call that did not finish."""
     has_finished: bool
+    given: list[Reading]
+    """Of its constants from outside the region, for when there is no result to compare."""
 
 
 @dataclass
@@ -41,11 +43,13 @@ class _Transcript:
     entries: dict[Hashable, _Entry] = field(default_factory=dict)
     """By the call's place and its number there, so that an extra call shifts no other."""
     counts: Counter[Hashable] = field(default_factory=Counter)
+    made: set[int] = field(default_factory=set)
 
     def add(self, entry: _Entry) -> None:
         call = entry.call
         place = (call.scope.code, call.scope.code.spot(call.offset), call.operation.name)
         self.counts[place] += 1
+        self.made.update(id(state[STORAGE]) for state in call.outputs)
         self.entries[place, self.counts[place]] = entry
 
 
@@ -73,7 +77,21 @@ class Recomputations:
             if not (is_view or fields.operation.name.startswith(_HOLDS_GARBAGE)):
                 readable = filter(is_readable, results[:_SKETCHES_PER_CALL])
                 sketches = list(map(self._readings.sketch, readable))
-        transcript.add(_Entry(fields, sketches, results is not None))
+        given = self._constants(fields, transcript) if reads_values else []
+        transcript.add(_Entry(fields, sketches, results is not None, given))
+
+    def _constants(self, call: CallFields, transcript: _Transcript) -> list[Reading]:
+        # Running statistics move on, and a write has changed what it was given.
+        may_differ = "norm" in call.operation.name or call.operation.writes_first_argument
+        if transcript.run.is_reentrant or may_differ:
+            return []
+        states = [
+            state
+            for state in states_in(call.args)
+            if not (StateFields(*state).requires_grad or id(state[STORAGE]) in transcript.made)
+        ]
+        tensors = (tensor_over(state) for state in states[:_SKETCHES_PER_CALL])
+        return [self._readings.sketch(tensor) for tensor in tensors if tensor is not None]
 
     def _transcript_of(self, run: Run) -> _Transcript | None:
         owner = run.owner()
@@ -102,6 +120,8 @@ class Recomputations:
             return None
         first, again = list(self._again.values())[-1]
         pair = _first_that_matters(first, again, has_failed=True)
+        pair = pair or _first_that_matters(first, again, has_failed=False)
+        pair = pair or _first_with_other_settings(first, again)
         if pair is None:
             missing = (entry for key, entry in first.entries.items() if key not in again.entries)
             is_complete = all(entry.has_finished for entry in again.entries.values())
@@ -131,7 +151,8 @@ def _first_that_matters(first: _Transcript, again: _Transcript, has_failed: bool
             extra = extra or (pair if is_differentiated else None)
             is_different = True
         elif not entry.has_finished:
-            if (upstream and is_differentiated) or (
+            is_given_others = _apart(twin.given, entry.given, _TOLERANCE)
+            if ((upstream or is_given_others) and is_differentiated) or (
                 has_failed and _takes_other_shapes(twin, entry)
             ):
                 return pair
@@ -139,7 +160,8 @@ def _first_that_matters(first: _Transcript, again: _Transcript, has_failed: bool
         else:
             is_reshaped = _shapes(twin.call.outputs) != _shapes(call.outputs)
             unread = entry.sketches is None or twin.sketches is None
-            is_different = is_reshaped or (bool(upstream) if unread else _part(twin, entry))
+            is_suspect = bool(upstream) or _settings(twin) != _settings(entry)
+            is_different = is_reshaped or (is_suspect if unread else _part(twin, entry))
             if is_differentiated and (
                 is_reshaped or (is_different and not unread and not has_failed)
             ):
@@ -149,6 +171,16 @@ def _first_that_matters(first: _Transcript, again: _Transcript, has_failed: bool
                 began[id(state[STORAGE])] = pair
     last, again_last = (list(each.entries.values())[-1:] for each in (first, again))
     return extra if extra and (has_failed or _part(last[0], again_last[0])) else None
+
+
+def _first_with_other_settings(first: _Transcript, again: _Transcript) -> _Pair | None:
+    pairs = ((first.entries.get(key), entry) for key, entry in again.entries.items())
+    return next(((a, b) for a, b in pairs if a and _settings(a) != _settings(b)), None)
+
+
+def _settings(entry: _Entry) -> list[object]:
+    values = [*entry.call.args, *(entry.call.kwargs or {}).values()]
+    return [value for value in values if isinstance(value, (int, float))]
 
 
 def _moment(pair: _Pair) -> int:
@@ -167,9 +199,13 @@ def _part(first: _Entry, again: _Entry) -> bool:
     dtypes = (StateFields(*state).dtype for state in again.call.outputs)
     is_half = again.call.autocast or any(dtype in _HALF for dtype in dtypes)
     tolerance = _TOLERANCE_IN_HALF if is_half else _TOLERANCE
+    return _apart(first.sketches or [], again.sketches or [], tolerance)
+
+
+def _apart(first: list[Reading], again: list[Reading], tolerance: float) -> bool:
     return any(
         abs(old - new) > tolerance * max(before[0], after[0])
-        for before, after in zip(first.sketches or (), again.sketches or (), strict=False)
+        for before, after in zip(first, again, strict=False)
         for old, new in zip(before, after, strict=False)
     )
 

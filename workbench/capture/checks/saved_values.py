@@ -90,6 +90,8 @@ class SavedValues:
             self._index.add(kept)
             # Weights that were mapped from a file look foreign too, and are large.
             is_shared = is_foreign and not (tensor.requires_grad and _is_weight(tensor))
+            # A pack hook runs inside a call, where no mode sees what it writes.
+            is_shared |= keeping is Keeping.PACKED and id(state[STORAGE]) not in (visible or ())
             if kept.digest and (is_shared or (self._suspects and _key_of(kept) in self._suspects)):
                 self.lines.watch(kept)
         if values:
@@ -173,12 +175,13 @@ class SavedValues:
                 by_writer[_writer_key(use.kept)].append(use)
         for key, uses in by_writer.items():
             change = uses[0].kept.first_change()
-            if change is None or not (change.call or change.line):
-                if _key_of(uses[0].kept) not in self._suspects:
-                    self.lines.renew(for_a_suspect=True)
-                self._suspects.add(_key_of(uses[0].kept))
-            else:
-                self._incidents.retract(("unseen write", _key_of(uses[0].kept)))
+            sites = {_key_of(use.kept) for use in uses}
+            if change is not None and (change.call or change.line):
+                for site in sites:
+                    self._incidents.retract(("unseen write", site))
+            elif not sites <= self._suspects:
+                self._suspects |= sites
+                self.lines.renew(for_a_suspect=True)
             self._incidents.report(key, partial(_describe, backward, uses, change))
 
     def end_pass(self) -> None:

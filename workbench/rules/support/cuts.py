@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from workbench.record import naming
 from workbench.record.events import Backward, Failure, GradSwitch, Op, Recording, tensors_in
@@ -12,7 +13,7 @@ from workbench.record.findings import Evidence, Fix
 from workbench.record.flow import Cut, Cutting, Flow, any_gradient
 from workbench.record.messages import is_unused_input, lacks_a_graph
 from workbench.record.source import principal_place
-from workbench.record.syntax import expression_at, parent_of
+from workbench.record.syntax import assigned_to, expression_at, own_nodes, parent_of, scope_around
 from workbench.record.tensors import TensorState
 from workbench.rules.support import phrases, rewrites
 
@@ -73,6 +74,8 @@ def grouped(recording: Recording, cuts: Sequence[Cut]) -> list[Cut]:
         elif cut.how is Cutting.FUNCTION:
             cut = cut._replace(op=_application_around(recording, cut.op))
             key = str(cut.op.place)
+        elif _is_wrapped_unseen(cut):
+            cut = cut._replace(op=_at_the_wrapping(cut.op))
         first = groups.setdefault(key, cut)
         groups[key] = first._replace(
             seeds=first.seeds | cut.seeds, is_last=first.is_last or cut.is_last
@@ -109,6 +112,26 @@ def _is_wrapped_unseen(cut: Cut) -> bool:
     )
 
 
+def _at_the_wrapping(op: Op) -> Op:
+    """Moved to the line that hands its variable to `Parameter` or `Variable`, if one does."""
+    place, made = op.place, expression_at(op.place)
+    name = assigned_to(place) if place else None
+    if place is None or made is None or name is None:
+        return op
+    lines = [
+        node.lineno
+        for node in own_nodes(scope_around(place, made))
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func).endswith(("Parameter", "Variable"))
+        and any(ast.unparse(arg) == name for arg in node.args)
+        and node.lineno >= place.line
+    ]
+    if not lines:
+        return op
+    source = place.lines[min(lines) - 1].strip()
+    return replace(op, stack=(replace(place, line=min(lines), source=source, span=None),))
+
+
 def is_settled(cuts: Sequence[Cut]) -> bool:
     """Whether the first of some grouped cuts is beyond doubt."""
     first, place = cuts[0], cuts[0].op.place
@@ -139,6 +162,10 @@ def mending(recording: Recording, cut: Cut) -> Fix:
                 "Join the tensors with `torch.stack`, which keeps their graphs.", place, rewrite
             )
         return Fix("Use the tensor itself, or a `.clone()` of it, and do not wrap it anew.", place)
+    if op.name == "normal":
+        return Fix(
+            "Draw the noise apart, `mean + std * torch.randn_like(mean)`, or use `rsample`.", place
+        )
     if cut.how in (Cutting.DISCRETE, Cutting.FLAT):
         return Fix(
             f"Use a smooth stand-in for `{name}`, such as a softmax or a sigmoid, or pass the "
@@ -162,6 +189,8 @@ def mending(recording: Recording, cut: Cut) -> Fix:
             "them, use `requires_grad_(False)`.",
             place,
         )
+    if op.name == "set_data":
+        return Fix("Pass the computed weights in, as with `torch.func.functional_call`.", place)
     if op.name in ("detach", "data") and not _feeds_numpy(op):
         spelling = ".detach()" if op.name == "detach" else ".data"
         return Fix(f"Drop `{spelling}`.", place, rewrites.dropping(place, op.name))
