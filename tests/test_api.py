@@ -72,3 +72,33 @@ def test_bad_arguments(call, says):
 def test_importing_workbench_imports_neither_torch_nor_ipython():
     check = "import sys, workbench; print({'torch', 'IPython'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+
+
+def spoil():
+    y = torch.ones(2, requires_grad=True).exp()
+    y.data.zero_()
+    y.sum().backward()
+
+
+def test_expecting_a_silent_finding_lets_another_error_through(capsys):
+    with workbench.expect("silent-mutation"):
+        spoil()
+    assert "error[silent-mutation]" in capsys.readouterr().err
+    with pytest.raises(KeyError), workbench.expect("silent-mutation"):
+        spoil()
+        raise KeyError
+
+
+def test_a_note_is_not_what_expect_waits_for():
+    with pytest.raises(AssertionError), workbench.expect("silent-mutation", "light"):
+        spoil()
+
+
+def test_ignoring_a_kind_covers_errors_too():
+    workbench.configure(ignore=["silent-mutation", "op-error"])
+    with pytest.raises(RuntimeError), workbench.trace() as trace:
+        spoil()
+        torch.ones(2) + torch.ones(3)
+    assert trace.findings == []
+    with pytest.raises(ValueError, match="unknown kind 'nan'"):
+        workbench.configure(ignore="nan")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import assert_located, finding_of
+from support import assert_located, finding_of, silent_finding_of
 
 pytestmark = pytest.mark.gpu
 
@@ -32,3 +32,20 @@ def test_a_real_device_assert(tmp_path):
     (finding,) = json.loads(report.read_text())["findings"]
     assert (finding["kind"], finding["cause"]) == ("op-error", None)
     assert [e["place"]["line"] for e in finding["evidence"] if e["label"] == "suspect"] == [2]
+
+
+def test_a_changed_value_on_the_device():
+    def program():
+        y = torch.ones(3000, device="cuda", requires_grad=True).exp()  # @node
+        y.data[7] = 0  # @cause
+        y.sum().backward()
+
+    assert_located(silent_finding_of(program), "silent-mutation", node=True)
+
+
+def test_a_nan_on_the_device():
+    def program():
+        y = torch.zeros(3, device="cuda", requires_grad=True).sqrt()  # @cause @node
+        (y * 0).sum().backward()
+
+    assert_located(silent_finding_of(program), "nonfinite", node=True)

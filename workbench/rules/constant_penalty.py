@@ -30,6 +30,10 @@ _OUTCOME = "that part of the loss trains nothing"
 
 def explain(recording: Recording, incident: ConstantInLoss) -> Finding | None:
     backward = incident.backward
+    if not any(
+        b.is_partial or b.retain_graph for b in recording.backwards.values() if b.id < backward.id
+    ):
+        return None
     flow = Flow(recording, backward.outputs, backward.id)
     ops, tail = flow.ops(), _tail_of(recording, flow)
     derivatives: dict[int, Op | Backward] = {}

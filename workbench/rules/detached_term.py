@@ -12,9 +12,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from workbench.record.escapes import escapes_by_reader, takes_a_foreign_value
 from workbench.record.events import Backward, Op, Recording
 from workbench.record.findings import Evidence, Finding
-from workbench.record.flow import Cut, Cutting, Flow, any_gradient, sources_of, value_inputs
+from workbench.record.flow import Cut, Cutting, Flow, Link, any_gradient, sources_of, value_inputs
 from workbench.record.incidents import ConstantInLoss
 from workbench.record.tensors import TensorState
 from workbench.rules.support import cuts, parameters
@@ -31,8 +32,9 @@ def explain(recording: Recording, incident: ConstantInLoss) -> Finding | None:
     if backward.is_partial:
         return None
     sums, parts, terms = _take_apart(recording, backward)
-    flow = Flow(recording, backward.outputs, backward.id) if sums else None
-    found = [(cut, op) for op in sums for cut in _cuts_into(recording, flow, op)] if flow else []
+    takes_numbers = any(takes_a_foreign_value(recording, op) for op in sums)
+    escapes = escapes_by_reader(recording, backward.id) if takes_numbers else {}
+    found = [(cut, op) for op in sums for cut in _cuts_into(recording, op, escapes.get(op.id, []))]
     if not found:
         return None
     elsewhere = {key for tensor, at in terms for key in Flow(recording, [tensor], at).links}
@@ -79,9 +81,9 @@ def _take_apart(
     return sums, {tensor.storage for tensor, _ in queue}, terms
 
 
-def _cuts_into(recording: Recording, whole: Flow, op: Op) -> Iterator[Cut]:
+def _cuts_into(recording: Recording, op: Op, escapes: list[int]) -> Iterator[Cut]:
     constants = [tensor for tensor in op.inputs if not tensor.requires_grad]
-    numbers = [link for link in whole.links.get(op.id, ()) if link.tensor is None]
+    numbers = [Link(escape, None) for escape in escapes]
     if constants or numbers:
         flow = Flow(recording, constants, op.id, only_constants=True, numbers=numbers)
         found = [cut._replace(reader=cut.reader or op) for cut in flow.cuts(any_gradient)[0]]

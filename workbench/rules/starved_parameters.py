@@ -29,6 +29,7 @@ def explain(recording: Recording, incident: StarvedParameters) -> Finding | None
     starved = [
         tensor for tensor in incident.parameters if not _follows_others(recording, incident, tensor)
     ]
+    starved = [t for t in starved if _is_used_since(recording, t, incident.step.built_at)]
     losses = [output for backward in incident.passes for output in backward.outputs]
     found = cuts.starving_cuts(Flow(recording, losses, last.id), starved) if starved else []
     in_eval = {named.tensor.storage for named in recording.names if named.in_eval}
@@ -64,6 +65,12 @@ def explain(recording: Recording, incident: StarvedParameters) -> Finding | None
         severity="warning",
         certain=cuts.is_settled(ranked),
     )
+
+
+def _is_used_since(recording: Recording, tensor: TensorState, moment: int) -> bool:
+    """Or has an alias from before. This spares the walk for weights that are simply left out."""
+    ids = recording.ops_taking.get(tensor.storage, ())
+    return bool(ids) and (ids[-1] > moment or any(not recording.ops[key].writes for key in ids))
 
 
 def _follows_others(recording: Recording, incident: StarvedParameters, tensor: TensorState) -> bool:

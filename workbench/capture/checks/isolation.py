@@ -7,6 +7,7 @@ import io
 import random
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -15,9 +16,11 @@ def random_state_restorer() -> Callable[[], None]:
     """Of torch on every device in use, of `random` and of NumPy's global generator."""
     numpy = sys.modules.get("numpy")
     kind = torch.accelerator.current_accelerator()
-    device = getattr(torch, kind.type, None) if kind else None
-    is_in_use = device is not None and getattr(device, "is_initialized", lambda: False)()
-    on_devices = device.get_rng_state_all() if device and is_in_use else None
+    device: Any = getattr(torch, kind.type, None) if kind else None
+    # Asking for its state would start a device that the program has not used.
+    is_in_use = device is not None and getattr(device, "is_initialized", device.is_available)()
+    count = device.device_count() if is_in_use else 0
+    on_devices = [device.get_rng_state(index) for index in range(count)]
     on_cpu, in_python = torch.get_rng_state(), random.getstate()
     in_numpy = numpy.random.get_state() if numpy else None
 
@@ -26,8 +29,8 @@ def random_state_restorer() -> Callable[[], None]:
         random.setstate(in_python)
         if numpy:
             numpy.random.set_state(in_numpy)
-        if device and on_devices:
-            device.set_rng_state_all(on_devices)
+        for index, state in enumerate(on_devices):
+            device.set_rng_state(state, index)
 
     return restore
 

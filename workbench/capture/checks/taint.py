@@ -19,7 +19,7 @@ from workbench.record.incidents import Onset
 _KEEPS_A_MASK = frozenset({"neg", "mul", "div", "sub", "rsub", "truediv", "true_divide", "abs"})
 _NORMALISES = ("softmax", "logsumexp", "attention", "cross_entropy")
 _LIKELIEST_FIRST = (Onset.COMPUTED, Onset.COMPUTED_FROM_MASK, Onset.ARRIVED, Onset.MASK)
-_LEAST_SWEPT, _CALLS_KEPT = 256, 20_000
+_LEAST_SWEPT, _CALLS_KEPT = 256, 2000
 
 
 @dataclass(eq=False)
@@ -70,7 +70,8 @@ class Taints:
                 origin = self._origin_of(CallFields(*call), state, extremes, before, rewritten)
                 taint = _Taint(state[STORAGE], origin, flaw_in(extremes))
                 self._by_storage[id(state[STORAGE])] = taint
-                self._by_call[call[0]] = origin
+                if origin.onset is not Onset.MASK:
+                    self._by_call[call[0]] = origin
                 born = born or (origin if origin.call and origin.call[0] == call[0] else None)
             elif self._by_storage and extremes and _fills_its_storage(state):
                 self._by_storage.pop(id(state[STORAGE]), None)
