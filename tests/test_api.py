@@ -87,6 +87,9 @@ def test_expecting_a_silent_finding_lets_another_error_through(capsys):
     with pytest.raises(KeyError), workbench.expect("silent-mutation"):
         spoil()
         raise KeyError
+    with pytest.raises(RuntimeError), workbench.expect("silent-mutation"):
+        spoil()
+        torch.ones(2) + torch.ones(3)
 
 
 def test_a_note_is_not_what_expect_waits_for():

@@ -30,7 +30,7 @@ class Trace:
     def __init__(self, source: tracing.Tracing) -> None:
         self._tracing = source
         self._namespace: Mapping[str, Any] | None = None
-        self._is_error_explained = False
+        self._kind_of_error: str | None = None
 
     @property
     def level(self) -> Level:
@@ -103,7 +103,8 @@ class Trace:
     ) -> bool | None:
         try:
             if error is not None:
-                self._is_error_explained = self._tracing.explain(error) is not None
+                diagnosis = self._tracing.explain(error)
+                self._kind_of_error = diagnosis.findings[0].kind if diagnosis else None
         finally:
             self._tracing.stop(self._namespace)
             self._namespace = None
@@ -130,7 +131,7 @@ class _Expectation(Trace):
             if tracing.notebook is not None:
                 tracing.notebook.keep(diagnosis)
             show(diagnosis)
-            return self._is_error_explained
+            return self._kind_of_error == self._kind
         if findings:
             outcome = f"got {findings[0].kind}: {findings[0].message}"
         elif error is not None:

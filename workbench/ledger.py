@@ -16,7 +16,6 @@ from workbench.record.source import Place
 from workbench.rules import diagnose
 
 _IGNORE = re.compile(r"#.*\bworkbench:\s*ignore\[([^\]]*)\]")
-_GRAVEST_FIRST = ("error", "warning", "note")
 _MOST_FINDINGS, _MOST_KEYS = 50, 10_000
 
 
@@ -44,10 +43,8 @@ def joined(failed: Diagnosis | None, silent: Diagnosis | None) -> Diagnosis | No
     if failed is None or silent is None:
         return failed or silent
     first, lead = silent.findings[0], failed
-    if failed.findings[0].kind == "op-error" and (first.kind, first.severity) == (
-        "nonfinite",
-        "error",
-    ):
+    is_a_nan = first.kind == "nonfinite" and first.severity == "error"
+    if is_a_nan and failed.findings[0].kind == "op-error":
         lead, silent = silent, failed
     known = set(map(_identity, lead.findings))
     others = [finding for finding in silent.findings if _identity(finding) not in known]
@@ -111,20 +108,17 @@ class Ledger:
         }
 
     def _in_order(self) -> list[_Entry]:
-        return sorted(
-            self._entries.values(), key=lambda e: _GRAVEST_FIRST.index(e.finding.severity)
-        )
+        """Earliest first, since one bug brings on others: stale gradients end in a NaN."""
+        return sorted(self._entries.values(), key=lambda entry: entry.finding.severity == "note")
 
     def findings(self) -> list[Finding]:
-        """Of two about one line, the later has seen more of the step."""
+        """Of two warnings about one line, the later has seen more of the step."""
         merged: dict[Hashable, Finding] = {}
         for entry in self._in_order():
             earlier = merged.get(_identity(entry.finding))
             count = max(entry.count, earlier.count if earlier else 0)
-            is_fuller = earlier is None or entry.finding.severity == earlier.severity == "warning"
-            merged[_identity(entry.finding)] = replace(
-                entry.finding if is_fuller or not earlier else earlier, count=count
-            )
+            stands = earlier if earlier and earlier.severity != "warning" else entry.finding
+            merged[_identity(entry.finding)] = replace(stands, count=count)
         return list(merged.values())
 
     def recording(self) -> Recording | None:

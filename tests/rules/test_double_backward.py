@@ -36,6 +36,21 @@ class InNumpy(torch.autograd.Function):
         return torch.from_numpy(incoming.detach().numpy() * 2)
 
 
+def saving(keep, slope):
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = x.relu().exp()
+            ctx.save_for_backward(*keep(x, y))
+            return y
+
+        @staticmethod
+        def backward(ctx, incoming):
+            return incoming * slope(*ctx.saved_tensors)
+
+    return Saving.apply
+
+
 def penalise(y, x):
     (slope,) = grad(y.sum(), x, create_graph=True)
     slope.square().sum().backward()
@@ -128,6 +143,13 @@ def a_backward_in_numpy():
 
 
 @silent
+def an_intermediate_result_saved():
+    x = leaf()
+    y = saving(lambda x, y: [y * (x > 0)], lambda slope: slope)(x)  # @cause
+    penalise(y.sin(), x)
+
+
+@silent
 def a_penalty_on_dot_grad():
     model = nn.Linear(4, 1)
     loss = model(torch.ones(4)).square().sum()
@@ -144,6 +166,12 @@ def test_what_does_not(program, level):
 def a_proper_penalty():
     x = leaf()
     penalise((x * leaf()).sin(), x)
+
+
+@correct
+def the_output_and_a_mask_saved():
+    x = leaf()
+    penalise(saving(lambda x, y: [y, (x > 0).to(x.dtype)], torch.mul)(x).sin(), x)
 
 
 @correct

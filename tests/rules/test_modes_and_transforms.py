@@ -30,6 +30,26 @@ def an_unbatched_target():
 
 
 @transform
+def a_scatter_into_plain_zeros():
+    func.vmap(lambda i: torch.zeros(4).scatter_(0, i, 1.0))(torch.tensor([[0], [1]]))  # @cause
+
+
+@transform
+def an_index_put_into_plain_zeros():
+    def one_hot(i):
+        out = torch.zeros(4)
+        out[i] = 1  # @cause
+        return out
+
+    func.vmap(one_hot)(torch.tensor([[0], [1]]))
+
+
+@transform
+def a_copy_into_plain_zeros():
+    func.vmap(lambda x: torch.zeros(4).copy_(x))(torch.ones(2, 4))  # @cause
+
+
+@transform
 def an_out_argument():
     func.vmap(lambda x: torch.exp(x, out=torch.empty(4)))(torch.ones(2, 4))  # @cause
 
@@ -43,6 +63,7 @@ def data_under_vmap():
     func.vmap(reset)(torch.ones(2, 4))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("program", TRANSFORMS)
 def test_a_write_that_a_transform_refuses(program, level):
     assert_located(finding_of(program, level), "transform-mutation")

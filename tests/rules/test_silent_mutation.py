@@ -1,3 +1,4 @@
+import itertools
 import sys
 from types import SimpleNamespace
 
@@ -114,6 +115,20 @@ def under_the_users_hooks():
 @bug
 def packed_in_an_object():
     with saved_tensors_hooks(lambda t: SimpleNamespace(value=t.detach()), lambda box: box.value):
+        y = leaf().exp()  # @node
+    y += 1  # @cause
+    y.sum().backward()
+
+
+@bug
+def packed_into_a_store():
+    store, keys = {}, itertools.count()
+
+    def pack(tensor):
+        store[key := next(keys)] = tensor.detach()
+        return key
+
+    with saved_tensors_hooks(pack, lambda key: store.pop(key)):
         y = leaf().exp()  # @node
     y += 1  # @cause
     y.sum().backward()
@@ -271,6 +286,15 @@ def a_branch_that_backward_skips():
     unused = w.exp()
     unused.data.zero_()
     w.sum().backward()
+
+
+@correct
+def a_pack_hook_that_copies():
+    store = []
+    with saved_tensors_hooks(lambda t: store.append(t.detach().clone()) or 0, store.__getitem__):
+        y = leaf().exp()
+    y += 1
+    y.sum().backward()
 
 
 @correct

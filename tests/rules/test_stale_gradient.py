@@ -85,3 +85,14 @@ def test_a_closure(clears, level):
             optimizer.step(closure)
 
     assert [finding.kind for finding in findings_of(program, level)] == [KIND] * (not clears)
+
+
+def test_it_comes_before_the_overflow_that_it_leads_to():
+    def program():
+        w = torch.zeros(1, requires_grad=True)
+        optimizer = torch.optim.SGD([w], lr=1, maximize=True)
+        for _ in range(6):
+            w.exp().sum().backward()
+            optimizer.step()
+
+    assert [finding.kind for finding in findings_of(program)] == [KIND, "nonfinite"]

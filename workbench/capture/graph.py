@@ -41,7 +41,7 @@ _UNCLAIMED_CALLS_KEPT = 1024
 
 class GraphReader:
     def __init__(self, log: Log) -> None:
-        self._log = log
+        self.log = log
         self._custom_calls: dict[tuple[int, int], RawCall] = {}
         self.reads_saved = False
         self.deriving: NodeRecord | None = None
@@ -123,14 +123,14 @@ class GraphReader:
             record.name = node.name()
         if self.reads_saved and maker is not None:
             record.saved, record.saved_when_made = read_saved(node), True
-            self._log.pad_for(len(record.saved) + len(edges))
+            self.log.pad_for(len(record.saved) + len(edges))
             if self.on_made is not None:
                 self.on_made(node, record)
         metadata = node.metadata
         if _ANOMALY_STACK in metadata:
             metadata[_ANOMALY_STACK] = restore_formatted_stack(metadata[_ANOMALY_STACK])
         metadata[TAG], metadata[_PARENTS] = record, parents
-        self._log.nodes.append(record)
+        self.log.nodes.append(record)
         return record
 
     def _claim_custom_call(self, node: LiveNode, operands: Iterable[object]) -> RawCall | None:

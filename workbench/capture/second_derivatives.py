@@ -17,7 +17,7 @@ from workbench.capture.recorder import recorder_in_use
 from workbench.record.events import Node
 from workbench.record.messages import is_not_differentiable
 
-_GRAPHLESS = "its backward gives a gradient with no graph"
+_GRAPHLESS = "its backward drops the graph of its gradient"
 
 
 def once_differentiable_nodes(

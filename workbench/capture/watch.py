@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from workbench.capture.clock import tick
 from workbench.capture.faults import report_fault
 from workbench.capture.graph import ANY_NUMBER, TAG, GraphReader, LiveNode, read_saved
+from workbench.capture.graphless import loses_its_graph, uses_an_intermediate
 from workbench.capture.log import BackwardRecord, NodeRecord, RawCall, RunRecord
 from workbench.capture.mode_stack import never_compiled
 from workbench.capture.states import read_gradients
@@ -35,6 +36,7 @@ class Watch:
         self._backward, self._call, self._graph, self._inspector = backward, call, graph, inspector
         self.running: dict[int, NodeRecord] = {}
         self.leaves: list[LiveNode] = []
+        self._functions_seen: set[str] = set()
         self._handles: list[RemovableHandle] = []
 
     def add(self, node: LiveNode) -> None:
@@ -98,19 +100,10 @@ class Watch:
         self._graph.deriving = None
         if not (gradients and isinstance(node, BackwardCFunction)):
             return
-        if any(type(root).__name__ == "Error" for root in made):
+        # Once for each Function, since it reads back through the log.
+        is_new = record.name not in self._functions_seen
+        self._functions_seen.add(record.name)
+        if loses_its_graph(node, gradients, received) or (
+            is_new and uses_an_intermediate(self._graph.log, record)
+        ):
             self._backward.graphless.append(record)
-        elif not any(gradient.requires_grad for gradient in gradients):
-            # A gradient always depends on the incoming one, and most on what was saved.
-            had_a_graph = any(each is not None and each.requires_grad for each in received)
-            if had_a_graph or (_is_once_differentiable(node) and read_saved(node)):
-                self._backward.graphless.append(record)
-
-
-def _is_once_differentiable(node: LiveNode) -> bool:
-    method = node._forward_cls.backward
-    while method is not None:
-        if getattr(getattr(method, "__code__", None), "co_qualname", "").startswith("once_diff"):
-            return True
-        method = getattr(method, "__wrapped__", None)
-    return False

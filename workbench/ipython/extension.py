@@ -19,7 +19,6 @@ from workbench.ledger import Diagnosis
 
 _RUN_CODE = InteractiveShell.run_code.__code__
 _CHECKING = ("--check-gradients", "check_gradients=True")
-_HAVE_A_MOMENT = ("inplace-mutation", "silent-mutation", "nonfinite")
 
 
 class Extension:
@@ -102,8 +101,9 @@ class Extension:
         if finding is None or finding.cause is None:
             request, where = BreakRequest(), "a write to a saved tensor, or the birth of a NaN"
         else:
-            # A write that autograd refuses never changes a saved tensor.
-            has_a_moment = finding.kind in _HAVE_A_MOMENT and "refuses" not in finding.message
+            # The checks see these happen, and so pass over the line's harmless runs.
+            spoils_a_node = finding.kind.endswith("-mutation") and finding.focus and finding.node
+            has_a_moment = spoils_a_node or (finding.kind == "nonfinite" and finding.certain)
             request = BreakRequest(finding.cause.source, at_any_call=not has_a_moment)
             where = f"`{finding.cause.source}`"
         self._tracing.break_request = request

@@ -200,7 +200,7 @@ class Backward:
     outputs: tuple[TensorState, ...] = field(default=(), repr=False)
     """The tensors that it started from."""
     graphless: tuple[Node, ...] = field(default=(), repr=False)
-    """Under `create_graph`, the custom nodes whose gradients came without a graph."""
+    """Under `create_graph`, the custom nodes whose gradients lost all or part of their graph."""
 
     @property
     def place(self) -> Place | None:

@@ -2,7 +2,8 @@
 
 A gradient taken without `create_graph=True` is a constant. If it is added into the loss, or into a
 residual of it, the cause is that `grad` call. The same goes for a custom Function whose backward
-drops the graph under `create_graph`. This is a warning.
+drops the graph under `create_graph`, or uses an intermediate result of its forward, which has none.
+This is a warning.
 
 A gradient that is meant as a constant draws none: one that is detached, that multiplies a term, or
 that moves an input or a weight, as in adversarial training and first-order meta-learning.

@@ -6,8 +6,8 @@ itself or in its backward. The finding gives the inputs at the first bad element
 
 An infinity that the program asks for, as in `masked_fill(mask, -inf)`, is a mask and no cause: the
 call that turns it into NaN is. A bad value that reaches no loss and no gradient is no finding. Nor
-is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1. Once the
-weights are NaN, the steps that follow add no further finding.
+is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1. After one
+finding, no other is made until a backward pass is finite again.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from workbench.record import history, naming
-from workbench.record.events import Op, Recording
+from workbench.record.events import Node, Op, Recording
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.incidents import Nonfinite, Onset
 from workbench.rules.support import parameters, phrases
@@ -56,11 +56,16 @@ def explain(recording: Recording, incident: Nonfinite) -> Finding:
             Evidence("born", place, node.name if node else _call_text(op), True, event),
             *_end(recording, incident),
         ),
-        node=node,
+        node=node or _node_of(recording, op),
         fix=fix,
         notes=(*notes, *_scaler_note(incident)),
         certain=op is not None and not is_handed,
     )
+
+
+def _node_of(recording: Recording, op: Op | None) -> Node | None:
+    made = [key for key, outline in recording.outlines.items() if op and outline.op_id == op.id]
+    return recording.nodes[made[-1]] if made else None
 
 
 def _call_text(op: Op | None) -> str:

@@ -65,7 +65,7 @@ class Inspector:
         """At the start of a cell or a trace."""
         self.saved.lines.renew()
         self.gradients.renew()
-        self.nonfinite.is_after_one = False
+        self.nonfinite.ongoing = None
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:

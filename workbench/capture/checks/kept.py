@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import ref
 
 from torch import Tensor
@@ -92,7 +92,10 @@ def kept_tensors(node: LiveNode) -> Iterator[tuple[str, Keeping, Tensor]]:
             if (tensor := slot.data) is not None:
                 yield name, Keeping.SAVED, tensor
         else:
-            yield from ((name, Keeping.PACKED, tensor) for tensor in _held_by(slot.data)[:1])
+            yield from (
+                (name, Keeping.PACKED, tensor)
+                for tensor in _held_by(slot.data, slot.unpack_hook)[:1]
+            )
     if isinstance(node, BackwardCFunction):
         for name, value in list(vars(node).items()):
             tensors = tensors_in(list(value.values()) if type(value) is dict else value)
@@ -100,14 +103,29 @@ def kept_tensors(node: LiveNode) -> Iterator[tuple[str, Keeping, Tensor]]:
                 yield name if tensor is value else f"{name}[{index}]", Keeping.STASHED, tensor
 
 
-def _held_by(packed: object) -> list[Tensor]:
-    """What a pack hook returned may be the tensor, or a container or an object around it."""
-    fields = (
-        packed
-        if type(packed) is dict
-        else inspect.getattr_static(packed, "__dict__", None) and vars(packed)
-    )
-    return tensors_in(packed) or tensors_in(list(fields.values()) if type(fields) is dict else None)
+def _held_by(packed: object, unpack: Any) -> list[Tensor]:
+    """A pack hook may return the tensor, something around it, or its key in a store."""
+    if not isinstance(packed, (int, str)):
+        return tensors_in(packed) or tensors_in(_members(packed))
+    code, owner = getattr(unpack, "__code__", None), getattr(unpack, "__self__", None)
+    stores = [owner, *_members(owner)]
+    if code is not None:
+        variables = inspect.getclosurevars(unpack)
+        stores += [*variables.nonlocals.values(), *variables.globals.values()]
+    entries = [store.get(packed) for store in stores if type(store) is dict]
+    if isinstance(packed, int):
+        entries += [
+            store[packed] for store in stores if type(store) is list and 0 <= packed < len(store)
+        ]
+    found = [tensors for entry in entries if (tensors := tensors_in(entry))]
+    return found[0] if len(found) == 1 else []
+
+
+def _members(value: object) -> list[Any]:
+    if type(value) is dict:
+        return list(value.values())
+    has_attributes = inspect.getattr_static(value, "__dict__", None) is not None
+    return list(vars(value).values()) if has_attributes else []
 
 
 class KeptIndex:

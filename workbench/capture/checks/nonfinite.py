@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,8 +41,8 @@ class NonfiniteCheck:
         self._scale: Reading | None = None
         """Set from a GradScaler's `scale` until its `update`."""
         self._skipped = 0
-        self.is_after_one = False
-        """The last pass was not finite, so what is wrong with the weights needs no new finding."""
+        self.ongoing: Hashable = None
+        """The birth since which no pass has been finite. What follows from it is no new finding."""
         self.end_pass()
 
     def end_pass(self) -> None:
@@ -213,46 +213,34 @@ class NonfiniteCheck:
 
     def conclude(self, backward: BackwardRecord) -> None:
         origin = self._in_loss or (self._leaves[0][1] if self._leaves else self._in_result)
-        scale, was_after_one = self._scale, self.is_after_one
+        scale = self._scale
         self._skipped = self._skipped + 1 if origin and scale is not None else 0
         if origin is None:
-            self.is_after_one = self.is_after_one and backward.is_partial
+            self.ongoing = self.ongoing if backward.is_partial else None
             return
         # Below a scale of 1, scaling is not what makes the gradients overflow.
         if scale is not None and not (self._skipped >= _STEPS_TO_WAIT and scale and scale[0] < 1):
             return
-        self.is_after_one = True
-        if was_after_one and origin.onset is Onset.ARRIVED and _is_in_a_weight(origin):
-            return
-        leaves = [record.leaf for record, _ in self._leaves if record.leaf]
-        is_in_loss = self._in_loss is not None
-        describe = partial(_describe, origin, backward, is_in_loss, leaves, self._skipped)
         call = CallFields(*origin.call) if origin.call else None
-        self._incidents.report(
-            ("nonfinite", call and users_site(call.scope, call.offset)), describe
-        )
+        key = ("nonfinite", call and users_site(call.scope, call.offset))
+        self.ongoing = self.ongoing or key
+        if key == self.ongoing:
+            leaves = [record.leaf for record, _ in self._leaves if record.leaf]
+            is_in_loss = self._in_loss is not None
+            describe = partial(_describe, origin, backward, is_in_loss, leaves, self._skipped)
+            self._incidents.report(key, describe)
 
     def behind(self, call: RawCall) -> Describe | None:
         """The birth of what a call has refused."""
         fields = CallFields(*call)
         for state in states_in([fields.args, list((fields.kwargs or {}).values())]):
             origin = self._taints.of_tensor(state)
-            is_reported = self.is_after_one and origin and origin.onset is Onset.ARRIVED
-            if origin and origin.onset is not Onset.MASK and not is_reported:
+            if origin and origin.onset is not Onset.MASK and not self.ongoing:
                 return partial(_describe, origin, None, False, [], 0)
         return None
 
 
 _BIRTHS = (Onset.COMPUTED, Onset.COMPUTED_FROM_MASK)
-
-
-def _is_in_a_weight(origin: Origin) -> bool:
-    """Or in a gradient or an average of weights, which is handled under `no_grad` or `.data`."""
-    if origin.call is None or origin.arrived_in is None:
-        return False
-    call = CallFields(*origin.call)
-    is_update = not call.grad_enabled or not any(state_of(s).requires_grad for s in call.outputs)
-    return is_update or state_of(origin.arrived_in).requires_grad
 
 
 def _describe(

@@ -108,7 +108,7 @@ class Taints:
         flawed += [
             (Origin(Onset.MASK, str(n), tuple(call)), str(n)) for n in literals if math.isinf(n)
         ]
-        if call.scope.optimizer and not flawed:
+        if call.scope.optimizer:
             return Origin(Onset.ARRIVED, value, tuple(call), arrived_in=result)
 
         onset = Onset.COMPUTED

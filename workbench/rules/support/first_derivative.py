@@ -42,7 +42,7 @@ def graphless_function(
     name = naming.op_name(node.op).removesuffix(".apply") if node.op else node.name
     return Finding(
         KIND,
-        f"the backward of {name} gives a gradient with no graph, so {outcome}",
+        f"the backward of {name} drops the graph of its gradient, so {outcome}",
         evidence=(
             phrases.forward_evidence(node, is_cause=True),
             Evidence("derived", first.place, "create_graph=True"),
@@ -55,6 +55,6 @@ def graphless_function(
 
 
 DIFFERENTIABLE_BACKWARD = (
-    "Write its backward with differentiable torch ops and no `@once_differentiable`, or have it "
-    "apply a second Function."
+    "Write its backward with differentiable torch ops, from saved inputs and outputs alone, and "
+    "with no `@once_differentiable`. Or have it apply a second Function."
 )

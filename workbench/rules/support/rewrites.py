@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from dataclasses import replace
 
 from workbench.record.events import Op
@@ -51,17 +52,8 @@ def own_expression(op: Op | None) -> tuple[Place, ast.AST] | None:
     """The user's expression, if it is this very call or a torch.nn layer that does no more."""
     if op is None or op.place is None or (node := expression_at(op.place)) is None:
         return None
-    inner = op.stack[
-        max(
-            i
-            for i, frame in enumerate(op.stack)
-            if frame.line == op.place.line and frame.file == op.place.file
-        )
-        + 1 :
-    ]
-    is_plain = all(
-        frame.label.startswith("torch/") and "container" not in frame.label for frame in inner
-    )
+    inner = list(itertools.takewhile(lambda frame: not frame.is_user, reversed(op.stack)))
+    is_plain = all(frame.package == "torch" and "container" not in frame.label for frame in inner)
     return (op.place, node) if is_plain and len(inner) <= 2 else None
 
 
