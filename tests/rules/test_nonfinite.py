@@ -245,7 +245,7 @@ def test_a_call_that_refuses_it(readings):
 def test_a_distribution_that_refuses_it(readings):
     def program():
         mean = (zeros() - 1).sqrt()  # @cause
-        torch.distributions.Normal(mean, 1.0)
+        torch.distributions.Normal(mean, 1.0, validate_args=True)
 
     assert_located(finding_of(program, "full"), KIND)
 
