@@ -187,7 +187,15 @@ def test_a_block_that_traces_or_expects_shows_one_finding(kernel):
     assert expected.kinds == ["display_data", "panels"]
 
 
+def test_a_mode_that_an_interrupt_pushes_back_late_is_removed(kernel):
+    kernel.ok("cut_short = torch.overrides._pop_mode_temporarily()\n_ = cut_short.__enter__()")
+    kernel.ok("%reload_ext workbench")
+    kernel.ok("del cut_short")
+    assert kernel.ok("torch._C._len_torch_function_stack()").result == "1"
+
+
 def test_unloading_leaves_nothing_behind(kernel):
+    kernel.ok("import gc; gc.collect()")  # What is left of an earlier test's interrupt.
     kernel.ok("%unload_ext workbench")
     assert kernel.run(BUG).kinds == ["error"]
     assert "not found" in kernel.run("%workbench status").printed

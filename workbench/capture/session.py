@@ -74,6 +74,7 @@ class Session:
 
     def _set_mode_stack_right(self) -> None:
         if self._recorder is not None and self._thread == threading.get_ident():
+            _remove_idle_recorders()
             position = mode_stack.remove(self._recorder)
             if self._recorder.is_on:
                 mode_stack.push(self._recorder, position)
@@ -87,9 +88,7 @@ class Session:
         with _lock:
             _running.remove(self)
             self._reconfigure()
-            assert self._recorder is not None
-            if not self._recorder.is_on:
-                mode_stack.remove(self._recorder)
+            _remove_idle_recorders()
             if not _running:
                 for patch in PATCHES:
                     patch.revert()
@@ -137,6 +136,13 @@ class Session:
                 self._recorder.backwards.measured_until = tick()
             self._recorder.graph.reads_saved = "full" in levels
             self._recorder.log.resize(settings.buffer_mb)
+
+
+def _remove_idle_recorders() -> None:
+    """An interrupt can have one pushed again long after its session has ended."""
+    for mode in mode_stack.current_modes():
+        if type(mode) is Recorder and not mode.is_on:
+            mode_stack.remove(mode)
 
 
 def _stop_in_forked_child() -> None:
