@@ -237,8 +237,7 @@ def _outline_of(record: NodeRecord) -> Outline:
 
 
 def _inputs_of(call: RawCall) -> Iterable[RawState]:
-    fields = CallFields(*call)
-    return states_in([*fields.args, *fields.kwargs.values()] if fields.kwargs else fields.args)
+    return states_in(CallFields(*call).given)
 
 
 def _index(

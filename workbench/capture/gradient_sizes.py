@@ -13,14 +13,13 @@ from torch import Tensor
 from workbench.capture import modules
 from workbench.capture.clock import tick
 from workbench.capture.log import Log, RawLeaf, StepRecord
-from workbench.capture.readings import may_compute
+from workbench.capture.readings import LAZY_DEVICES, may_compute
 from workbench.capture.states import IDENTITY, PLAIN_TENSORS, STORAGE, read_state
 from workbench.record.gradients import Gradient, GradientState, Owner
 
 # Stand-ins for the largest magnitude, which is never negative.
 _MISSING, _UNMEASURED = -1.0, -2.0
 _LEAST_FLOAT32_ROOT = 1e-18
-_LAZY_DEVICES = ("meta", "xla", "lazy")
 
 Reached = dict[int, tuple[Tensor, bool]]
 """By id, each leaf that a call came to, and whether a gradient arrived there."""
@@ -104,7 +103,7 @@ def _summary(gradient: Tensor | None) -> Tensor | None:
     """Norm, least and greatest, on the device. A norm alone mistakes tiny for zero."""
     if gradient is None or type(gradient) not in PLAIN_TENSORS:
         return None
-    if gradient.device.type in _LAZY_DEVICES:
+    if gradient.device.type in LAZY_DEVICES:
         return None
     try:
         values = gradient.detach()

@@ -40,6 +40,11 @@ class CallFields(NamedTuple):
     kwargs: dict[str, Any] | None
     outputs: list[RawState]
 
+    @property
+    def given(self) -> list[Any]:
+        """Every argument, positional or not."""
+        return [*self.args, *self.kwargs.values()] if self.kwargs else self.args
+
 
 @dataclass(slots=True, eq=False)
 class NodeRecord:

@@ -17,7 +17,7 @@ from workbench.capture.states import PLAIN_TENSORS, RawState, StateFields
 Reading = list[Any]
 """Empty until it has been fetched from its device, and for good if it could not be taken."""
 
-_LAZY_DEVICES = ("meta", "xla", "lazy")
+LAZY_DEVICES = ("meta", "xla", "lazy")
 _ORDERED = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _ROW = 1021  # A prime, so that rows do not line up with a tensor's own dimensions.
@@ -43,7 +43,7 @@ def is_readable(tensor: object) -> bool:
     return bool(
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
-        and (tensor.is_cpu or tensor.device.type not in _LAZY_DEVICES)
+        and (tensor.is_cpu or tensor.device.type not in LAZY_DEVICES)
         and torch._C._has_storage(tensor)
         and tensor.numel() > 0
         and torch._C._data_address(tensor) != 0  # type: ignore[attr-defined]
@@ -73,7 +73,7 @@ def tensor_over(raw: RawState) -> Tensor | None:
     if storage is None or state.shape is None or state.strides is None or 0 in state.shape:
         return None
     needed = (state.offset + _extent(state.shape, state.strides)) * state.dtype.itemsize
-    if storage.device.type in _LAZY_DEVICES or needed > storage.nbytes():
+    if storage.device.type in LAZY_DEVICES or needed > storage.nbytes():
         return None
     try:
         empty = torch.empty(0, dtype=state.dtype, device=storage.device)

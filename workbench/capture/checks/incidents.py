@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
 from workbench.capture.decode import Decoder
-from workbench.capture.log import Log, NodeRecord
+from workbench.capture.log import Log
 from workbench.capture.names import names_in
 from workbench.record.collector import collector_paused
 from workbench.record.events import Recording
@@ -31,15 +31,13 @@ class Incidents:
         self._log = log
         self.listeners: list[Listener] = []
 
-    def report(
-        self, key: Hashable, describe: Describe, since: int = 0, nodes: Iterable[NodeRecord] = ()
-    ) -> None:
-        """Repeats share a `key`. The rules get the record from `since` on, and `nodes`."""
+    def report(self, key: Hashable, describe: Describe, since: int = 0) -> None:
+        """Repeats share a `key`. The rules get the record from `since` on."""
         listeners = [listener for listener in self.listeners if listener.wants(key)]
         if not listeners:
             return
         with collector_paused():
-            decoder = Decoder(self._log, since, nodes)
+            decoder = Decoder(self._log, since)
             recording = replace(decoder.recording(), names=names_in(_global_namespaces()))
             incident = describe(decoder)
             for listener in listeners:

@@ -57,7 +57,7 @@ class Inspector:
         self.recomputations = Recomputations(self._readings, self.incidents)
         self.gradients = GradientCheck(self.incidents, self._paused)
         self.optimizers = Optimizers(log, self.incidents)
-        self.losses = Losses(log, self.incidents)
+        self.losses = Losses(self.incidents)
         self.suspicions = Suspicions(self.incidents)
         self._grad_mode = GradMode(log, recorder.scope_of)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.capture.checks.incidents import Incidents
 from workbench.capture.decode import Decoder
 from workbench.capture.graph import TAG, LiveNode
-from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall
+from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCall
 from workbench.capture.scopes import Site, users_site
 from workbench.record.incidents import ConstantInLoss, LostLeaf
 from workbench.record.syntax import assigned_to, expression_at
@@ -22,8 +22,8 @@ _NODES_READ, _MOST_SITES = 64, 10_000
 
 
 class Losses:
-    def __init__(self, log: Log, incidents: Incidents) -> None:
-        self._log, self._incidents = log, incidents
+    def __init__(self, incidents: Incidents) -> None:
+        self._incidents = incidents
         self._last_plain_pass = 0
         self._has_graphless_derivative = False
         self._sites_seen: set[Hashable] = set()

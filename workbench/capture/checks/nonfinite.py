@@ -232,8 +232,7 @@ class NonfiniteCheck:
 
     def behind(self, call: RawCall) -> Describe | None:
         """The birth of what a call has refused."""
-        fields = CallFields(*call)
-        for state in states_in([fields.args, list((fields.kwargs or {}).values())]):
+        for state in states_in(CallFields(*call).given):
             origin = self._taints.of_tensor(state)
             if origin and origin.onset is not Onset.MASK and not self.ongoing:
                 return partial(_describe, origin, None, False, [], 0)

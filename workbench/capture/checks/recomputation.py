@@ -138,7 +138,7 @@ def _first_that_matters(first: _Transcript, again: _Transcript, has_failed: bool
     extra: _Pair | None = None
     for key, entry in again.entries.items():
         call, twin = entry.call, first.entries.get(key)
-        inputs = list(states_in([call.args, list((call.kwargs or {}).values())]))
+        inputs = list(states_in(call.given))
         upstream = [began[id(state[STORAGE])] for state in inputs if id(state[STORAGE]) in began]
         pair = min(upstream, key=_moment, default=(twin, entry))
         is_differentiated = call.grad_enabled and any(
@@ -179,8 +179,7 @@ def _first_with_other_settings(first: _Transcript, again: _Transcript) -> _Pair 
 
 
 def _settings(entry: _Entry) -> list[object]:
-    values = [*entry.call.args, *(entry.call.kwargs or {}).values()]
-    return [value for value in values if isinstance(value, (int, float))]
+    return [value for value in entry.call.given if isinstance(value, (int, float))]
 
 
 def _moment(pair: _Pair) -> int:

@@ -55,7 +55,7 @@ class SavedValues:
     def node_made(self, node: LiveNode, record: NodeRecord) -> None:
         if record.saved and record.call and not isinstance(node, BackwardCFunction):
             call = CallFields(*record.call)
-            operands = states_in([call.args, list((call.kwargs or {}).values()), call.outputs])
+            operands = states_in([call.given, call.outputs])
             visible = {id(state[STORAGE]) for state in operands}
             self._keep(node, record.name, (call.scope, call.offset), visible)
 

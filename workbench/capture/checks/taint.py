@@ -167,7 +167,7 @@ def _operands(
 
 
 def _floats(call: CallFields) -> Iterator[float]:
-    pending: list[Any] = [*call.args, *(call.kwargs or {}).values()]
+    pending = list(call.given)
     for value in pending:
         if type(value) is float:
             yield value
