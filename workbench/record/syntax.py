@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from typing import NamedTuple
 from workbench.record.source import Place
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_parsing = threading.RLock()
+"""Neither `catch_warnings` nor Python 3.11's `ast.parse` is safe on two threads at once."""
 
 
 class _Tree(NamedTuple):
@@ -22,7 +25,7 @@ class _Tree(NamedTuple):
 @functools.lru_cache(maxsize=16)
 def _tree(code: str) -> _Tree:
     try:
-        with warnings.catch_warnings():
+        with _parsing, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python has warned of this source once already.
             tree = ast.parse(code)
     except (SyntaxError, ValueError, RecursionError):
