@@ -4,8 +4,8 @@ VENV ?= .venv
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 OTHER_TORCH ?= 2.13.0
 KINDS = bad-backward checkpoint-mismatch detached-graph double-backward freed-graph grad-mode-off \
-	healthy inference-tensor inplace-mutation noncontiguous-view nonfinite op-error silent-mutation \
-	stale-gradient transform-mutation wrong-gradient
+	healthy inference-tensor inplace-mutation memory-leak noncontiguous-view nonfinite op-error \
+	out-of-memory silent-mutation stale-gradient transform-mutation wrong-gradient
 
 BIN = $(VENV)/bin
 OTHER = .venv-torch-$(OTHER_TORCH)

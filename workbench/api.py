@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graphviz import Digraph
     from torch import Tensor
 
+    from workbench.memory_report import Memory
     from workbench.record.tensors import TensorState
 
 
@@ -54,6 +55,13 @@ class Trace:
         from workbench import queries
 
         return queries.ops_listing(self._tracing.recording())
+
+    @property
+    def memory(self) -> Memory:
+        """By device, what was alive when, and what it was for. It needs the full level."""
+        from workbench.memory_report import Memory
+
+        return Memory(self._tracing.recording())
 
     def writes(self, tensor: Tensor | TensorState) -> list[Op]:
         """The calls that wrote to a tensor's memory, through any alias, in order."""
@@ -105,6 +113,7 @@ class Trace:
             if error is not None:
                 diagnosis = self._tracing.explain(error)
                 self._kind_of_error = diagnosis.findings[0].kind if diagnosis else None
+            self._tracing.look_for_leaks(error)
         finally:
             self._tracing.stop(self._namespace)
             self._namespace = None

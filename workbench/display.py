@@ -12,7 +12,9 @@ from workbench.capture.settings import settings
 from workbench.ledger import Diagnosis
 from workbench.record.collector import collector_paused
 from workbench.record.findings import Finding
+from workbench.record.holders import Census
 from workbench.render.html import before_widget_html, finding_html, no_picture_html, summary_html
+from workbench.render.memory_tables import holders_sheet
 from workbench.render.text import finding_text
 
 
@@ -71,6 +73,14 @@ def _panels_of(subject: Diagnosis) -> tuple[str, dict[str, Any] | None]:
     if explorer.graphs.foremost is None:
         return "", None
     return still_html(explorer) + before_widget_html(), Panels(explorer).view_bundle()
+
+
+def show_holders(census: Census) -> None:
+    """In IPython."""
+    from IPython.display import display
+
+    sheet = holders_sheet(census)
+    display({"text/plain": repr(sheet), "text/html": sheet._repr_html_()}, raw=True)  # type: ignore[no-untyped-call]
 
 
 def close_panels() -> None:

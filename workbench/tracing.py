@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from workbench.ledger import Diagnosis, Ledger, is_ignored, joined
 from workbench.record.collector import collector_paused
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
+from workbench.record.holders import Census
 from workbench.rules import diagnose
 
 if TYPE_CHECKING:
@@ -60,6 +62,19 @@ class Tracing:
         if self._session:
             with contained():
                 self._session.stop(namespace)
+
+    def look_for_leaks(self, error: BaseException | None, is_final: bool = False) -> None:
+        """When a cell or a block ends, or finally the program."""
+        if self._session:
+            with contained():
+                self._session.look_for_leaks(error, is_final)
+
+    def census(self) -> Census:
+        if "torch" not in sys.modules:
+            return Census((), {})
+        from workbench.capture.session import Session
+
+        return (self._session or Session(self.level, self._ledger)).census()
 
     @property
     def diagnosis(self) -> Diagnosis | None:

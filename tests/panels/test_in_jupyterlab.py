@@ -132,3 +132,20 @@ def test_the_panels_open_while_the_kernel_is_busy_and_follow_the_theme(page, sta
     assert brightness() < 60
     notebook.use_theme("Dark")
     assert brightness() > 200
+
+
+def test_a_leak_opens_on_the_memory_panel(start, expect):
+    leak = """%%workbench
+history = []
+for _ in range(12):
+    model(torch.ones(1000, 4)).sum().backward()
+    history.append(model(torch.ones(1000, 4)).sum())"""
+    cell = start(leak).run(1)
+    expect(cell.locator(".workbench-finding")).to_contain_text("-> grad_fn -> 36 saved tensors")
+    expect(cell.get_by_role("tab", name="Memory")).to_have_attribute("aria-selected", "true")
+    expect(cell.locator(".wb-memory-page .legend")).to_contain_text(
+        "saved activations", timeout=30_000
+    )
+    cell.get_by_role("combobox", name="Table").select_option("By line")
+    cell.get_by_role("grid", name="By line").get_by_text("history.append").click()
+    expect(cell.locator(".wb-code [aria-current]")).to_contain_text("history.append")

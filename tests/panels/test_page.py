@@ -221,3 +221,30 @@ def test_with_scripts_off_the_finding_and_a_picture_remain(browser, failed_run, 
     page.goto(failed_run.as_uri())
     expect(page.locator(".workbench-finding")).to_contain_text("corner *= 2")
     expect(page.get_by_role("img")).to_be_visible()
+
+
+def test_the_memory_panel_leads_to_the_graph_and_follows_it(page, visit, failed_run, expect):
+    visit(failed_run)
+    page.get_by_role("tab", name="Memory").click()
+    panel, node = page.locator(".wb-memory-page"), page.locator(".wb-node-panel")
+    expect(panel.locator(".wb-heading")).to_contain_text("cpu: a peak of")
+    expect(panel.locator(".legend")).to_contain_text("saved activations")
+    expect(panel.get_by_role("grid", name="Alive at the peak")).to_contain_text("parameters")
+
+    panel.get_by_role("combobox", name="Table").select_option("If checkpointed")
+    panel.get_by_role("row").filter(has_text="layer 3 (Sequential)").click()
+    expect(node).to_contain_text("in layer 3.")
+    expect(node).to_contain_text("On cpu, its call allocated 32 B")
+    panel.get_by_role("combobox", name="Table").select_option("By module")
+    selected = panel.locator(".shapelayer path[style*='rgb(59, 134, 230)']")
+    expect(selected.first).to_be_visible()
+
+    before = node.locator(".wb-node-title").inner_text()
+    area = panel.locator(".nsewdrag").bounding_box()
+    page.mouse.move(area["x"] + area["width"] * 0.3, area["y"] + area["height"] / 2)
+    expect(panel.locator(".hoverlayer")).to_contain_text("AddmmBackward0 at test_page.py")
+    page.mouse.down()
+    page.mouse.up()
+    expect(node.locator(".wb-node-title")).not_to_have_text(before)
+    page.get_by_role("tab", name="Graph").click()
+    expect(page.locator(".wb-box[aria-pressed=true]")).to_have_count(1)

@@ -156,10 +156,10 @@ class Backwards:
             self.running.remove(current)
         if current.watch:
             current.watch.remove()
-        if not current.record.is_nested:
-            self._inspector.ended()
         current.roots.clear()
         current.reached.clear()
+        if not current.record.is_nested:
+            self._inspector.ended(current.record)
 
 
 def _node_of(output: Any) -> LiveNode | None:

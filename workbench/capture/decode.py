@@ -51,6 +51,7 @@ from workbench.record.events import (
     tensors_in,
 )
 from workbench.record.gradients import GradientStep, Leaf
+from workbench.record.memory import MemoryLog
 from workbench.record.source import principal_place
 from workbench.record.tensors import Footprint, TensorState
 
@@ -100,6 +101,8 @@ class Decoder:
         self._evicted = log.evicted and bool(calls) and calls[0][0] > since
         self._steps = [step for step in list(log.steps) if step.id >= since]
         self._switches = list(log.switches)
+        memory = log.memory()
+        self._memory = memory.since(since) if memory and memory.end > since else None
         self._failed_call = failed_call
         self._ops: dict[int, Op] = {}
         self._modules: dict[ModuleRecord, Module] = {}
@@ -110,8 +113,12 @@ class Decoder:
         calls = functools.cache(lambda: {c[0]: c for c in sorted(self._calls, key=itemgetter(0))})
         nodes = functools.cache(self._nodes_by_id)
 
-        def calls_with_sites() -> dict[int, RawCall]:
+        memory = self._memory
+
+        @functools.cache
+        def all_calls() -> dict[int, RawCall]:
             unlogged = [*(node.call for node in self._nodes), self._failed_call]
+            unlogged += memory.calls() if memory else ()
             return {call[0]: call for call in unlogged if call} | calls()
 
         return Recording(
@@ -123,10 +130,12 @@ class Decoder:
             ops_taking=OnDemand(lambda: _index(calls(), _inputs_of, _storage_of), list),
             ops_giving=OnDemand(lambda: _index(calls(), itemgetter(-1), _storage_of), list),
             ops_laying_out=OnDemand(lambda: _index(calls(), itemgetter(-1), _footprint_of), list),
-            sites=OnDemand(calls_with_sites, SiteReader(self.module).site_of),
+            sites=OnDemand(all_calls, SiteReader(self.module).site_of),
             backwards=OnDemand(lambda: {b.id: b for b in self._backwards}, self.backward),
             gradient_steps=OnDemand(lambda: {s.id: s for s in self._steps}, self._gradient_step),
             grad_switches=OnDemand(lambda: {s.id: s for s in self._switches}, self._switch),
+            memory=functools.cache(lambda: memory.decoded(state_of) if memory else MemoryLog()),
+            calls=OnDemand(all_calls, self.op),
             evicted=self._evicted,
         )
 

@@ -14,6 +14,7 @@ from workbench.capture.decode import Decoder, gradients_of, state_of, value_of
 from workbench.capture.failures import FailureRecord, fingerprint, message_of, underlying_errors
 from workbench.capture.faults import contained
 from workbench.capture.log import CallFields
+from workbench.capture.memory.census import take_census
 from workbench.capture.names import names_at
 from workbench.capture.operations import dtype_name
 from workbench.capture.recorder import Recorder
@@ -26,6 +27,7 @@ from workbench.record.events import (
     Recording,
     Suspect,
 )
+from workbench.record.messages import is_out_of_memory
 from workbench.record.tensors import TensorState
 
 _CALLS_OF_A_CHECK = 12
@@ -43,6 +45,9 @@ def describe_failure(recorder: Recorder, error: BaseException) -> Recording | No
             if record is not None:
                 decoder = Decoder(recorder.log, extra_nodes=record.graph, failed_call=record.call)
                 failure = _decode_failure(decoder, record, candidate)
+                if is_out_of_memory(failure.message):
+                    with contained():
+                        failure = replace(failure, census=take_census(recorder, candidate))
                 names = []
                 with contained():  # It reads the user's objects, and a finding can do without.
                     names = names_at(candidate)

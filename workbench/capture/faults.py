@@ -7,13 +7,16 @@ import sys
 import traceback
 from collections.abc import Iterator
 
+from workbench.record.messages import is_out_of_memory
+
 first_fault: str | None = None
 
 
 def report_fault() -> None:
     """Call from an `except` block."""
     global first_fault
-    if first_fault is not None:
+    # A check that finds no memory to spare is skipped. The program may yet have enough.
+    if first_fault is not None or _is_for_want_of_memory(sys.exception()):
         return
     # Not warnings.warn, which the user's filters could turn into an error.
     with contextlib.suppress(Exception):
@@ -23,6 +26,10 @@ def report_fault() -> None:
             f"missing. Please report this; it is shown once.\n{first_fault}",
             file=sys.stderr,
         )
+
+
+def _is_for_want_of_memory(error: BaseException | None) -> bool:
+    return isinstance(error, RuntimeError) and is_out_of_memory(str(error))
 
 
 @contextlib.contextmanager

@@ -48,6 +48,8 @@ class GraphReader:
         """The node whose backward is making new ones."""
         self.on_made: Callable[[LiveNode, NodeRecord], None] | None = None
         """Told of each node just after its call, where saved tensors are read."""
+        self.on_added: Callable[[LiveNode, NodeRecord], None] | None = None
+        """Told of every node, where saved tensors are read."""
         self.on_parameter_used: Callable[[RawCall], None] | None = None
 
     def expect_custom_node(self, node: LiveNode, call: RawCall) -> None:
@@ -126,6 +128,8 @@ class GraphReader:
             self.log.pad_for(len(record.saved) + len(edges))
             if self.on_made is not None:
                 self.on_made(node, record)
+        if self.reads_saved and self.on_added is not None:
+            self.on_added(node, record)
         metadata = node.metadata
         if _ANOMALY_STACK in metadata:
             metadata[_ANOMALY_STACK] = restore_formatted_stack(metadata[_ANOMALY_STACK])
@@ -150,6 +154,14 @@ def _is_output_of(tensor: torch.Tensor, node: LiveNode) -> bool:
         return tensor.requires_grad and tensor.grad_fn is node
     except RuntimeError:
         return False
+
+
+def parents_of(node: LiveNode) -> list[LiveNode]:
+    """For a node that may never have been recorded."""
+    metadata = node.metadata
+    if _PARENTS not in metadata:
+        metadata[_PARENTS] = [parent for parent, _ in node.next_functions if parent is not None]
+    return metadata[_PARENTS]  # type: ignore[no-any-return]
 
 
 def reachable(roots: Iterable[LiveNode]) -> list[LiveNode]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from workbench.capture.memory.snapshot import Snapshot
     from workbench.capture.operations import Operation
     from workbench.capture.scopes import Scope
     from workbench.capture.states import RawState
@@ -111,6 +112,10 @@ class StepRecord:
     """For each leaf, its gradient's norm and then its largest magnitude."""
 
 
+def padding_for(tensor_count: int) -> list[None]:
+    return [None] * (tensor_count // _TENSORS_PER_CALL)
+
+
 class Log:
     def __init__(self) -> None:
         self.calls: deque[RawCall | None] = deque()
@@ -119,6 +124,7 @@ class Log:
         self.backwards: deque[BackwardRecord] = deque(maxlen=_BACKWARDS_KEPT)
         self.steps: deque[StepRecord] = deque(maxlen=_STEPS_KEPT)
         self.switches: deque[SwitchRecord] = deque(maxlen=_SWITCHES_KEPT)
+        self.memory: Callable[[], Snapshot | None] = lambda: None
         self._evicted = False
 
     def resize(self, megabytes: float) -> None:
@@ -130,7 +136,7 @@ class Log:
 
     def pad_for(self, tensor_count: int) -> None:
         # Nodes are padded too, since they hold on to their calls.
-        padding = [None] * (tensor_count // _TENSORS_PER_CALL)
+        padding = padding_for(tensor_count)
         self.calls.extend(padding)
         self.nodes.extend(padding)
 
@@ -147,7 +153,7 @@ class Log:
 
     def add_step(self, step: StepRecord) -> None:
         self.steps.append(step)
-        allowed = (self.calls.maxlen or 0) * _BYTES_PER_CALL * _STEPS_SHARE_OF_BUFFER
+        allowed = self.capacity * _BYTES_PER_CALL * _STEPS_SHARE_OF_BUFFER
         while len(self.steps) > 1 and self._bytes_in_steps() > allowed:
             self.steps.popleft()
 
@@ -155,6 +161,10 @@ class Log:
         leaves = {id(step.leaves): len(step.leaves) for step in self.steps}
         sizes = sum(len(step.sizes) for step in self.steps)
         return sum(leaves.values()) * _BYTES_PER_LEAF + sizes * _BYTES_PER_SIZE
+
+    @property
+    def capacity(self) -> int:
+        return self.calls.maxlen or 0
 
     @property
     def evicted(self) -> bool:

@@ -51,6 +51,7 @@ class ModuleRecord:
         self.type_name = type(module).__name__
         self.built = built_at.get(module)
         self.caller = caller
+        self.outermost: ModuleRecord = caller.outermost if caller else self
         self.callees: ByModule[ModuleRecord] = ByModule()
 
 

@@ -63,6 +63,8 @@ def _note_step(optimizer: Any, frame: FrameType) -> None:
             inspector = recorder.inspector
             with DisableTorchFunction():
                 site = scope.caller, scope.caller_offset
+                if inspector.reads_values:
+                    inspector.memory.stepped(optimizer)
                 inspector.optimizers.stepped(optimizer, site, inspector.reads_values)
 
 

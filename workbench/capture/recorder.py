@@ -56,11 +56,13 @@ class Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.is_on = False
+        self._model_called_at = 0
         self.log = Log()
         self.graph = GraphReader(self.log)
         self.failures = Failures()
         self.inspector = Inspector(self)
         self.graph.on_made = self.inspector.node_made
+        self.graph.on_added = self.inspector.memory.node_added
         self.graph.on_parameter_used = self.inspector.losses.parameter_used
         self.backwards = Backwards(self.log, self.graph, self.failures, self.inspector)
         self.custom = CustomFunctions(self.log, self.graph, self.failures)
@@ -74,7 +76,7 @@ class Recorder(TorchFunctionMode):
         if is_dynamo_compiling():
             return func(*args, **kwargs)
 
-        operation = call = stand_in = write = None
+        operation = call = stand_in = write = unlogged = None
         try:
             operation = KNOWN.get(func) or classify(func)
             try:
@@ -102,6 +104,8 @@ class Recorder(TorchFunctionMode):
                         call = self._begin(operation, caller, args, kwargs)
                         if call is not None and self.inspector.reads_values:
                             write = self.inspector.before_call(call, args, kwargs)
+                        elif self.inspector.reads_values and not operation.writes_first_argument:
+                            unlogged = self._bare_call(operation, caller)
                 else:
                     call = self._begin(operation, caller, args, kwargs)
                 if call is not None and operation.starts_backward:
@@ -132,10 +136,17 @@ class Recorder(TorchFunctionMode):
                     self._finish(call, first_node, args, kwargs, result, write)
             except Exception:
                 report_fault()
+        elif unlogged is not None and not isinstance(result, (int, float)):
+            with contained(), DisableTorchFunction():
+                self.inspector.memory.unlogged_call(unlogged, result)
         return result
 
     def scope_of(self, frame: FrameType) -> Scope:
-        return scope_of(frame, self.custom.entered, self.backwards.site())
+        scope = scope_of(frame, self.custom.entered, self.backwards.site())
+        if scope.module is not None and scope.module.outermost.called_at > self._model_called_at:
+            self._model_called_at = scope.module.outermost.called_at
+            self.inspector.model_called(scope.module.outermost)
+        return scope
 
     def _begin(
         self,
@@ -175,6 +186,9 @@ class Recorder(TorchFunctionMode):
             {name: encode(value, read) for name, value in kwargs.items()} if kwargs else None,
             [],
         )
+
+    def _bare_call(self, operation: Operation, caller: FrameType) -> RawCall:
+        return tick(), operation, self.scope_of(caller), caller.f_lasti, False, None, [], None, []
 
     def _finish(
         self,

@@ -17,11 +17,13 @@ from workbench.capture.clock import tick
 from workbench.capture.decode import Decoder
 from workbench.capture.failure_report import describe_failure
 from workbench.capture.faults import contained
+from workbench.capture.memory.census import take_census
 from workbench.capture.names import names_in
 from workbench.capture.patches import PATCHES
 from workbench.capture.recorder import Recorder
 from workbench.capture.settings import BreakRequest, Level, settings
 from workbench.record.events import Recording
+from workbench.record.holders import Census
 
 _running: list[Session] = []
 _lock = threading.RLock()
@@ -34,7 +36,7 @@ class Session:
         self._break_request: BreakRequest | None = None
         self._recorder: Recorder | None = None
         self._thread = 0
-        self._first_id = tick()
+        self._first_id = 0
         self._at_stop: Recording | None = None
 
     def configure(
@@ -57,6 +59,7 @@ class Session:
             for patch in PATCHES:
                 patch.apply()
             self._reconfigure()
+            self._first_id = self._first_id or tick()
             if self._recorder not in mode_stack.current_modes():
                 self._set_mode_stack_right()
 
@@ -109,6 +112,16 @@ class Session:
         """All evidence about an error, even from before this session. None if it is not torch's."""
         return describe_failure(self._recorder, error) if self._recorder else None
 
+    def look_for_leaks(self, error: BaseException | None, is_final: bool) -> None:
+        """At the end of a cell or a trace, or finally, of the program."""
+        if self._recorder is not None and self in _running:
+            with torch._C.DisableTorchFunction():
+                self._recorder.inspector.leaks.conclude(error, is_final, self._first_id)
+
+    def census(self) -> Census:
+        with torch._C.DisableTorchFunction():
+            return take_census(self._recorder, None)
+
     def rest(self) -> None:
         """Between cells, nothing of ours should run."""
         if self._recorder is not None:
@@ -136,6 +149,7 @@ class Session:
                 self._recorder.backwards.measured_until = tick()
             self._recorder.graph.reads_saved = "full" in levels
             self._recorder.log.resize(settings.buffer_mb)
+        inspector.memory.configure(inspector.reads_values, self._recorder.log.capacity // 2)
 
 
 def _remove_idle_recorders() -> None:

@@ -56,6 +56,11 @@ class Code:
         package = self.installed_in.split("/")[0].removesuffix(".py")
         return None if package in settings.user_packages else package
 
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """The same for a cell that is run again."""
+        return hash((self.code, self.installed_in))
+
     def spot(self, offset: int) -> int:
         """One offset for each expression. Python 3.11 moves a call's own once the code is warm."""
         spots = self._spots
@@ -122,6 +127,13 @@ def _library_roots() -> list[Path]:
     # torch and workbench are libraries even when they run from a checkout.
     checkouts = [Path(OWN_FOLDER), Path(sys.modules["torch"].__file__ or "").parent]
     return [*checkouts, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "scripts"))]
+
+
+def is_users_file(file: object) -> bool:
+    """Quick enough to ask of every module."""
+    if not isinstance(file, str) or any(folder in file for folder in _INSTALL_FOLDERS):
+        return False
+    return _installed_path(file) is None
 
 
 @functools.lru_cache(maxsize=4096)

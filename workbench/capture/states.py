@@ -41,7 +41,7 @@ class StateFields(NamedTuple):
     storage_nbytes: int
 
 
-IDENTITY, STORAGE, VERSION, SHAPE, STRIDES, OFFSET = range(6)
+IDENTITY, STORAGE, VERSION, SHAPE, STRIDES, OFFSET, DTYPE, DEVICE, _, STORAGE_NBYTES = range(10)
 
 
 def read_state(tensor: Tensor) -> RawState:

@@ -29,8 +29,10 @@ def failure_outside_the_mode(error: BaseException) -> FailureRecord | None:
         messages.refusal(failure.message) or messages.refuses_an_inference_tensor(failure.message)
     ):
         return failure  # From Function.apply, which no mode sees.
-    if isinstance(error, RuntimeError) and messages.is_device_fault(failure.message):
-        return failure  # From a synchronisation, say.
+    if isinstance(error, RuntimeError) and (
+        messages.is_device_fault(failure.message) or messages.is_out_of_memory(failure.message)
+    ):
+        return failure  # From a synchronisation, say, or a bare storage.
 
     forward = _torch_forward(entries)
     if forward is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench.capture.states import PLAIN_TENSORS, RawState, read_state, tensors_in
-from workbench.record.messages import is_device_fault
+from workbench.record.messages import is_device_fault, is_out_of_memory
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _MOST_TENSORS = 8
@@ -15,7 +15,7 @@ _MOST_TENSORS = 8
 
 def integer_ranges(error: Exception, arguments: list[Any]) -> list[tuple[RawState, int, int]]:
     """The extremes of a failed call's integer tensors, which are usually indices."""
-    if isinstance(error, torch.OutOfMemoryError) or is_device_fault(str(error)):
+    if is_out_of_memory(str(error)) or is_device_fault(str(error)):
         return []
     if torch._C._len_torch_dispatch_stack():
         return []  # The user's dispatch mode would see our ops.

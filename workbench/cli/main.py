@@ -131,6 +131,8 @@ def _run(
         error = raised
     if error is not None:
         tracing.explain(error)
+    has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+    tracing.look_for_leaks(error if has_failed else None, is_final=True)
     tracing.stop()
 
     if error is not None and not isinstance(error, SystemExit):

@@ -13,7 +13,7 @@ from workbench import tracing
 from workbench.capture import sources
 from workbench.capture.faults import contained
 from workbench.capture.settings import BreakRequest, settings
-from workbench.display import close_panels, show
+from workbench.display import close_panels, show, show_holders
 from workbench.ipython.cells import CellSources
 from workbench.ledger import Diagnosis
 
@@ -66,6 +66,7 @@ class Extension:
         %workbench off      stop recording
         %workbench status   say what is being recorded
         %workbench show     open the panels, on the latest finding if there is one
+        %workbench memory   list what holds memory right now, on each device
         %workbench break    stop in the debugger at the finding's cause, when it next runs
         %%workbench         run this one cell at the full level
 
@@ -89,11 +90,13 @@ class Extension:
             self._tracing.stop()
         elif command in ("status", ""):
             print(self._status())
+        elif command == "memory":
+            show_holders(self._tracing.census())
         elif command == "show":
             self._show_again()
         else:
             raise UsageError(
-                f"%workbench takes on, off, full, status, show or break, not {command!r}"
+                f"%workbench takes on, off, full, status, show, memory or break, not {command!r}"
             )
 
     def _arm_break(self) -> None:
@@ -139,6 +142,7 @@ class Extension:
         try:
             result = self._shell.run_cell(cell)
             self._inner_error = result.error_before_exec or result.error_in_exec
+            self._tracing.look_for_leaks(result.error_in_exec)
         finally:
             self._tracing.checks_gradients = was_checking
             self._tracing.start(level)
@@ -161,6 +165,7 @@ class Extension:
         if result is not None and result.success:
             result.error_in_exec = self._inner_error  # So that "Run All" stops here.
         self._inner_error = None
+        self._tracing.look_for_leaks(result.error_in_exec if result else None)
         with contained():
             latest = self._tracing.with_silent(self._unshown.pop() if self._unshown else None)
             self._unshown += [latest] if latest else []

@@ -16,6 +16,7 @@ from workbench.explore.picture import picture_of
 from workbench.explore.scene import Scene
 from workbench.explore.search import search_entries
 from workbench.panels.gradient_answers import gradients_answer
+from workbench.panels.memory_answers import MemoryAnswers
 from workbench.panels.node_answers import NodeAnswers
 from workbench.panels.tensor_answers import TensorAnswers
 from workbench.record.collector import collector_paused
@@ -41,6 +42,7 @@ class Explorer:
         self.graphs = Graphs(self.scene)
         self.tensors = TensorAnswers(self.scene, one_life_per_storage)
         self._nodes = NodeAnswers(self.scene, self.graphs, self.tensors)
+        self._memory = MemoryAnswers(self.scene)
         self.folding = functools.cache(lambda graph: Folding(self.graphs[graph]))
         self._topics: dict[str, Callable[..., Answer]] = {
             "start": self._start,
@@ -51,6 +53,8 @@ class Explorer:
             "layouts": self.tensors.layouts,
             "cells": self.tensors.cells,
             "gradients": functools.partial(gradients_answer, self.scene),
+            "memory": self._memory.memory,
+            "share": self._memory.of_node,
             "search": lambda graph: {"entries": search_entries(self.graphs[graph])},
         }
 
@@ -68,6 +72,8 @@ class Explorer:
         node = self.answer(["node", start["event"]])
         answers = {key_of(["start"]): start, key_of(["node", start["event"]]): node}
         questions = [node["stack"], ["graph", start["graph"]]]
+        if start["tab"] == "memory":
+            questions[1] = ["memory", 0]
         if start["tab"] == "layout" and node["row"] is not None:
             questions[1] = node["rows"][node["row"]]["layouts"]
             chain = self.answer(questions[1])
@@ -89,8 +95,12 @@ class Explorer:
             "graphs": [{"graph": graph, "label": self._label(graph)} for graph in listed],
             "graph": foremost,
             "event": event,
-            "tab": "layout" if is_layout else "graph",
+            "tab": "layout" if is_layout else "memory" if self._is_about_memory() else "graph",
         }
+
+    def _is_about_memory(self) -> bool:
+        finding = self.scene.finding
+        return bool(finding and "memory" in finding.kind and self.scene.recording.memory().blocks)
 
     def _label(self, index: int) -> str:
         last = self.graphs.last_pass(index)

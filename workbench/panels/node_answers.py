@@ -12,8 +12,9 @@ from workbench.explore.scene import Scene
 from workbench.panels.tensor_answers import TensorAnswers
 from workbench.record import naming
 from workbench.record.events import Node, Op, Site, tensors_in
+from workbench.record.sizes import bytes_text
 from workbench.record.source import Place
-from workbench.render.wording import badge_text, bytes_text, printable, shortened
+from workbench.render.wording import badge_text, printable, shortened
 
 Answer = dict[str, Any]
 _LINES_AROUND, _LONGEST_LINE, _MOST_FRAMES, _MOST_OF_ONE_ROLE = 2, 400, 40, 12
@@ -40,6 +41,8 @@ class NodeAnswers:
             and str(module) + (f", built at {module.built}" if module.built else ""),
             "badges": [[badge.tone, badge_text(badge)] for badge in scene.badges.get(event, ())],
             "stack": op and ["stack", self._first_at.setdefault(scene.site(event), event)],
+            "memory": node and node.saved is not None and ["share", event],
+            "moments": [scene.moment(event), *([node.run.id] if node and node.run else [])],
             "rows": rows,
             "row": self._first_row(shown, rows),
             "notes": [*self._notes(node), *left_out],

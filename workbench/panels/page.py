@@ -66,6 +66,7 @@ class _Answers:
         graphs = [start["graph"], *(entry["graph"] for entry in start["graphs"])]
         events = [start["event"], *self._explorer.scene.badges]
         events += [row["event"] for row in self._ask(["gradients"])["rows"]]
+        events += self._memory()
         self._nodes(events)
         for graph in dict.fromkeys(graph for graph in graphs if graph is not None):
             if self._views_left > 0 and self._nodes_left > 0:
@@ -80,6 +81,13 @@ class _Answers:
         if key not in self._answers:
             self._answers[key] = self._explorer.answer(question)
         return self._answers[key]
+
+    def _memory(self) -> list[int | None]:
+        """The events that its tables lead to."""
+        devices = range(len(self._ask(["memory", 0])["devices"]))
+        ledgers = [self._ask(["memory", device]) for device in devices]
+        rows = [row for ledger in ledgers for table in ledger["tables"] for row in table["rows"]]
+        return [row["event"] for row in rows]
 
     def _graph(self, index: int) -> None:
         folding = self._explorer.folding(index)
@@ -108,7 +116,9 @@ class _Answers:
 
     def _node(self, event: int) -> list[int | None]:
         node = self._ask(["node", event])
-        for question in filter(None, (node["stack"], (node.get("repeat") or {}).get("all"))):
+        for question in filter(
+            None, (node["stack"], node["memory"], (node.get("repeat") or {}).get("all"))
+        ):
             self._ask(question)
         leads = []
         for row in node["rows"]:

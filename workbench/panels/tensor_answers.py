@@ -14,12 +14,13 @@ from workbench.explore.operands import Operand
 from workbench.explore.scene import Scene
 from workbench.record import history, strides
 from workbench.record.findings import LayoutStep
+from workbench.record.sizes import bytes_text
 from workbench.record.source import Place
 from workbench.record.tensors import TensorState
 from workbench.render import svg
 from workbench.render.cells_svg import Side, Walk, cells_svg
 from workbench.render.figures import timeline_figure
-from workbench.render.wording import bytes_text, printable, source_of, versions_text
+from workbench.render.wording import printable, source_of, versions_text
 
 Answer = dict[str, Any]
 Subject = TypeVar("Subject")

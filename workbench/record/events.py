@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from workbench.record.gradients import GradientStep
+from workbench.record.holders import Census
+from workbench.record.memory import MemoryLog
 from workbench.record.source import Place, Stack, principal_place
 from workbench.record.tensors import Footprint, NamedTensor, TensorState
 
@@ -15,6 +17,9 @@ if TYPE_CHECKING:
 
 END_OF_TIME = 2**63
 """A moment after every id."""
+
+EXPORTS = ("numpy", "__array__", "__dlpack__")
+"""The calls that hand a tensor's memory to another library."""
 
 Value: TypeAlias = "TensorState | tuple[Value, ...] | str | int | float | complex | None"
 """An argument. Anything but a tensor, a sequence or a number is kept as source-like text."""
@@ -272,6 +277,8 @@ class Failure:
     """The earlier pass that freed the broken node."""
     incident: Incident | None = None
     """What the checks saw that brought the error about."""
+    census: Census | None = None
+    """What held memory, if an allocation failed."""
 
     @property
     def place(self) -> Place | None:
@@ -296,10 +303,14 @@ class Recording:
     ops_laying_out: Mapping[Footprint, Sequence[int]] = field(default_factory=dict)
     """The same calls, by the layout that they gave."""
     sites: Mapping[int, Site] = field(default_factory=dict)
-    """By call id. Includes the evicted calls that a node still holds."""
+    """By the id of each of the `calls`."""
     backwards: Mapping[int, Backward] = field(default_factory=dict)
     gradient_steps: Mapping[int, GradientStep] = field(default_factory=dict)
     grad_switches: Mapping[int, GradSwitch] = field(default_factory=dict)
+    memory: Callable[[], MemoryLog] = MemoryLog
+    """Empty unless the full level was on."""
+    calls: Mapping[int, Op] = field(default_factory=dict)
+    """The `ops`, and the evicted or unlogged calls that a node or the memory ledger tells of."""
     names: Sequence[NamedTensor] = ()
     failure: Failure | None = None
     evicted: bool = False

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from workbench.record.events import Backward, Node, Op
+from workbench.record.holders import Chain, Keeper
 from workbench.record.source import Place, Stack
 from workbench.record.tensors import TensorState
 
@@ -167,6 +168,61 @@ class LostLeaf(Incident):
     noticed: Stack
     how: str
     """`backward`, `grad` or `optimizer`."""
+
+
+class Hook(NamedTuple):
+    definition: Place
+    module: str
+
+
+@dataclass(frozen=True)
+class Growth(Incident):
+    """One holder has gained memory in each of many steps."""
+
+    keeper: Keeper
+    chain: Chain
+    """To what it gained in one of them."""
+    steps: int
+    nbytes: int
+    per_step: int
+    made: Op
+    was_made: bool
+    """If not, that call is only the first that was seen to use it."""
+    tensor: TensorState
+    viewed: int | None
+    """How many bytes of the tensor's storage are in view, if those are few."""
+    head: Node | None
+    """The node by which a graph is held."""
+    saved_count: int
+    has_run: bool | None
+    """Backward has been through the nodes that saved it. None if no node did."""
+    cycle: Chain
+    collects: bool
+    """Python's collector was on."""
+    hooks: tuple[Hook, ...]
+    """All that the models have."""
+    methods: tuple[Place, ...]
+    """Of the holder's class."""
+
+
+@dataclass(frozen=True)
+class Regrowth(Incident):
+    """A call has joined its own last result to something more, step after step."""
+
+    op: Op
+    steps: int
+    per_step: int
+
+
+@dataclass(frozen=True)
+class SpentGraphs(Incident):
+    """Graphs are kept after backward has freed their saved tensors."""
+
+    chain: Chain
+    steps: int
+    node_count: int
+    head: Node | None
+    backward: Backward
 
 
 class Verdict(Enum):

@@ -74,6 +74,45 @@ def is_device_fault(message: str) -> bool:
     return _DEVICE_FAULT.search(message) is not None
 
 
+_OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|\bout of memory\b|std::bad_alloc"
+    r"|_STATUS_ALLOC_FAILED|^Invalid buffer size"
+)
+_SIZE = r"(?P<number>[\d.]+) (?P<unit>bytes|[KMG]i?B)"
+_UNITS = {"b": 1, "K": 2**10, "M": 2**20, "G": 2**30}
+
+
+def is_out_of_memory(message: str) -> bool:
+    return _OUT_OF_MEMORY.search(message) is not None
+
+
+class Shortage(NamedTuple):
+    """What an allocator said as it refused. None for what it left unsaid."""
+
+    device: str | None
+    requested: int | None
+    capacity: int | None
+    free: int | None
+
+
+def shortage(message: str) -> Shortage:
+    def size(pattern: str) -> int | None:
+        match = re.search(pattern.replace("SIZE", _SIZE), message)
+        return round(float(match["number"]) * _UNITS[match["unit"][0]]) if match else None
+
+    backend = re.search(r"\b(CUDA|HIP|XPU|MPS)\b", message)
+    index = re.search(r"\bGPU (\d+)", message)
+    device = "cpu" if "DefaultCPUAllocator" in message else None
+    if backend:
+        device = backend[1].lower().replace("hip", "cuda") + (f":{index[1]}" if index else "")
+    return Shortage(
+        device,
+        size(r"(?:[Tt]ried to allocate|Requested(?: size)? *:|Invalid buffer size:) SIZE"),
+        size(r"total capaci?ty of SIZE"),
+        size(r"of which SIZE is free"),
+    )
+
+
 def is_freed_graph(message: str) -> bool:
     return "Trying to backward through the graph a second time" in message
 

@@ -7,9 +7,10 @@ import functools
 import threading
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from workbench.record.source import Place
+from workbench.record.source import Place, Span
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _parsing = threading.RLock()
@@ -79,6 +80,23 @@ def scope_around(place: Place, node: ast.AST) -> ast.AST:
         if isinstance(node, _FUNCTIONS):
             break
     return node
+
+
+def nodes_in(place: Place) -> Iterator[ast.AST]:
+    """All of the cell or file that holds a place."""
+    return iter(_tree(place.code).parents)
+
+
+def place_of(near: Place, node: ast.expr | ast.stmt) -> Place:
+    """Of a node in the same cell or file as another place."""
+    span = Span(
+        node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset or 0
+    )
+    source = near.lines[node.lineno - 1].strip() if node.lineno <= len(near.lines) else ""
+    function = getattr(scope_around(near, node), "name", "<module>")
+    return replace(
+        near, line=node.lineno, source=source, function=function, library=None, span=span
+    )
 
 
 def function_at(first_line: Place) -> ast.FunctionDef | None:

@@ -18,21 +18,21 @@ from workbench.render.wording import printable, shortened, source_of, versions_t
 
 Figure = dict[str, Any]
 _GRID, _CLEAR = "rgba(128,128,128,0.22)", "rgba(0,0,0,0)"
-_RED, _AMBER, _BLUE, _GREEN, _GREY = "#e5483f", "#d98a16", "#3b86e6", "#2f9e5b", "#8a8f98"
+RED, AMBER, BLUE, GREEN, GREY = "#e5483f", "#d98a16", "#3b86e6", "#2f9e5b", "#8a8f98"
 _HAPPENINGS = {
-    "made": ("circle", _GREEN),
-    "viewed": ("diamond-open", _GREY),
-    "read": ("circle-open", _GREY),
-    "saved": ("square", _BLUE),
-    "written": ("triangle-up", _AMBER),
-    "needed": ("star", _BLUE),
-    "failed": ("x", _RED),
+    "made": ("circle", GREEN),
+    "viewed": ("diamond-open", GREY),
+    "read": ("circle-open", GREY),
+    "saved": ("square", BLUE),
+    "written": ("triangle-up", AMBER),
+    "needed": ("star", BLUE),
+    "failed": ("x", RED),
 }
 _FLAGS = {
-    GradientState.NONFINITE: ("triangle-up", _RED),
-    GradientState.MISSING: ("x", _AMBER),
-    GradientState.ZERO: ("circle-open", _AMBER),
-    GradientState.UNMEASURED: ("line-ew-open", _GREY),
+    GradientState.NONFINITE: ("triangle-up", RED),
+    GradientState.MISSING: ("x", AMBER),
+    GradientState.ZERO: ("circle-open", AMBER),
+    GradientState.UNMEASURED: ("line-ew-open", GREY),
 }
 _FONT = "Menlo, Consolas, 'DejaVu Sans Mono', 'Liberation Mono', monospace"
 _MOST_CAPTIONED = 10
@@ -44,7 +44,7 @@ def plain(text: str, most: int = 100) -> str:
     return html.escape(shortened(printable(text), most), quote=False)
 
 
-def _layout(height: int, rows: list[str], xaxis: Figure) -> Figure:
+def base_layout(height: int, xaxis: Figure) -> Figure:
     axis = {"automargin": True, "fixedrange": True, "zeroline": False, "gridcolor": _GRID}
     return {
         "height": height,
@@ -64,13 +64,18 @@ def _layout(height: int, rows: list[str], xaxis: Figure) -> Figure:
             "itemdoubleclick": False,
         },
         "xaxis": {**axis, **xaxis},
-        "yaxis": {
-            **axis,
-            "tickvals": list(range(len(rows))),
-            "ticktext": [f"{plain(row, 48)} " for row in rows],
-            "range": [len(rows) - 0.5, -0.5],
-        },
+        "yaxis": axis,
     }
+
+
+def _layout(height: int, rows: list[str], xaxis: Figure) -> Figure:
+    layout = base_layout(height, xaxis)
+    layout["yaxis"] |= {
+        "tickvals": list(range(len(rows))),
+        "ticktext": [f"{plain(row, 48)} " for row in rows],
+        "range": [len(rows) - 0.5, -0.5],
+    }
+    return layout
 
 
 def timeline_figure(life: Life) -> Figure:
@@ -108,7 +113,7 @@ def _happenings_trace(life: Life, indexes: list[int], is_roomy: bool) -> Figure:
             "symbol": symbol,
             "opacity": 1,
             "size": [17 if happening.is_fault else 12 for happening in own],
-            "color": [_RED if h.is_fault and h.kind != "written" else colour for h in own],
+            "color": [RED if h.is_fault and h.kind != "written" else colour for h in own],
             "line": {"width": 1.5 if symbol.endswith("open") else 0},
         },
         "text": [_caption(happening, is_roomy) for happening in own],
@@ -191,7 +196,7 @@ def _dots(powers: list[float | None], hovers: list[str]) -> Figure:
         "mode": "markers",
         "x": powers,
         "y": list(range(len(powers))),
-        "marker": {"color": _BLUE, "size": 9},
+        "marker": {"color": BLUE, "size": 9},
         "showlegend": False,
         "hoverinfo": "text",
         "hovertext": hovers,

@@ -47,13 +47,6 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
-def bytes_text(count: int) -> str:
-    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return f"{count} B"
-
-
 def library_line(item: Evidence) -> Place | None:
     """The library line to show under a row. Torch's own matter only at the cause."""
     library = item.place.library if item.place else None

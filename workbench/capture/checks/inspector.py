@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +17,7 @@ from workbench.capture.checks.breaks import Breaks
 from workbench.capture.checks.gradient_check import GradientCheck
 from workbench.capture.checks.incidents import Describe, Incidents
 from workbench.capture.checks.kept import Kept
+from workbench.capture.checks.leaks import Leaks
 from workbench.capture.checks.losses import Losses
 from workbench.capture.checks.nonfinite import NonfiniteCheck
 from workbench.capture.checks.optimizers import Optimizers
@@ -27,15 +29,17 @@ from workbench.capture.failures import FailureRecord
 from workbench.capture.grad_mode import GradMode
 from workbench.capture.graph import LiveNode
 from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCall
+from workbench.capture.memory.tracker import MemoryTracker
+from workbench.capture.modules import ModuleRecord
 from workbench.capture.operations import Operation
 from workbench.capture.readings import Reading, Readings, may_compute
 from workbench.capture.scopes import Site, users_site
 from workbench.record import messages
+from workbench.record.events import EXPORTS
 
 if TYPE_CHECKING:
     from workbench.capture.recorder import Recorder
 
-_EXPORTS = ("numpy", "__array__", "__dlpack__")
 Gradients = Sequence[Tensor | None]
 
 
@@ -59,6 +63,9 @@ class Inspector:
         self.optimizers = Optimizers(log, self.incidents)
         self.losses = Losses(self.incidents)
         self.suspicions = Suspicions(self.incidents)
+        self.memory = MemoryTracker()
+        log.memory = self.memory.snapshot
+        self.leaks = Leaks(log, self.memory.allocations, self.incidents)
         self._grad_mode = GradMode(log, recorder.scope_of)
 
     def renew(self) -> None:
@@ -66,6 +73,7 @@ class Inspector:
         self.saved.lines.renew()
         self.gradients.renew()
         self.nonfinite.ongoing = None
+        self.leaks.renew()
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -87,6 +95,16 @@ class Inspector:
             site = self._recorder.scope_of(caller), caller.f_lasti
             self.losses.gradient_was_none(args[0], site)
 
+    def model_called(self, record: ModuleRecord) -> None:
+        """For an outermost module, at its first call into torch."""
+        if self._recorder.backwards.running or (model := record.module()) is None:
+            return
+        with torch._C.DisableTorchFunction():
+            if self.reads_values:
+                self.memory.model_called(model)
+            if sys.gettrace() is None:  # Under a trace function, every call looks like the first.
+                self.leaks.turn(record.id)
+
     def before_call(self, call: RawCall, args: Any, kwargs: Any) -> Write | None:
         """At the full level."""
         if not may_compute():
@@ -107,6 +125,10 @@ class Inspector:
     ) -> None:
         """At the full level, and inside a checkpoint."""
         fields = CallFields(*call)
+        if self.reads_values:
+            self.memory.after_call(call)
+            if fields.operation.name in EXPORTS:
+                self.memory.allocations.exported(fields.args[0])
         reads_values = self.reads_values and may_compute()
         if fields.scope.region is not None:
             self.recomputations.after_call(call, results, reads_values)
@@ -114,7 +136,7 @@ class Inspector:
             return
         if write is not None:
             self.saved.after_write(call, write.threatened, write.targets)
-        elif fields.operation.name in _EXPORTS:
+        elif fields.operation.name in EXPORTS:
             self.saved.exported(args[0])
         # A custom backward is judged as a whole, by its node.
         is_forward = fields.scope.region is not None or not self._recorder.backwards.running
@@ -161,9 +183,13 @@ class Inspector:
         if not backward.is_nested:
             self.optimizers.began(backward)
             self.suspicions.began(roots)
+            self.leaks.began(backward, roots)
+            if self.reads_values:
+                self.memory.began(call)
 
     def entering(self, node: LiveNode, record: NodeRecord, received: Gradients) -> None:
         """At the full level, as are `left` and `node_made`."""
+        self.memory.entering(node, record, received)
         if not may_compute():
             return
         if record.leaf is None:
@@ -175,12 +201,15 @@ class Inspector:
     def left(
         self, node: LiveNode, record: NodeRecord, sent: Gradients, received: Gradients, frees: bool
     ) -> None:
+        self.memory.left(record, frees)
         if may_compute():
             self.saved.left(node, record, sent, frees)
             self.nonfinite.left(node, record, sent, received)
 
     def succeeded(self, backward: BackwardRecord, roots: list[LiveNode], result: object) -> None:
         """For an outermost pass."""
+        if self.reads_values:
+            self.memory.succeeded(result)
         if not may_compute():
             return
         if self.reads_values:
@@ -197,14 +226,20 @@ class Inspector:
     def failed(self, backward: BackwardRecord, failure: FailureRecord, error: Exception) -> None:
         call = CallFields(*failure.call) if failure.call else None
         is_in_recomputation = call and call.scope.region and call.scope.region.is_recomputation
+        if messages.is_out_of_memory(failure.message):
+            return
         if type(error).__name__ == "CheckpointError" or is_in_recomputation:
             if not messages.is_device_fault(failure.message):
                 self._readings.fetch()
             failure.incident = self.recomputations.behind_failure(backward, self.reads_values)
 
-    def ended(self) -> None:
+    def ended(self, backward: BackwardRecord) -> None:
         """For an outermost pass, however it went."""
         self.saved.end_pass()
         self.nonfinite.end_pass()
         self.recomputations.end_pass()
         self.gradients.end_pass()
+        with torch._C.DisableTorchFunction():
+            if self.reads_values:
+                self.memory.ended()
+            self.leaks.ended(backward)

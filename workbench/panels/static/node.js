@@ -80,6 +80,8 @@ export function nodePanel(app) {
     tensors.replaceChildren(...(node.rows.length ? [table.element] : []), ...notesOf(node.notes));
     const stack = node.stack && (await app.ask(node.stack));
     if (node === shown) source.replaceChildren(...(stack ? [sourceView(stack)] : []));
+    // Not awaited: the panels must open while the kernel is busy.
+    if (node.memory) app.ask(node.memory, undefined, true).then(({ text }) => node === shown && text && tensors.append(...notesOf([text])), () => {});
   }
 
   return { element, show };

@@ -3,10 +3,11 @@ import { latestOnly, make, uniqueId } from "./dom.js";
 import { gradientsPanel } from "./gradients.js";
 import { graphPanel } from "./graph.js";
 import { layoutPanel } from "./layout.js";
+import { memoryPanel } from "./memory.js";
 import { mutationPanel } from "./mutation.js";
 import { nodePanel } from "./node.js";
 
-const TABS = { graph: graphPanel, mutation: mutationPanel, layout: layoutPanel, gradients: gradientsPanel };
+const TABS = { graph: graphPanel, mutation: mutationPanel, layout: layoutPanel, gradients: gradientsPanel, memory: memoryPanel };
 const PATIENCE_MS = 1500;
 
 export async function openPanels(host, answerer) {
@@ -25,9 +26,10 @@ export async function openPanels(host, answerer) {
       return app.node?.rows[app.row] ?? null;
     },
 
-    async ask(question, context) {
+    async ask(question, context, isOptional = false) {
       const key = question.join(" ");
       if (known.has(key)) return known.get(key);
+      if (isOptional) return answerer(question, {});
       unanswered += 1;
       const timer = setTimeout(() => (status.textContent = "Waiting for the kernel, which is busy or has stopped."), PATIENCE_MS);
       try {

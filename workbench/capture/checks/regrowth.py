@@ -1,0 +1,44 @@
+"""A tensor that is replaced, at every training step, by a longer copy of itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from workbench.capture.checks.piles import LEAST_BYTES, LEAST_STEPS
+from workbench.capture.checks.turns import PASS, Turns, line_of
+from workbench.capture.decode import Decoder
+from workbench.capture.log import CallFields, RawCall
+from workbench.capture.states import STORAGE, STORAGE_NBYTES, states_in
+from workbench.record.incidents import Regrowth
+
+_JOINS = frozenset({"cat", "concat", "concatenate", "hstack", "vstack"})
+
+
+def regrowths(calls: Sequence[RawCall], turns: Turns) -> Iterator[partial[Regrowth]]:
+    """Only those that no other call reads."""
+    chains: dict[int, list[RawCall]] = {}
+    for call in calls:
+        if call[1].name in _JOINS and call[-1]:
+            earlier = (chains.pop(key) for key in _given(call) if key in chains)
+            chain = max(earlier, key=len, default=[])
+            chain = chain if chain and line_of(chain[-1]) == line_of(call) else []
+            chain.append(call)
+            chains[id(call[-1][0][STORAGE])] = chain
+    for chain in chains.values():
+        first, last = chain[0], chain[-1]
+        gained = last[-1][0][STORAGE_NBYTES] - first[-1][0][STORAGE_NBYTES]
+        if len(chain) < LEAST_STEPS or gained < LEAST_BYTES:
+            continue
+        if turns.between(first[0], last[0])[PASS] * 2 >= len(chain):
+            made, own = {id(call[-1][0][STORAGE]) for call in chain}, {call[0] for call in chain}
+            if all(call[0] in own or made.isdisjoint(_given(call)) for call in calls):
+                yield partial(_describe, last, len(chain), gained // (len(chain) - 1))
+
+
+def _given(call: RawCall) -> list[int]:
+    return [id(state[STORAGE]) for state in states_in(CallFields(*call).given)]
+
+
+def _describe(call: RawCall, steps: int, per_step: int, decoder: Decoder) -> Regrowth:
+    return Regrowth(decoder.op(call), steps, per_step)

@@ -1,0 +1,156 @@
+"""The table of live storages. A weak reference tells when each is really freed, on any device."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
+
+from workbench.capture.clock import tick
+from workbench.capture.log import NodeRecord, RawCall
+from workbench.capture.memory.addresses import address_of
+from workbench.capture.states import STORAGE, STORAGE_NBYTES, RawState
+from workbench.record.memory import Role
+
+_EXPORTS_KEPT, _RECENT_SEARCHED = 256, 64
+
+
+@dataclass(slots=True, eq=False)
+class Allocation:
+    born: int
+    state: RawState
+    nbytes: int
+    call: RawCall | None
+    was_made: bool
+    role: Role = Role.OTHER
+    node: NodeRecord | None = None
+    is_older: bool = False
+    freed: int = 0
+    impl: int = 0
+    """The storage's address in C++, negated, as a gradient's state gives it."""
+    is_watched: bool = False
+    """If not, it is a gradient on its way through backward."""
+    carriers: int = 0
+    """How many of the engine's buffers hold that gradient."""
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    """A node keeps these for backward."""
+
+    since: int
+    node: NodeRecord
+    allocations: list[Allocation]
+    until: int = 0
+
+
+class Token:
+    """Rides in a node's metadata, since a node takes no weak reference itself."""
+
+    __slots__ = ("__weakref__",)
+
+
+class _Watcher(ref[Any]):
+    __slots__ = ("key", "record")
+    key: int
+    record: Any
+
+
+class Allocations:
+    def __init__(self) -> None:
+        self.live: dict[int, _Watcher] = {}
+        """By the id of a storage's weak reference. A DLPack twin shares its owner's record."""
+        self.by_impl: dict[int, Allocation] = {}
+        self.holds: dict[int, _Watcher] = {}
+        """By node id."""
+        self.ended: deque[Allocation | Hold | None] = deque(maxlen=0)
+        """Padded as the log is, since these hold on to their calls."""
+        self._exported: deque[Allocation] = deque(maxlen=_EXPORTS_KEPT)
+        self._twins: dict[int, RawState] = {}
+        # Its `append` is the callback: one that ran Python could swallow an interrupt.
+        self._gone: list[_Watcher] = []
+
+    def settle(self, moment: int = 0) -> None:
+        """Book all that has been freed since the last time."""
+        while self._gone:
+            watcher, moment = self._gone.pop(), moment or tick()
+            if type(watcher.record) is Hold:
+                self.release(watcher.key, moment)
+            elif self.live.get(watcher.key) is watcher:
+                del self.live[watcher.key]
+                if self._twins.pop(watcher.key, None) is None:
+                    self.end(watcher.record, moment)
+
+    def end(self, allocation: Allocation, moment: int) -> None:
+        allocation.freed = max(moment, allocation.born + 1)
+        if self.by_impl.get(allocation.impl) is allocation:
+            del self.by_impl[allocation.impl]
+        self.ended.append(allocation)
+
+    def find(self, state: RawState) -> Allocation | None:
+        watcher = self.live.get(id(state[STORAGE]))
+        return None if watcher is None else watcher.record
+
+    def note(self, state: RawState, call: RawCall | None, was_made: bool) -> Allocation | None:
+        """None if the tensor takes no memory that we can see."""
+        reference, nbytes = state[STORAGE], state[STORAGE_NBYTES]
+        key, role = id(reference), Role.OTHER
+        if (watcher := self.live.get(key)) is not None:
+            known: Allocation = watcher.record
+            if known.nbytes == nbytes or key in self._twins:
+                return known
+            del self.live[key]  # It has been resized.
+            self.end(known, tick())
+            role = known.role
+        storage = reference() if nbytes else None
+        if storage is None or storage.device.type == "meta":
+            return None
+        impl = -storage._cdata
+        allocation = self.by_impl.get(impl)
+        if allocation is not None and not allocation.is_watched:
+            allocation.state, allocation.nbytes = state, nbytes
+        elif not storage.resizable() and (allocation := self._owner_of(storage)):
+            self._twins[key] = state
+        else:
+            allocation = Allocation(tick(), state, nbytes, call, was_made, role)
+            allocation.impl, self.by_impl[impl] = impl, allocation
+        allocation.is_watched = True
+        self.live[key] = self._watch(storage, key, allocation)
+        return allocation
+
+    def exported(self, state: RawState) -> None:
+        if allocation := self.find(state):
+            self._exported.append(allocation)
+
+    def _owner_of(self, storage: Any) -> Allocation | None:
+        """Memory that comes back from NumPy or DLPack has a second storage, which owns nothing."""
+        start = address_of(storage)
+        latest = list(itertools.islice(reversed(self.live.values()), _RECENT_SEARCHED))
+        for allocation in (*self._exported, *(watcher.record for watcher in latest)):
+            other = allocation.state[STORAGE]()
+            if other is not None and other.device == storage.device:
+                offset = start - address_of(other)
+                if start and 0 <= offset <= allocation.nbytes - storage.nbytes():
+                    return allocation
+        return None
+
+    def hold(self, node: NodeRecord, allocations: list[Allocation]) -> Token:
+        """The hold lasts as long as the token, unless it is released."""
+        token = Token()
+        self.holds[node.id] = self._watch(token, node.id, Hold(tick(), node, allocations))
+        return token
+
+    def release(self, node_id: int, moment: int) -> None:
+        if (watcher := self.holds.pop(node_id, None)) is not None:
+            watcher.record.until = max(moment, watcher.record.since + 1)
+            self.ended.append(watcher.record)
+
+    def _watch(self, target: object, key: int, record: Allocation | Hold) -> _Watcher:
+        watcher = _Watcher(target, self._gone.append)
+        watcher.key, watcher.record = key, record
+        return watcher
+
+    def alive(self) -> list[Allocation]:
+        return list(self.by_impl.values())

@@ -1,0 +1,86 @@
+"""The memory ledger's records: when each block of device memory came and went."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from workbench.record.tensors import TensorState
+
+Phase = Literal["forward", "backward", "optimizer"]
+
+
+class Role(Enum):
+    """What memory is for. Buffers count as parameters."""
+
+    PARAMETER = "parameters"
+    GRADIENT = "gradients"
+    OPTIMIZER = "optimizer state"
+    SAVED = "saved activations"
+    OTHER = "other"
+
+
+class Block(NamedTuple):
+    """One storage, for as long as it kept one size."""
+
+    born: int
+    """Also its id."""
+    freed: int | None
+    nbytes: int
+    role: Role
+    """Never SAVED, which it is only while a `Saving` lasts."""
+    tensor: TensorState
+    """The first that was seen over it."""
+    call: int | None
+    """The call that made it, or else that first took it."""
+    node: int | None
+    """For a gradient, the node that sent it."""
+    was_made: bool
+    """False if it was there before it was first seen."""
+    is_older: bool
+    """It is counted from the start of the ledger, since it is a model's or an optimizer's."""
+
+
+class Saving(NamedTuple):
+    """A node's hold on the blocks that it saved for backward."""
+
+    node: int
+    call: int | None
+    blocks: tuple[int, ...]
+    since: int
+    until: int | None
+
+
+class Allocator(NamedTuple):
+    """What a device's own allocator reported."""
+
+    moment: int
+    device: str
+    allocated: int
+    reserved: int
+    peak: int
+
+
+class Mark(NamedTuple):
+    """The start or the end of a phase."""
+
+    moment: int
+    phase: Phase
+    ends_step: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryLog:
+    """Whole from `start` to `end`."""
+
+    start: int = 0
+    end: int = 0
+    blocks: Sequence[Block] = ()
+    savings: Sequence[Saving] = ()
+    allocators: Sequence[Allocator] = ()
+    marks: Sequence[Mark] = ()
+    is_cut: bool = False
+    """The buffer has dropped what came before `start`."""
