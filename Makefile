@@ -10,7 +10,7 @@ KINDS = bad-backward checkpoint-mismatch detached-graph double-backward freed-gr
 BIN = $(VENV)/bin
 OTHER = .venv-torch-$(OTHER_TORCH)
 
-.PHONY: lab test test-other-torch lint score bench docs
+.PHONY: lab test test-other-torch test-gpu lint score score-repro bench docs
 
 lab: $(VENV)/installed
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/tour.ipynb
@@ -18,6 +18,10 @@ lab: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest
 	$(BIN)/pytest --nbval --nbval-current-env notebooks/
+
+test-gpu: $(VENV)/installed
+	$(BIN)/pytest --workbench-device cuda -m gpu
+	$(BIN)/pytest --workbench-device cuda --nbval --nbval-current-env notebooks/
 
 test-other-torch: $(OTHER)/installed
 	$(OTHER)/bin/pytest -m "not models and not browser and not install"
@@ -33,6 +37,10 @@ score: $(VENV)/installed
 	$(if $(SCORER),,$(error give the path of the case scorer: make score SCORER=...))
 	$(BIN)/python $(SCORER) --kind $(KINDS)
 	$(BIN)/python $(SCORER) --kind $(KINDS) --light
+
+score-repro: $(VENV)/installed
+	$(if $(CASES),,$(error give the folder of the cases: make score-repro CASES=...))
+	$(BIN)/python benchmarks/reproductions.py $(CASES)
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/overhead.py

@@ -7,6 +7,8 @@ dependencies:
   - pytorch>=2.10
   - torchvision
   - jupyterlab>=4.4
+  - ipykernel
+  - nbclient
   - nbval>=0.11
   - anywidget>=0.9.18
   - numpy

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from workbench.api import Trace, check_double_backward, configure, expect, last, make_dot, trace
+from workbench.api import (
+    Trace,
+    check_double_backward,
+    configure,
+    device,
+    diff,
+    expect,
+    last,
+    load,
+    make_dot,
+    trace,
+)
 from workbench.version import __version__
 
 if TYPE_CHECKING:
@@ -15,8 +26,11 @@ __all__ = [
     "__version__",
     "check_double_backward",
     "configure",
+    "device",
+    "diff",
     "expect",
     "last",
+    "load",
     "make_dot",
     "trace",
 ]

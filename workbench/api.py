@@ -11,22 +11,26 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from workbench import tracing
-from workbench.capture.settings import Level, update_settings
+from workbench.capture.devices import DEVICE_VARIABLE, chosen_device
+from workbench.capture.settings import DEFAULT_TIME_LIMIT, Level, update_settings
 from workbench.display import ShownFinding, show
 from workbench.record.events import Node, Op
 from workbench.record.findings import Finding
 from workbench.rules import known_kinds
 
 if TYPE_CHECKING:
+    import torch
     from graphviz import Digraph
     from torch import Tensor
 
+    from workbench.diffs import Diff
     from workbench.memory_report import Memory
     from workbench.record.tensors import TensorState
+    from workbench.reproductions import Reproduction
 
 
 class Trace:
-    """A recording and its findings. Get one from `trace()`, `expect()` or `last()`."""
+    """A recording and its findings. Get one from `trace()`, `expect()`, `last()` or `load()`."""
 
     def __init__(self, source: tracing.Tracing) -> None:
         self._tracing = source
@@ -88,6 +92,27 @@ class Trace:
         subject = self._tracing.subject()
         write_page(Path(path), subject.recording, subject.findings, repr(self))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole trace as one file, which `workbench.load` opens on any machine."""
+        from workbench.store.file import save
+
+        save(Path(path), self._tracing.stored())
+
+    def to_notebook(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        time_limit: float = DEFAULT_TIME_LIMIT,
+        values: bool = False,
+    ) -> Reproduction:
+        """Cut the run down to a few lines that reproduce the first finding, as a notebook.
+
+        `time_limit` bounds the search, in seconds. `values` lets your tensors' values go in.
+        """
+        from workbench.reproductions import write_reproduction
+
+        return write_reproduction(self._tracing, Path(path), time_limit, values)
+
     def _ipython_display_(self) -> None:
         show(self._tracing.subject(), repr(self))
 
@@ -95,10 +120,13 @@ class Trace:
         return self._tracing.summary()
 
     def __enter__(self) -> Trace:
-        if self._tracing.is_on or self._tracing is tracing.notebook:
+        is_loaded = isinstance(self._tracing, tracing.LoadedTracing)
+        if is_loaded or self._tracing.is_on or self._tracing is tracing.notebook:
             raise RuntimeError("this trace is already in use; call workbench.trace() for a new one")
         importlib.import_module("torch")
-        self._tracing = tracing.Tracing(self.level, self._tracing.checks_gradients)
+        self._tracing = tracing.Tracing(
+            self.level, self._tracing.checks_gradients, self._tracing.summarises
+        )
         self._namespace = sys._getframe(1).f_globals
         self._tracing.start()
         return self
@@ -121,9 +149,9 @@ class Trace:
 
 
 class _Expectation(Trace):
-    def __init__(self, source: tracing.Tracing, kind: str) -> None:
+    def __init__(self, source: tracing.Tracing, kind: str, is_fixed: bool) -> None:
         super().__init__(source)
-        self._kind = kind
+        self._kind, self._is_fixed = kind, is_fixed
 
     def __exit__(
         self,
@@ -136,6 +164,11 @@ class _Expectation(Trace):
         if error is not None and not isinstance(error, Exception):
             return False
         diagnosis, findings = self._tracing.diagnosis, self._tracing.findings
+        if self._is_fixed:
+            if alarm := next((f for f in findings if f.severity != "note"), None):
+                outcome = f"{alarm.kind}: {alarm.message}"
+                raise AssertionError(f"expected no finding, but got {outcome}") from error
+            return False
         if diagnosis and any(f.kind == self._kind and f.severity != "note" for f in findings):
             if tracing.notebook is not None:
                 tracing.notebook.keep(diagnosis)
@@ -150,15 +183,25 @@ class _Expectation(Trace):
         raise AssertionError(f"expected a finding of kind {self._kind}, but {outcome}") from error
 
 
-def trace(level: Level = "full", *, check_gradients: bool = False) -> Trace:
-    """Record a `with` block. An error in it is diagnosed, and passes through unchanged."""
-    return Trace(tracing.Tracing(level, check_gradients))
+def trace(
+    level: Level = "full", *, check_gradients: bool = False, summaries: bool = False
+) -> Trace:
+    """Record a `with` block. An error in it is diagnosed, and passes through unchanged.
+
+    `summaries` keeps a few numbers for each result and gradient, so that `diff` can compare values.
+    """
+    return Trace(tracing.Tracing(level, check_gradients, summaries))
 
 
-def expect(kind: str, level: Level = "full", *, check_gradients: bool = False) -> Trace:
-    """Like `trace`, but show the finding and swallow its error; fail if none of `kind` comes."""
+def expect(
+    kind: str, level: Level = "full", *, check_gradients: bool = False, fixed: bool = False
+) -> Trace:
+    """Like `trace`, but show the finding and swallow its error; fail if none of `kind` comes.
+
+    With `fixed`, fail if any finding does.
+    """
     known_kinds([kind])
-    return _Expectation(tracing.Tracing(level, check_gradients), kind)
+    return _Expectation(tracing.Tracing(level, check_gradients), kind, fixed)
 
 
 def last() -> Trace:
@@ -169,6 +212,34 @@ def last() -> Trace:
             "`with workbench.trace() as t:`"
         )
     return Trace(tracing.notebook)
+
+
+def load(path: str | os.PathLike[str]) -> Trace:
+    """Open a saved trace. Nothing in it is run, and torch is not imported."""
+    from workbench.store.file import load
+
+    return Trace(tracing.LoadedTracing(load(Path(path))))
+
+
+def diff(
+    a: Trace | str | os.PathLike[str],
+    b: Trace | str | os.PathLike[str],
+    *,
+    tolerance: float | None = None,
+) -> Diff:
+    """The first op and the first gradient at which two full traces, or their files, part."""
+    from workbench.diffs import Diff
+
+    for side in (a, b):
+        if not isinstance(side, (Trace, str, os.PathLike)):
+            raise TypeError(f"expected a trace or the path of one, not {type(side).__name__}")
+    first, second = (side if isinstance(side, Trace) else load(side) for side in (a, b))
+    return Diff(first._tracing, second._tracing, tolerance)
+
+
+def device() -> torch.device:
+    """The accelerator if there is one, else the CPU. `WORKBENCH_DEVICE` overrides the choice."""
+    return chosen_device(os.environ.get(DEVICE_VARIABLE))
 
 
 def make_dot(

@@ -16,6 +16,7 @@ from workbench.record.collector import collector_paused
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
 from workbench.record.holders import Census
+from workbench.record.stored import Stored
 from workbench.rules import diagnose
 
 if TYPE_CHECKING:
@@ -23,12 +24,18 @@ if TYPE_CHECKING:
 
 
 class Tracing:
-    def __init__(self, level: Level, checks_gradients: bool = False) -> None:
+    def __init__(
+        self, level: Level, checks_gradients: bool = False, summarises: bool = False
+    ) -> None:
         if level not in LEVELS:
             raise ValueError(f"level must be 'light' or 'full', not {level!r}")
         if not isinstance(checks_gradients, bool):
             raise ValueError(f"check_gradients takes True or False, not {checks_gradients!r}")
-        self.level, self.checks_gradients = level, checks_gradients
+        if not isinstance(summarises, bool):
+            raise ValueError(f"summaries takes True or False, not {summarises!r}")
+        if summarises and level == "light":
+            raise ValueError("summaries need the full level")
+        self.level, self.checks_gradients, self.summarises = level, checks_gradients, summarises
         self.break_request: BreakRequest | None = None
         self.is_on = False
         self._ledger = Ledger()
@@ -49,7 +56,7 @@ class Tracing:
     def _attach(self) -> None:
         from workbench.capture.session import Session
 
-        self._session = self._session or Session(self.level, self._ledger)
+        self._session = self._session or Session(self.level, self._ledger, self.summarises)
         level = "full" if self.break_request else self.level
         self._session.configure(level, self.checks_gradients, self.break_request)
         self._session.start()
@@ -98,6 +105,21 @@ class Tracing:
         """What to show: the run as its failure left it, or else as it is now."""
         return self.diagnosis or Diagnosis([], self.recording())
 
+    def stored(self) -> Stored:
+        subject = self.diagnosis
+        return Stored(
+            self.level,
+            self.environment(),
+            self.recording(),
+            self.findings,
+            subject.recording if subject else None,
+        )
+
+    def environment(self) -> Mapping[str, str]:
+        from workbench.capture.environment import environment
+
+        return environment()
+
     def summary(self) -> str:
         recording = self.recording()
         kinds = ", ".join(finding.kind for finding in self.findings) or "no findings"
@@ -116,6 +138,22 @@ class Tracing:
                 self._diagnosis = Diagnosis([finding], recording)
                 return self._diagnosis
         return None
+
+
+class LoadedTracing(Tracing):
+    """What a file holds. It cannot be started."""
+
+    def __init__(self, stored: Stored) -> None:
+        super().__init__(stored.level)
+        self._stored = stored
+        if stored.findings:
+            self._diagnosis = Diagnosis(list(stored.findings), stored.subject or stored.recording)
+
+    def recording(self) -> Recording:
+        return self._stored.recording
+
+    def environment(self) -> Mapping[str, str]:
+        return self._stored.environment
 
 
 class NotebookTracing(Tracing):

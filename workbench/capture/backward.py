@@ -85,7 +85,7 @@ class Backwards:
         root_ids = [root.id for root in records]
         flags = bool(retain_graph), bool(create_graph), bool(inputs), bool(self.running)
         states = [read_state(output) for output in outputs if isinstance(output, torch.Tensor)]
-        record = BackwardRecord(tick(), *site, root_ids, *flags, states)
+        record = BackwardRecord(tick(), *site, root_ids, *flags, states, call)
         self._log.backwards.append(record)
         current = Pass(record, roots)
         self.running.append(current)

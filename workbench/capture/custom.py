@@ -74,10 +74,11 @@ class CustomFunctions:
     def applied(self, node: LiveNode, scope: Scope, offset: int) -> None:
         """`apply` has just made its node, which is also the `ctx`."""
         function = node._forward_cls
+        code = _followed(function.forward)
         arguments: dict[str, Any] = {}
         call: RawCall = (
             tick(),
-            Operation(f"{function.__name__}.apply"),
+            Operation(f"{function.__name__}.apply", forward=code),
             scope,
             offset,
             torch.is_grad_enabled(),
@@ -88,7 +89,6 @@ class CustomFunctions:
         )
         self._log.calls.append(call)
         self._graph.expect_custom_node(node, call)
-        code = _followed(function.forward)
         self._running.forward = (code, arguments) if code else None
 
     def entered(self, frame: FrameType, code: ScopeCode) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Se
 from operator import attrgetter, itemgetter
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from workbench.capture.gradient_sizes import gradient_of
 from workbench.capture.log import (
     BackwardRecord,
@@ -21,7 +23,8 @@ from workbench.capture.log import (
     SwitchRecord,
 )
 from workbench.capture.modules import ModuleRecord
-from workbench.capture.operations import dtype_name, parameter_names
+from workbench.capture.operations import dtype_name, parameter_names, public_path
+from workbench.capture.readings import tensor_over
 from workbench.capture.sites import SiteReader
 from workbench.capture.stacks import StackReader
 from workbench.capture.states import (
@@ -53,6 +56,7 @@ from workbench.record.events import (
 from workbench.record.gradients import GradientStep, Leaf
 from workbench.record.memory import MemoryLog
 from workbench.record.source import principal_place
+from workbench.record.summaries import Flow, Summaries, Summary
 from workbench.record.tensors import Footprint, TensorState
 
 Key = TypeVar("Key")
@@ -101,6 +105,7 @@ class Decoder:
         self._evicted = log.evicted and bool(calls) and calls[0][0] > since
         self._steps = [step for step in list(log.steps) if step.id >= since]
         self._switches = list(log.switches)
+        self._summaries = [entry for entry in list(log.summaries) if entry[0] >= since]
         memory = log.memory()
         self._memory = memory.since(since) if memory and memory.end > since else None
         self._failed_call = failed_call
@@ -136,8 +141,24 @@ class Decoder:
             grad_switches=OnDemand(lambda: {s.id: s for s in self._switches}, self._switch),
             memory=functools.cache(lambda: memory.decoded(state_of) if memory else MemoryLog()),
             calls=OnDemand(all_calls, self.op),
+            summaries=OnDemand(
+                lambda: {e[0]: e[2] for e in self._summaries if not e[1]}, _summaries_of
+            ),
+            flows=OnDemand(
+                lambda: {e[0]: e for e in self._summaries if e[1]},
+                lambda entry: Flow(entry[1], _summaries_of(entry[2])),
+            ),
+            values_of=self._values_of,
             evicted=self._evicted,
         )
+
+    def _values_of(self, tensor: TensorState) -> object:
+        calls = filter(None, (self._failed_call, *reversed(self._calls)))
+        states = (state for call in calls for state in (*_inputs_of(call), *call[-1]))
+        raw = next((s for s in states if _footprint_of(s) == tensor.footprint), None)
+        with torch._C.DisableTorchFunction():
+            live = tensor_over(raw) if raw else None
+            return None if live is None else live.tolist()
 
     def _nodes_by_id(self) -> dict[int, NodeRecord]:
         leaves = [leaf for node in self._nodes for leaf in node.leaves]
@@ -149,6 +170,7 @@ class Decoder:
         return self._ops[raw[0]]
 
     def _decode_op(self, call: CallFields) -> Op:
+        forward = call.operation.forward
         names = parameter_names(call.operation.function)
         arguments = [
             Argument(names[index] if index < len(names) else None, value_of(value))
@@ -174,6 +196,10 @@ class Decoder:
             grad_enabled=call.grad_enabled,
             autocast=call.autocast,
             in_function=call.scope.in_function,
+            is_in_backward=call.scope.in_backward,
+            positional_count=len(call.args),
+            function=public_path(call.operation.function),
+            definition=forward.place_of_line(forward.code.co_firstlineno) if forward else None,
         )
 
     def module(self, record: ModuleRecord) -> Module:
@@ -218,6 +244,7 @@ class Decoder:
             record.is_nested,
             tuple(map(state_of, record.outputs)),
             tuple(map(self.node, record.graphless)),
+            self.op(record.call) if record.call else None,
         )
 
     def _switch(self, record: SwitchRecord) -> GradSwitch:
@@ -233,6 +260,10 @@ class Decoder:
 def _run_of(run: RunRecord) -> NodeRun:
     sent = None if run.sent is None else gradients_of(run.sent)
     return NodeRun(run.id, gradients_of(run.received), sent)
+
+
+def _summaries_of(readings: list[Any]) -> Summaries:
+    return tuple(Summary(*reading) if reading else None for reading in readings)
 
 
 def _as_is(outline: Outline) -> Outline:

@@ -90,6 +90,7 @@ class BackwardRecord:
     is_partial: bool
     is_nested: bool
     outputs: list[RawState]
+    call: RawCall | None
     finished: bool = False
     is_watched: bool = False
     graphless: list[NodeRecord] = field(default_factory=list)
@@ -124,6 +125,8 @@ class Log:
         self.backwards: deque[BackwardRecord] = deque(maxlen=_BACKWARDS_KEPT)
         self.steps: deque[StepRecord] = deque(maxlen=_STEPS_KEPT)
         self.switches: deque[SwitchRecord] = deque(maxlen=_SWITCHES_KEPT)
+        self.summaries: deque[tuple[int, int, list[Any]]] = deque()
+        """A call's id and 0, or a moment and a node's id; then a reading of each tensor."""
         self.memory: Callable[[], Snapshot | None] = lambda: None
         self._evicted = False
 
@@ -133,6 +136,7 @@ class Log:
             self._evicted = self.evicted
             self.calls = deque(self.calls, capacity)
             self.nodes = deque(self.nodes, capacity)
+            self.summaries = deque(self.summaries, 3 * capacity)
 
     def pad_for(self, tensor_count: int) -> None:
         # Nodes are padded too, since they hold on to their calls.

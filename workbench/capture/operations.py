@@ -6,9 +6,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:
+    from workbench.capture.scopes import ScopeCode
 
 # They make no tensor, change nothing and never warn, so they skip the recorder altogether.
 _QUERIES = frozenset(
@@ -26,12 +29,26 @@ _AUGMENTED_ASSIGNMENTS = frozenset(
 )
 _STARTS_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
+_NAMESPACES = (
+    "torch.Tensor",
+    "torch.nn.functional",
+    "torch",
+    "torch.autograd",
+    "torch.linalg",
+    "torch.fft",
+    "torch.special",
+    "torch.nn.init",
+    "torch._C._nn",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Operation:
     name: str
     function: Callable[..., Any] | None = None
     """Only torch's own, since another's closure could hold tensors."""
+    forward: ScopeCode | None = None
+    """Of a custom Function."""
     is_query: bool = False
     is_recorded: bool = True
     starts_backward: bool = False
@@ -103,6 +120,30 @@ def parameter_names(function: Callable[..., Any] | None) -> tuple[str, ...]:
     except ValueError:
         return ()
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+
+@functools.cache
+def public_path(function: Callable[..., Any] | None) -> str | None:
+    """The way to a function from `torch`, if there is one."""
+    if function is None:
+        return None
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return f"torch.Tensor.{_name_of(function).removeprefix('set_')}.{name}"
+    if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return f"torch.ops.{function}"
+    bare = name.removeprefix("linalg_").removeprefix("fft_").removeprefix("special_")
+    for path in _NAMESPACES:
+        owner = functools.reduce(getattr, path.split(".")[1:], torch)
+        for spelling in (name, bare):
+            if inspect.getattr_static(owner, spelling, None) is function:
+                return f"{path}.{spelling}"
+    if inspect.getattr_static(torch._C.TensorBase, name, None) is function:
+        return f"torch.Tensor.{name}"
+    # Some that `F` offers are wrappers which pick between two inner functions.
+    if getattr(function, "__module__", None) == "torch.nn.functional":
+        return f"torch.nn.functional.{name.removeprefix('_')}"
+    return torch.overrides.resolve_name(function)  # type: ignore[no-any-return]
 
 
 def autocast_dtype(args: tuple[Any, ...]) -> str | None:

@@ -120,13 +120,20 @@ class Readings:
         values = tensor.detach()
         if values.is_complex():
             values = torch.view_as_real(values.resolve_conj())
-        with torch._C._DisableAutocast():
-            flat = values.reshape(-1).float().nan_to_num(0.0, 0.0, 0.0).clamp_(-1e15, 1e15)
-            rows, rest = _in_rows(flat)
-            weights = _waves(_ROW, flat.device)
-            by_row = (rows @ weights) * _waves(len(rows), flat.device)
-            projections = by_row.sum(0) + rest @ weights[: len(rest)]
-            summary = torch.cat([flat.norm().reshape(1), projections])
+        summary = _sketch_of(
+            values.reshape(-1).float().nan_to_num(0.0, 0.0, 0.0).clamp_(-1e15, 1e15)
+        )
+        return summary.tolist() if is_at_hand(tensor) else self._later(summary)
+
+    def summary(self, tensor: Tensor) -> Reading:
+        """The fields of a `Summary`, in double precision where the device has it."""
+        values = tensor.detach()
+        if values.is_complex():
+            values = torch.view_as_real(values.resolve_conj())
+        dtype = torch.float32 if values.device.type == "mps" else torch.float64
+        flat = values.reshape(-1).to(dtype)
+        nonfinite = flat.isfinite().logical_not().sum().to(dtype)
+        summary = torch.cat([_sketch_of(flat.nan_to_num(0.0, 0.0, 0.0)), nonfinite.reshape(1)])
         return summary.tolist() if is_at_hand(tensor) else self._later(summary)
 
     def _later(self, summary: Tensor) -> Reading:
@@ -185,12 +192,21 @@ def _weighted_sum(integers: Tensor) -> Tensor:
     return (integers * (odd * odd * odd + 2 * odd)).sum()
 
 
+def _sketch_of(flat: Tensor) -> Tensor:
+    with torch._C._DisableAutocast():
+        rows, rest = _in_rows(flat)
+        weights = _waves(_ROW, flat.device, flat.dtype)
+        by_row = (rows @ weights) * _waves(len(rows), flat.device, flat.dtype)
+        projections = by_row.sum(0) + rest @ weights[: len(rest)]
+        return torch.cat([flat.norm().reshape(1), projections])
+
+
 @functools.lru_cache(maxsize=8)
 def _frequencies(device: torch.device) -> Tensor:
     return torch.tensor([0.7548777, 0.5698403], dtype=torch.float32, device=device)
 
 
-def _waves(count: int, device: torch.device) -> Tensor:
+def _waves(count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Weights that look random, and use no generator."""
-    steps = torch.arange(1, count + 1, dtype=torch.float32, device=device)
+    steps = torch.arange(1, count + 1, dtype=dtype, device=device)
     return torch.sin(steps.square().remainder(8191).unsqueeze(1) * _frequencies(device)) * 2**0.5

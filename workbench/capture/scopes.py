@@ -66,7 +66,16 @@ def code_of(code: CodeType) -> ScopeCode:
 class Scope:
     """One run of one function."""
 
-    __slots__ = ("caller", "caller_offset", "code", "in_function", "module", "optimizer", "region")
+    __slots__ = (
+        "caller",
+        "caller_offset",
+        "code",
+        "in_backward",
+        "in_function",
+        "module",
+        "optimizer",
+        "region",
+    )
 
     def __init__(self, code: ScopeCode, caller: Scope | None, caller_offset: int) -> None:
         self.code = code
@@ -75,10 +84,12 @@ class Scope:
         self.module: modules.ModuleRecord | None = None
         self.optimizer: str | None = None
         self.in_function = False
+        self.in_backward = code.name == "_engine_run_backward"
         self.region: regions.Run | None = None
         if caller is not None:
             self.module, self.optimizer = caller.module, caller.optimizer
             self.in_function, self.region = caller.in_function, caller.region
+            self.in_backward = self.in_backward or caller.in_backward
 
     def __call__(self, *_event: object) -> None:
         """Do nothing as a trace function, should a debugger start while the frame runs."""
@@ -128,6 +139,8 @@ def scope_of(
     may_cache = sys.gettrace() is None
     for current, code in reversed(unknown):
         caller = Scope(code, caller, offset)
+        if thread_root is not None and caller.caller is thread_root[0]:
+            caller.in_backward = True
         if caller.caller is not None and caller.caller.code.in_checkpoint and not code.is_ours:
             caller.region = regions.run_entered(current, code.installed_in) or caller.region
         offset = current.f_lasti

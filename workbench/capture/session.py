@@ -30,8 +30,8 @@ _lock = threading.RLock()
 
 
 class Session:
-    def __init__(self, level: Level, listener: Listener) -> None:
-        self._level, self._listener = level, listener
+    def __init__(self, level: Level, listener: Listener, summarises: bool = False) -> None:
+        self._level, self._listener, self._summarises = level, listener, summarises
         self._checks_gradients = False
         self._break_request: BreakRequest | None = None
         self._recorder: Recorder | None = None
@@ -83,7 +83,9 @@ class Session:
                 mode_stack.push(self._recorder, position)
 
     def stop(self, namespace: Mapping[str, Any] | None = None) -> None:
-        if self in _running:
+        if self in _running and self._recorder is not None:
+            with contained():
+                self._recorder.inspector.fetch_summaries()
             self._detach()
             self._at_stop = self.recording(namespace)
 
@@ -140,6 +142,7 @@ class Session:
         inspector.incidents.listeners = [session._listener for session in sessions]
         inspector.reads_values = "full" in levels
         inspector.checks_gradients = any(session._checks_gradients for session in sessions)
+        inspector.summariser.is_on = any(session._summarises for session in sessions)
         inspector.breaks.arm(next(filter(None, (s._break_request for s in sessions)), None))
         if not inspector.reads_values:
             inspector.saved.lines.stop()

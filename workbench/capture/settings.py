@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -9,6 +10,8 @@ from typing import Literal, get_args
 Level = Literal["light", "full"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 
+DEFAULT_TIME_LIMIT = 60
+"""Seconds, for the search for a reproduction."""
 _LEAST_BUFFER_MB, _MOST_BUFFER_MB = 1, 100_000
 
 
@@ -60,3 +63,10 @@ def update_settings(
     settings.ignore = settings.ignore if ignore is None else ignore
     settings.panels = settings.panels if panels is None else panels
     settings.user_packages, settings.buffer_mb = packages, megabytes
+
+
+def check_time_limit(seconds: object) -> None:
+    if isinstance(seconds, bool) or not (
+        isinstance(seconds, (int, float)) and 0 < seconds < math.inf
+    ):
+        raise ValueError(f"the time limit is a number of seconds above 0, not {seconds!r}")

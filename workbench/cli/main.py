@@ -6,19 +6,25 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from functools import partial
 
+from workbench import api
 from workbench.capture.blame import drop_leading_frames
 from workbench.capture.faults import contained
-from workbench.capture.settings import BreakRequest, update_settings
+from workbench.capture.settings import (
+    DEFAULT_TIME_LIMIT,
+    BreakRequest,
+    check_time_limit,
+    update_settings,
+)
+from workbench.cli.outputs import Writer, outputs_of, write_all
 from workbench.cli.program import CannotRun, Program, execute
 from workbench.display import print_findings
-from workbench.render.report import report_json
+from workbench.render.wording import printable
 from workbench.rules import known_kinds
 from workbench.tracing import Tracing
 from workbench.version import __version__
 
-Writer = Callable[[Path, Tracing], None]
 _USAGE_ERROR = 2
 
 
@@ -48,6 +54,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--json", metavar="FILE", help="also write the findings to FILE")
     run.add_argument("--html", metavar="FILE", help="also write the findings and panels to FILE")
+    run.add_argument("--save", metavar="FILE", help="also write the whole trace to FILE")
+    run.add_argument(
+        "--summaries", action="store_true", help="record what `diff` compares values by"
+    )
+    run.add_argument(
+        "--repro", metavar="FILE", help="also write a notebook that reproduces the first finding"
+    )
+    run.add_argument(
+        "--time-limit",
+        type=float,
+        default=DEFAULT_TIME_LIMIT,
+        metavar="SECONDS",
+        help="bound the search for it",
+    )
+    run.add_argument("--values", action="store_true", help="let tensor values go into it")
     run.add_argument(
         "--user-package",
         action="append",
@@ -57,69 +78,72 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--buffer-mb", type=float, metavar="MB", help="bound the recorder's memory")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, not a script")
     run.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
+
+    show = commands.add_parser("show", help="print a saved trace's findings", allow_abbrev=False)
+    show.add_argument("file", metavar="FILE")
+    show.add_argument("--json", metavar="FILE", help="also write the findings to FILE")
+    show.add_argument("--html", metavar="FILE", help="also write the findings and panels to FILE")
+
+    diff = commands.add_parser("diff", help="find where two saved traces part", allow_abbrev=False)
+    diff.add_argument("a", metavar="A")
+    diff.add_argument("b", metavar="B")
+    diff.add_argument("--tolerance", type=float, help="the relative gap to allow, for every dtype")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
-    words = options.program[1:] if options.program[:1] == ["--"] else options.program
     try:
-        if not words:
-            raise CannotRun("run needs a script, or -m and a module")
-        if options.breaks and options.light:
-            raise CannotRun("--break needs the full level, so it cannot go with --light")
-        ignore = known_kinds(options.ignore or ())
-        update_settings(options.user_package, options.buffer_mb, ignore=ignore)
-        program = Program(words[0], words[1:], options.is_module)
-        source = program.prepare()
-        reports = _reports(options, program)
+        if options.command != "run":
+            return {"show": _show, "diff": _diff}[options.command](options)
+        run = _prepared(options)
     except (CannotRun, ValueError) as problem:
-        print(f"workbench: {problem}", file=sys.stderr)
+        print(f"workbench: {printable(str(problem))}", file=sys.stderr)
         return _USAGE_ERROR
-    tracing = Tracing("light" if options.light else "full", options.check_gradients)
-    tracing.break_request = BreakRequest() if options.breaks else None
-    return _run(program, source, tracing, reports)
-
-
-def _reports(options: argparse.Namespace, program: Program) -> dict[str, Writer]:
-    """By absolute path."""
-    asked = [(options.json, _write_json), (options.html, _write_html)]
-    reports = [(_writable_path(path, program), write) for path, write in asked if path is not None]
-    if len({os.path.realpath(path) for path, _ in reports}) < len(reports):
-        raise CannotRun("--json and --html name the same file")
-    return dict(reports)
-
-
-def _write_json(path: Path, tracing: Tracing) -> None:
-    path.write_text(report_json(tracing.findings), encoding="utf-8")
-
-
-def _write_html(path: Path, tracing: Tracing) -> None:
-    from workbench.panels.page import write_page
-
-    subject = tracing.subject()
-    write_page(path, subject.recording, subject.findings, tracing.summary())
-
-
-def _writable_path(path: str, program: Program) -> str:
-    """Absolute, since the program may change directory. An existing file is left as it is."""
-    existed = os.path.exists(path)
-    if existed and not program.is_module and os.path.samefile(path, program.target):
-        raise CannotRun(f"cannot write the report to {path!r}: that is the script itself")
-    if path.endswith(".py"):
-        raise CannotRun(f"cannot write the report to {path!r}: that names a Python file")
-    try:
-        with open(path, "a"):
-            pass
-        if not existed:
-            os.remove(os.path.realpath(path))
     except OSError as error:
-        raise CannotRun(f"cannot write the report to {path!r}: {error.strerror}") from None
-    return os.path.abspath(path)
+        print(f"workbench: cannot open {error.filename!r}: {error.strerror}", file=sys.stderr)
+        return _USAGE_ERROR
+    return run()
+
+
+def _prepared(options: argparse.Namespace) -> Callable[[], int]:
+    words = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not words:
+        raise CannotRun("run needs a script, or -m and a module")
+    if options.light and (options.breaks or options.summaries):
+        flag = "--break" if options.breaks else "--summaries"
+        raise CannotRun(f"{flag} needs the full level, so it cannot go with --light")
+    check_time_limit(options.time_limit)
+    update_settings(
+        options.user_package, options.buffer_mb, ignore=known_kinds(options.ignore or ())
+    )
+    program = Program(words[0], words[1:], options.is_module)
+    source = program.prepare()
+    outputs = outputs_of(options, [] if program.is_module else [program.target])
+    tracing = Tracing(
+        "light" if options.light else "full", options.check_gradients, options.summaries
+    )
+    tracing.break_request = BreakRequest() if options.breaks else None
+    return partial(_run, program, source, tracing, outputs)
+
+
+def _show(options: argparse.Namespace) -> int:
+    outputs = outputs_of(options, [options.file])
+    trace = api.load(options.file)
+    facts = ", ".join(f"{name} {value}" for name, value in trace._tracing.environment().items())
+    print(printable(f"{trace!r}, recorded with {facts}"), *trace.findings, sep="\n\n")
+    write_all(trace, outputs)
+    return 0
+
+
+def _diff(options: argparse.Namespace) -> int:
+    difference = api.diff(options.a, options.b, tolerance=options.tolerance)
+    print(difference)
+    return int(bool(difference))
 
 
 def _run(
-    program: Program, source: bytes | None, tracing: Tracing, reports: dict[str, Writer]
+    program: Program, source: bytes | None, tracing: Tracing, outputs: dict[str, Writer]
 ) -> int:
     process = os.getpid()
     error = None
@@ -139,21 +163,11 @@ def _run(
         sys.excepthook(type(error), error, error.__traceback__)
     # A forked child that runs on to the program's end has no report of its own.
     if os.getpid() == process:
-        _report(tracing, reports)
+        with contained():
+            print_findings(tracing.findings)
+        write_all(api.Trace(tracing), outputs)
     if isinstance(error, (SystemExit, KeyboardInterrupt)):
         # Python ends the process for these in its own way. The traceback is shown already.
         sys.excepthook = lambda *_: None
         raise error
     return 0 if error is None else 1
-
-
-def _report(tracing: Tracing, reports: dict[str, Writer]) -> None:
-    with contained():
-        print_findings(tracing.findings)
-    for path, write in reports.items():
-        with contained():
-            try:
-                write(Path(path), tracing)
-            except OSError as error:
-                problem = f"cannot write the report to {path!r}: {error.strerror}"
-                print(f"workbench: {problem}", file=sys.stderr)

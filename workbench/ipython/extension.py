@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+from IPython.core.magic_arguments import MagicArgumentParser
 
 from workbench import tracing
 from workbench.capture import sources
 from workbench.capture.faults import contained
-from workbench.capture.settings import BreakRequest, settings
+from workbench.capture.settings import DEFAULT_TIME_LIMIT, BreakRequest, settings
 from workbench.display import close_panels, show, show_holders
 from workbench.ipython.cells import CellSources
 from workbench.ledger import Diagnosis
@@ -67,11 +70,16 @@ class Extension:
         %workbench status   say what is being recorded
         %workbench show     open the panels, on the latest finding if there is one
         %workbench memory   list what holds memory right now, on each device
+        %workbench repro bug.ipynb [--values] [--time-limit S]
+                            write a notebook that reproduces the latest finding
         %workbench break    stop in the debugger at the finding's cause, when it next runs
         %%workbench         run this one cell at the full level
 
         `on`, `full` and `%%workbench` take --check-gradients, to check custom Functions.
         """
+        if cell is None and line.split()[:1] == ["repro"]:
+            self._write_reproduction(line)
+            return
         words = line.partition("#")[0].split()
         can_check = cell is not None or words[:1] in (["on"], ["full"])
         checks_gradients = can_check and any(word in _CHECKING for word in words)
@@ -96,8 +104,23 @@ class Extension:
             self._show_again()
         else:
             raise UsageError(
-                f"%workbench takes on, off, full, status, show, memory or break, not {command!r}"
+                "%workbench takes on, off, full, status, show, memory, repro or "
+                f"break, not {command!r}"
             )
+
+    def _write_reproduction(self, line: str) -> None:
+        from workbench.reproductions import write_reproduction
+
+        parser = MagicArgumentParser(prog="%workbench repro")  # type: ignore[no-untyped-call]
+        parser.add_argument("path")
+        parser.add_argument("--values", action="store_true")
+        parser.add_argument("--time-limit", type=float, default=DEFAULT_TIME_LIMIT)
+        try:
+            options = parser.parse_args(shlex.split(line, comments=True, posix=True)[1:])
+            path = Path(options.path).expanduser()
+            print(write_reproduction(self._tracing, path, options.time_limit, options.values))
+        except (ValueError, OSError) as problem:
+            raise UsageError(f"%workbench repro: {problem}") from None
 
     def _arm_break(self) -> None:
         finding = next((each for each in self._tracing.findings if each.cause), None)

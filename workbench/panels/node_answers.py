@@ -13,11 +13,11 @@ from workbench.panels.tensor_answers import TensorAnswers
 from workbench.record import naming
 from workbench.record.events import Node, Op, Site, tensors_in
 from workbench.record.sizes import bytes_text
-from workbench.record.source import Place
+from workbench.record.source import LINES_AROUND, Place
 from workbench.render.wording import badge_text, printable, shortened
 
 Answer = dict[str, Any]
-_LINES_AROUND, _LONGEST_LINE, _MOST_FRAMES, _MOST_OF_ONE_ROLE = 2, 400, 40, 12
+_LONGEST_LINE, _MOST_FRAMES, _MOST_OF_ONE_ROLE = 400, 40, 12
 
 
 class NodeAnswers:
@@ -188,8 +188,8 @@ def _call_text(op: Op) -> str:
 
 
 def _frame(place: Place) -> Answer:
-    first = max(place.line - _LINES_AROUND, 1)
-    lines = [line.rstrip() for line in place.lines[first - 1 : place.line + _LINES_AROUND]]
+    first = max(place.line - LINES_AROUND, 1)
+    lines = [line.rstrip() for line in place.lines[first - 1 : place.line + LINES_AROUND]]
     indent = min((len(line) - len(line.lstrip()) for line in lines if line), default=0)
     return {
         "place": printable("/".join(str(place).split("/")[-2:])),

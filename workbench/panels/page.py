@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import errno
 import gzip
 import html
 import json
@@ -17,8 +16,10 @@ from workbench.panels.explorer import Answer, Explorer, key_of
 from workbench.panels.still import still_html
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
+from workbench.record.privacy import scrubbed, scrubber
 from workbench.render.html import finding_html, summary_html
 from workbench.render.wording import heading, printable
+from workbench.store.atomic import check_target, write_atomically
 
 MOST_NODES, MOST_VIEWS = 3000, 150
 Question = Sequence[Any]
@@ -26,9 +27,8 @@ Question = Sequence[Any]
 
 def write_page(path: Path, recording: Recording, findings: Sequence[Finding], summary: str) -> None:
     """A file that is there already is touched only once the page is ready."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "no such folder", str(path.parent))
-    path.write_bytes(_page_html(recording, findings, summary).encode())
+    check_target(path)
+    write_atomically(path, _page_html(recording, findings, summary).encode())
 
 
 def _page_html(recording: Recording, findings: Sequence[Finding], summary: str) -> str:
@@ -37,12 +37,13 @@ def _page_html(recording: Recording, findings: Sequence[Finding], summary: str) 
     answers = _Answers(explorer).gathered()
     title = f"{heading(finding)}: {finding.message}" if finding else summary
     has_figures = any(answer.get("figure") for answer in answers.values())
+    scrub = scrubber()
     return string.Template(assets.static_text("page.html")).substitute(
-        title=html.escape(printable(title)),
+        title=html.escape(printable(scrub(title))),
         styles=assets.styles(),
-        findings="\n".join(map(finding_html, findings)) or summary_html(summary),
-        still=still_html(explorer),
-        answers=_packed(json.dumps(answers, separators=(",", ":"))),
+        findings="\n".join(scrub(finding_html(each)) for each in findings) or summary_html(summary),
+        still=still_html(explorer, scrub),
+        answers=_packed(json.dumps(scrubbed(answers, scrub), separators=(",", ":"))),
         plotly=_packed(assets.plotly_script()) if has_figures else "",
         script=assets.script("page.js"),
     )

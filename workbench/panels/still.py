@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from workbench.explore.picture import excerpt_of, picture_of
 from workbench.panels.explorer import Explorer
 from workbench.render import svg
@@ -12,11 +14,11 @@ from workbench.render.html import no_picture_html, picture_html
 _MOST_BOXES_IN_OVERVIEW = 14
 
 
-def still_html(explorer: Explorer) -> str:
+def still_html(explorer: Explorer, scrub: Callable[[str], str] = str) -> str:
     """Empty if there is nothing to draw."""
     if (cells := explorer.tensors.faulty_cells()) is not None:
         description = "The cell of memory that each element occupies, before and after the cause"
-        return picture_html(svg.standalone_markup(cells), description)
+        return picture_html(scrub(svg.standalone_markup(cells)), description)
     if explorer.graphs.foremost is None:
         return ""
     folding = explorer.folding(explorer.graphs.foremost)
@@ -26,6 +28,6 @@ def still_html(explorer: Explorer) -> str:
         picture = picture_of(folding, folding.at_first(_MOST_BOXES_IN_OVERVIEW))
         description = "The autograd graph"
     try:
-        return picture_html(svg.standalone_markup(graph_svg(picture)), description)
+        return picture_html(scrub(svg.standalone_markup(graph_svg(picture))), description)
     except NoLayout as problem:
         return no_picture_html(str(problem))

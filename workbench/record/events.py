@@ -10,6 +10,7 @@ from workbench.record.gradients import GradientStep
 from workbench.record.holders import Census
 from workbench.record.memory import MemoryLog
 from workbench.record.source import Place, Stack, principal_place
+from workbench.record.summaries import Flow, Summaries
 from workbench.record.tensors import Footprint, NamedTensor, TensorState
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 END_OF_TIME = 2**63
 """A moment after every id."""
 
+_STARTS_BACKWARD = ("torch.Tensor.backward", "torch.autograd.backward", "torch.autograd.grad")
 EXPORTS = ("numpy", "__array__", "__dlpack__")
 """The calls that hand a tensor's memory to another library."""
 
@@ -76,6 +78,13 @@ class Op:
     """The dtype that autocast was casting to."""
     in_function: bool = False
     """Made inside a custom Function, whose own node stands for it in the graph."""
+    is_in_backward: bool = False
+    """Made by a custom backward, a hook or a recomputation."""
+    positional_count: int = 0
+    function: str | None = None
+    """Where torch keeps it: `torch.Tensor.add`, `torch.nn.functional.relu`."""
+    definition: Place | None = field(default=None, repr=False)
+    """For `Function.apply`, the first line of that Function's `forward`."""
     _by_footprint: dict[Footprint, list[TensorState]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -87,6 +96,10 @@ class Op:
     @property
     def inputs(self) -> tuple[TensorState, ...]:
         return tuple(tensors_in(tuple(argument.value for argument in self.arguments)))
+
+    @property
+    def starts_backward(self) -> bool:
+        return self.function in _STARTS_BACKWARD
 
     def outputs_over(self, footprint: Footprint) -> Sequence[TensorState]:
         # `unbind` can give many thousands, and is asked about each.
@@ -206,6 +219,8 @@ class Backward:
     """The tensors that it started from."""
     graphless: tuple[Node, ...] = field(default=(), repr=False)
     """Under `create_graph`, the custom nodes whose gradients lost all or part of their graph."""
+    op: Op | None = field(default=None, repr=False)
+    """The call itself, which is among the `ops` only once it has returned."""
 
     @property
     def place(self) -> Place | None:
@@ -311,6 +326,11 @@ class Recording:
     """Empty unless the full level was on."""
     calls: Mapping[int, Op] = field(default_factory=dict)
     """The `ops`, and the evicted or unlogged calls that a node or the memory ledger tells of."""
+    summaries: Mapping[int, Summaries] = field(default_factory=dict)
+    """By call id, one for each output. Only if they were asked for, as are the `flows`."""
+    flows: Mapping[int, Flow] = field(default_factory=dict)
+    values_of: Callable[[TensorState], object] = lambda _tensor: None
+    """A tensor's elements as they are now, if its memory is still there."""
     names: Sequence[NamedTensor] = ()
     failure: Failure | None = None
     evicted: bool = False

@@ -6,7 +6,7 @@ import ast
 
 from workbench.record import history
 from workbench.record.events import Op, Recording, Value
-from workbench.record.syntax import expression_at, parent_of
+from workbench.record.syntax import assigned_to, expression_at, parent_of
 from workbench.record.tensors import TensorState
 
 _LONGEST_EXPRESSION = 40
@@ -94,6 +94,11 @@ def _assigned_name(step: history.Step) -> str | None:
     if isinstance(target, ast.Tuple) and is_direct and len(target.elts) == len(op.outputs):
         target = target.elts[op.outputs.index(step.tensor)]
     return _short(target) if isinstance(target, (ast.Name, ast.Attribute)) else None
+
+
+def assigned_name(op: Op) -> str | None:
+    """The variable that the user's own line assigns this very call to."""
+    return assigned_to(op.place) if op.place and op.place.library is None else None
 
 
 def _short(node: ast.AST | None) -> str | None:

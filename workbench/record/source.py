@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+LINES_AROUND = 2
+"""How many are shown on each side of a place."""
+
 
 class Span(NamedTuple):
     """An expression's extent, counted as `ast` counts it."""

@@ -34,6 +34,7 @@ from workbench.capture.modules import ModuleRecord
 from workbench.capture.operations import Operation
 from workbench.capture.readings import Reading, Readings, may_compute
 from workbench.capture.scopes import Site, users_site
+from workbench.capture.summaries import Summariser
 from workbench.record import messages
 from workbench.record.events import EXPORTS
 
@@ -63,6 +64,7 @@ class Inspector:
         self.optimizers = Optimizers(log, self.incidents)
         self.losses = Losses(self.incidents)
         self.suspicions = Suspicions(self.incidents)
+        self.summariser = Summariser(log, self._readings)
         self.memory = MemoryTracker()
         log.memory = self.memory.snapshot
         self.leaks = Leaks(log, self.memory.allocations, self.incidents)
@@ -143,6 +145,13 @@ class Inspector:
         if is_forward and not fields.operation.starts_backward:
             before = write.before if write else None
             self.nonfinite.after_call(call, args, results, write is not None, before)
+            if self.summariser.is_on:
+                self.summariser.after_call(call, results, write is not None)
+
+    def fetch_summaries(self) -> None:
+        if self.summariser.is_on and may_compute():
+            with torch._C.DisableTorchFunction():
+                self._readings.fetch()
 
     def call_failed(self, call: RawCall, failure: FailureRecord) -> None:
         if CallFields(*call).scope.region is not None:
@@ -197,6 +206,8 @@ class Inspector:
         else:
             is_nested = len(self._recorder.backwards.running) > 1
             self.nonfinite.reached_leaf(node, record, received, is_nested)
+            if self.summariser.is_on:
+                self.summariser.flowed(record, received)
 
     def left(
         self, node: LiveNode, record: NodeRecord, sent: Gradients, received: Gradients, frees: bool
@@ -205,6 +216,8 @@ class Inspector:
         if may_compute():
             self.saved.left(node, record, sent, frees)
             self.nonfinite.left(node, record, sent, received)
+            if self.summariser.is_on:
+                self.summariser.flowed(record, sent)
 
     def succeeded(self, backward: BackwardRecord, roots: list[LiveNode], result: object) -> None:
         """For an outermost pass."""

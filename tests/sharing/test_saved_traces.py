@@ -1,0 +1,280 @@
+import contextlib
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import leaf
+from torch import nn
+
+import workbench
+from workbench.panels.explorer import Explorer
+from workbench.panels.page import _Answers
+from workbench.record.privacy import scrubber
+from workbench.store import file
+from workbench.store.codec import fields_of, record_types
+from workbench.store.contents import Contents
+
+FORMATS = Path(__file__).with_name("formats")
+
+
+def stale():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Sigmoid())
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2, 3)).sum().backward()
+    optimizer.step()
+    scores = model(torch.ones(2, 3) * (1 + 2j).real).clamp(max=float("inf")).exp()
+    scores[:, :1] *= 2
+    scores.sum().backward()
+
+
+def layout():
+    leaf(2, 3).t().expand(2, 3, 2)[..., None].view(-1)
+
+
+def silent():
+    y = leaf().exp()
+    y.data.mul_(2)
+    (y * 1j).abs().sum().backward()
+
+
+class Short(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x + y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def custom():
+    Short.apply(leaf(), leaf()).sum().backward()
+
+
+def second_order():
+    x = leaf()
+    (slope,) = torch.autograd.grad(nn.functional.hardsigmoid(x).sum(), x, create_graph=True)
+    slope.sum().backward()
+
+
+def bad_index():
+    leaf()[torch.tensor([9])]
+
+
+def healthy():
+    leaf().exp().sum().backward()
+
+
+def traced(program, level="full"):
+    with contextlib.suppress(Exception), workbench.trace(level, summaries=level == "full") as trace:
+        program()
+    return trace
+
+
+def answers_of(trace):
+    findings, recording = trace._tracing.subject()
+    return _Answers(Explorer(recording, next(iter(findings), None))).gathered()
+
+
+@pytest.mark.parametrize(
+    "program", [stale, layout, silent, custom, second_order, bad_index, healthy]
+)
+def test_all_comes_back(program, level, tmp_path, monkeypatch):
+    monkeypatch.setattr(file, "scrubber", lambda: str)
+    trace = traced(program, level)
+    trace.save(tmp_path / "résumé 1.wbtrace")
+    loaded = workbench.load(tmp_path / "résumé 1.wbtrace")
+    assert (loaded.level, repr(loaded)) == (level, repr(trace))
+    assert (loaded.findings, loaded.nodes, loaded.ops) == (trace.findings, trace.nodes, trace.ops)
+    assert repr(loaded.memory) == repr(trace.memory)
+    assert answers_of(loaded) == answers_of(trace)
+    loaded.save(tmp_path / "again")
+    assert workbench.load(tmp_path / "again").findings == trace.findings
+
+
+def test_every_format_that_was_released_opens_whole(tmp_path):
+    paths = sorted(FORMATS.glob("*.wbtrace"))
+    assert [path.stem for path in paths] == [str(n) for n in range(1, file.VERSION + 1)]
+    for path in paths:
+        trace = workbench.load(path)
+        (finding,) = trace.findings
+        assert (finding.kind, finding.node.name) == ("inplace-mutation", "SigmoidBackward0")
+        assert (str(finding.cause), finding.cause.source) == ("train.py:11", "scores *= 2")
+        assert (len(trace.ops), len(trace.nodes), trace.memory["cpu"].peak.parameters) == (
+            22,
+            11,
+            64,
+        )
+        assert not workbench.diff(trace, trace) and "not compared" not in repr(
+            workbench.diff(trace, trace)
+        )
+        trace.to_html(tmp_path / "page.html")
+
+
+def test_the_records_are_those_of_the_latest_format():
+    """docs/format.md says what to do when they change."""
+    now = {kind.__name__: list(fields_of(kind)) for kind in record_types(Contents)}
+    assert now == document_of(FORMATS / f"{file.VERSION}.wbtrace")["types"]
+
+
+def document_of(path):
+    return json.loads(gzip.decompress(path.read_bytes().partition(b"\n")[2]))
+
+
+def packed(document):
+    text = json.dumps(document).encode()
+    return b"WBTRACE 1 %d\n" % len(text) + gzip.compress(text, 1)
+
+
+def cli(*words, **options):
+    command = [sys.executable, "-m", "workbench", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def test_it_opens_without_the_code_and_without_torch(tmp_path):
+    (tmp_path / "bug.py").write_text("import torch\nx = torch.ones(2, 3).t()\nx.view(-1)\n")
+    assert cli("run", "--save", "bug.wbtrace", "bug.py", cwd=tmp_path).returncode == 1
+    (tmp_path / "bug.py").unlink()
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    shown = cli("show", "bug.wbtrace", "--html", "bug.html", "--json", "bug.json", cwd=tmp_path)
+    assert (shown.returncode, shown.stderr) == (0, "")
+    assert "> laid out  bug.py:2  x = torch.ones(2, 3).t()" in shown.stdout
+    assert f"torch {torch.__version__}" in shown.stdout
+    assert json.loads((tmp_path / "bug.json").read_text())["findings"][0]["cause"]["line"] == 2
+    assert "openPanels" in (tmp_path / "bug.html").read_text("utf-8")
+    assert (
+        "the input itself"
+        in cli("show", "bug.wbtrace", "--html", "bug.wbtrace", cwd=tmp_path).stderr
+    )
+    assert "No such file" in cli("show", "gone.wbtrace", cwd=tmp_path).stderr
+
+
+WHOLE = (FORMATS / "1.wbtrace").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "not a workbench trace"),
+        (b"\x80\x04cos\nsystem\n", "not a workbench trace"),
+        (WHOLE[:5], "truncated"),
+        (WHOLE[:12], "truncated"),
+        (WHOLE[:-3], "truncated"),
+        (WHOLE + b"more", "damaged"),
+        (WHOLE[:99] + bytes([WHOLE[99] ^ 1]) + WHOLE[100:], "damaged|truncated"),
+        (b"WBTRACE 2 anything\n", "format 2.*upgrade"),
+        (b"WBTRACE 1 999999999999\n", "too large.*256 MB"),
+        (b"WBTRACE 1 10\n" + gzip.compress(bytes(50_000_000)), "not of the size"),
+        (b"WBTRACE 1 200000\n" + gzip.compress(b"[" * 200_000), "damaged"),
+        (packed({"types": {}, "texts": [], "rows": [["os.system", "ls"]], "root": 0}), "damaged"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else len(value),
+)
+def test_refusals(content, reason, tmp_path):
+    (tmp_path / "bad").write_bytes(content)
+    with pytest.raises(ValueError, match=f"cannot open '.*bad': it .*({reason})"):
+        workbench.load(tmp_path / "bad")
+
+
+def test_what_is_no_file_or_too_large_is_refused_unread(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="not a file"):
+        workbench.load(tmp_path / "pipe")
+    (tmp_path / "huge").write_bytes(WHOLE)
+    os.truncate(tmp_path / "huge", 10**11)
+    with pytest.raises(ValueError, match="too large"):
+        workbench.load(tmp_path / "huge")
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-3, 400)
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3),
+    max_leaves=4,
+)
+
+
+@settings(
+    max_examples=400, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@given(data=st.data())
+def test_a_mangled_trace_is_refused_or_prints(data, tmp_path):
+    document = document_of(FORMATS / "1.wbtrace")
+    for _ in range(data.draw(st.integers(1, 3))):
+        owner, key = document, data.draw(st.sampled_from(["rows"] * 6 + list(document)))
+        for depth in range(5):
+            inner = owner[key]
+            if not (inner and isinstance(inner, (list, dict))) or (
+                depth > 1 and data.draw(st.booleans())
+            ):
+                break
+            owner, key = (
+                inner,
+                data.draw(
+                    st.sampled_from(list(inner) if isinstance(inner, dict) else range(len(inner)))
+                ),
+            )
+        owner[key] = data.draw(JSON)
+    (tmp_path / "mangled").write_bytes(packed(document))
+    try:
+        trace = workbench.load(tmp_path / "mangled")
+    except ValueError as refusal:
+        assert "it is damaged" in str(refusal)
+    else:
+        assert repr(trace) and all(
+            map(repr, (trace.findings, trace.nodes, trace.ops, trace.memory))
+        )
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def full_disk(_descriptor):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "trace").write_text("old")
+    with pytest.raises(FileNotFoundError, match="no such folder"):
+        traced(healthy).save(tmp_path / "nowhere" / "trace")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        traced(healthy).save(tmp_path / "trace")
+    monkeypatch.setattr(file, "MOST_UNPACKED", 10)
+    with pytest.raises(ValueError, match="smaller buffer"):
+        traced(healthy).save(tmp_path / "trace")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("trace", "old")]
+
+
+def test_a_loaded_trace_runs_nothing(tmp_path):
+    trace = workbench.load(FORMATS / "1.wbtrace")
+    with pytest.raises(ValueError, match="would run its code"):
+        trace.to_notebook(tmp_path / "bug.ipynb")
+    with pytest.raises(RuntimeError, match="already in use"), trace:
+        pass
+
+
+@pytest.mark.parametrize(
+    ("login", "text", "expected"),
+    [
+        ("zoë", "/srv/homes/zoë/a.py by zoë, in zoë_runs", "~/a.py by user, in user_runs"),
+        ("ann", "/home/bea/x /Users/cy.d/y C:\\Users\\Ed\\z channel", "~/x ~/y ~\\z channel"),
+        ("max", "x.max() in /scratch/max/run", "x.max() in /scratch/user/run"),
+        (
+            "root",
+            "root = x.sqrt()  # /tmp/pytest-of-root/a",
+            "root = x.sqrt()  # /tmp/pytest-of-user/a",
+        ),
+    ],
+)
+def test_homes_and_logins_go_and_code_stays(login, text, expected, monkeypatch):
+    for name, value in {"HOME": f"/srv/homes/{login}", "USER": login, "LOGNAME": login}.items():
+        monkeypatch.setenv(name, value)
+    assert scrubber()(text) == expected

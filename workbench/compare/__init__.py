@@ -1,0 +1,1 @@
+"""Lining up two runs, and finding where they part."""

@@ -1,0 +1,59 @@
+"""Taking home directories and login names out of text that is about to be shared."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import getpass
+import keyword
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_SEPARATOR = r"(?:/|\\{1,4})"
+_ANY_HOME = rf"(?:(?<![\w.~])/(?:home|Users)/|\b[A-Za-z]:{_SEPARATOR}Users{_SEPARATOR})[\w.@-]+"
+_GENERIC = frozenset(
+    "root user admin test data model main work app node graph stack python torch code text".split()  # noqa: SIM905
+)
+
+
+def scrubber() -> Callable[[str], str]:
+    """For this user, as the environment is now."""
+    home = os.path.expanduser("~")
+    homes = {path.rstrip("/\\") for path in (home, os.path.realpath(home))} - {"", "~"}
+    own = [_home_pattern(path) for path in sorted(homes, key=len, reverse=True)]
+    any_home = re.compile("|".join([*own, _ANY_HOME]))
+    logins = {os.environ.get(name, "") for name in ("USER", "LOGNAME", "USERNAME")}
+    with contextlib.suppress(OSError, KeyError):
+        logins.add(getpass.getuser())
+    patterns = list(map(_login_pattern, sorted(logins - {""}, key=len, reverse=True)))
+    any_login = re.compile("|".join(patterns) or "(?!)")
+    return functools.cache(lambda text: any_login.sub("user", any_home.sub("~", text)))
+
+
+def scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
+    """Every text in some JSON, but not its keys."""
+    if isinstance(value, dict):
+        return {key: scrubbed(item, scrub) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [scrubbed(item, scrub) for item in value]
+    return scrub(value) if isinstance(value, str) else value
+
+
+def _login_pattern(login: str) -> str:
+    """A login that is also a word of code is taken out of paths only."""
+    torch = sys.modules.get("torch")
+    vocabularies = [builtins, *([torch, torch.Tensor] if torch else [])]
+    is_a_word = keyword.iskeyword(login) or any(login in dir(own) for own in vocabularies)
+    name = re.escape(login)
+    if is_a_word or login in _GENERIC or len(login) < 3:
+        return rf"(?<=[/\\]){name}(?=[/\\])|(?<=[_-]){name}(?=[/\\])"
+    return rf"(?<![^\W_]){name}(?![^\W_])"
+
+
+def _home_pattern(path: str) -> str:
+    parts = _SEPARATOR.join(map(re.escape, re.split(r"[/\\]", path)))
+    return rf"(?<![\w.~]){parts}(?![\w-])"

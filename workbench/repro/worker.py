@@ -1,0 +1,53 @@
+"""Run as a subprocess: traces each program that it is sent, and says how it ended."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from workbench.api import trace
+from workbench.repro.assertions import is_born_in_backward
+
+
+def outcome_of(source: str, path: Path) -> dict[str, Any]:
+    torch = importlib.import_module("torch")
+    torch.set_grad_enabled(True)
+    path.write_text(source, encoding="utf-8")
+    traced, error, message = trace(), None, ""
+    try:
+        with traced:
+            exec(compile(source, str(path), "exec"), {"__name__": "reproduction"})
+    except Exception as raised:
+        error, message = type(raised).__name__, str(raised)
+    finding = next((each for each in traced.findings if each.severity != "note"), None)
+    return {
+        "error": error,
+        "message": message,
+        "kind": finding and finding.kind,
+        "node": finding and finding.node and finding.node.name,
+        "in_backward": bool(finding and is_born_in_backward(finding)),
+        "has_empty": any(0 in (t.shape or ()) for op in traced.ops for t in op.outputs),
+        "cause_line": finding and finding.cause and finding.cause.line,
+    }
+
+
+def main() -> None:
+    # The programs may print.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    warnings.simplefilter("ignore")
+    for number, line in enumerate(sys.stdin):
+        print(
+            json.dumps(outcome_of(json.loads(line), Path(f"trial{number}.py"))),
+            file=replies,
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Saved traces. docs/format.md describes the file."""
