@@ -1,5 +1,6 @@
 """Starting, stopping, nesting, faults and the bound on memory."""
 
+import contextlib
 import gc
 import sys
 import threading
@@ -182,6 +183,26 @@ LAYERS = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), nn.GELU(
 
 def module_ops(x):
     LAYERS(x).sum().backward()
+
+
+def test_tensors_that_the_program_keeps_do_not_keep_their_calls(level):
+    def bytes_used(steps, tracing):
+        losses = []
+        tracemalloc.start()
+        try:
+            with tracing:
+                for _ in range(steps):
+                    losses.append(torch.ones(1, requires_grad=True).sum())
+                    losses[-1].backward()
+                    losses[-1] = losses[-1].detach()
+                gc.collect()
+                return tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    workbench.configure(buffer_mb=1)
+    added = bytes_used(4000, workbench.trace(level)) - bytes_used(4000, contextlib.nullcontext())
+    assert added < 2e6  # Torch keeps the Python object of each storage that we have looked at.
 
 
 @pytest.mark.skipif(sys.gettrace() is not None, reason="calls share no stacks under a debugger")

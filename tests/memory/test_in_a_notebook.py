@@ -84,3 +84,41 @@ def test_a_leak_in_a_cell_and_not_in_the_next(kernel):
     assert cell.finding.startswith("warning[memory-leak]") and "Log.items[" in cell.finding
     assert cell.cause.startswith(f"In[{cell.number - 1}]:4  self.items.append(x)")
     assert kernel.ok("model(torch.ones(256, 256)).sum().backward()").displays == []
+
+
+UNUSUAL = """
+import types, weakref
+from torch._subclasses import FakeTensorMode
+class Tagged(torch.Tensor): pass
+class Exploding:
+    def __getattr__(self, name): raise SystemError(name)
+    __class__ = property(lambda self: 1 / 0)
+escaped = []
+torch.func.vmap(torch.func.grad(lambda x: escaped.append(x.exp()) or x.sum()))(torch.ones(2, 3))
+with torch.inference_mode():
+    inference = torch.ones(3)[1:]
+with FakeTensorMode():
+    fake = torch.ones(10**9)
+base = torch.ones(4, requires_grad=True).clone()
+stale = base.unbind()[0]
+base += 1
+odd = [
+    torch.eye(3).to_sparse(), torch.eye(3).to_sparse_csr(), torch.ones(10**9, device="meta"),
+    torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged),
+    torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), torch.ones(0), torch.ones(2).to_mkldnn(),
+    torch.nn.LazyLinear(2), torch.ones(2).as_subclass(Tagged), Exploding(), weakref.proxy(base),
+    np.ma.masked_array([1]), np.array([torch.ones(2), None], dtype=object), (x for x in [base]),
+    torch.UntypedStorage(0), {Exploding(): torch.ones(1)},
+]
+held = types.SimpleNamespace(subclass=torch.ones(10**6).as_subclass(Tagged), raw=torch.UntypedStorage(2 * 10**6))
+"""
+
+
+def test_unusual_tensors_and_objects(kernel):
+    kernel.ok(UNUSUAL)
+    found = {
+        chain: row[0]
+        for chain, row in holders(kernel).items()
+        if "kB" not in row[0] and " B" not in row[0]
+    }
+    assert found == {"held.subclass": "4.0 MB", "held.raw": "2.0 MB"}

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from kernel import running_kernel
 from support import collected, leaf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import workbench
 from workbench.record.tensors import TensorState
@@ -33,8 +34,8 @@ def mlp(*widths):
 
 @bug
 def a_step_between_two_backward_calls():
-    model = mlp(64, 128, 128, 10)
-    optimizer = torch.optim.Adam(model.parameters())
+    model = mlp(64, *[128] * 12, 10)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
     loss = model(torch.randn(32, 64)).square().mean()
     loss.backward(retain_graph=True)
     optimizer.step()
@@ -91,6 +92,14 @@ def an_index_out_of_range():
 def a_write_under_vmap():
     total = torch.zeros(6)
     torch.func.vmap(lambda row: total.add_(row.exp()))(torch.randn(5, 6))
+
+
+@bug
+def a_write_inside_a_checkpoint():
+    def block(x):
+        return mlp(16, 16)(x).add_(1)
+
+    checkpoint(block, leaf(8, 16), use_reentrant=True).sum().backward()
 
 
 @bug
@@ -168,6 +177,11 @@ def test_one_convolution_inside_mobilenet_v2():
     assert "class GroupedConv" in code and "conv_1_0_weight" in code
 
 
+def test_an_infinity_is_not_reproduced_by_a_nan():
+    code = result_of(traced(lambda: (leaf() * 1e4).softmax(0).log().sum().backward())).code
+    assert "torch.zeros(" in code and "randn" not in code
+
+
 def test_values_go_in_only_when_asked_for():
     weights = torch.tensor([0.0, 1234.5], requires_grad=True)
     trace = traced(lambda: weights.sqrt().sum().backward())
@@ -192,7 +206,7 @@ def test_a_stand_in_has_the_layout_that_was_recorded(tensor):
 
 
 def test_what_does_not_fail_on_its_own_is_not_called_a_reproduction(monkeypatch, tmp_path):
-    goal = trials.Goal("RuntimeError", "view size", "op-error", None, False)
+    goal = trials.Goal("RuntimeError", "view size", "op-error", None, "")
     alone = trials.Trials(goal, tmp_path, 60).fails_on_its_own
     assert alone("raise RuntimeError('view size 12')")
     assert not any(

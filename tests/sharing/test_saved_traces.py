@@ -183,6 +183,21 @@ def test_refusals(content, reason, tmp_path):
         workbench.load(tmp_path / "bad")
 
 
+def test_a_small_file_that_stands_for_a_huge_trace_is_refused(tmp_path):
+    document = document_of(FORMATS / "1.wbtrace")
+    rows, column = document["rows"], 1 + document["types"]["Op"].index("arguments")
+    op = next(
+        row
+        for row in rows
+        if row[0] == "Op" and any(rows[i][2][0] == "tensor" for i in row[column] if rows[i][2])
+    )
+    number = next(i for i in op[column] if rows[i][2] and rows[i][2][0] == "tensor")
+    rows[number][2], op[column] = ["tuple", *[rows[number][2]] * 40_000], [number] * 40_000
+    (tmp_path / "bomb").write_bytes(packed(document))
+    with pytest.raises(ValueError, match="more than 5,000,000 tensors"):
+        workbench.load(tmp_path / "bomb")
+
+
 def test_what_is_no_file_or_too_large_is_refused_unread(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ValueError, match="not a file"):

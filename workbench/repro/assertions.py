@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ def asserting(program: Program, finding: Finding, lifted: Lifted) -> Iterator[Pr
     if finding.kind == "nonfinite":
         source = next((statement for statement in forward if statement.is_cause), victim)
         if source and backward.inputs:
-            yield from _finite(forward, backward.inputs[0], source, is_born_in_backward(finding))
+            yield from _finite(forward, backward.inputs[0], source, _is_born_in_backward(finding))
     elif victim is not None and finding.kind == "silent-mutation":
         is_recorded = any(statement.remark.startswith(CAUSE) for statement in forward)
         yield from _unchanged(
@@ -32,8 +33,16 @@ def asserting(program: Program, finding: Finding, lifted: Lifted) -> Iterator[Pr
         )
 
 
-def is_born_in_backward(finding: Finding) -> bool:
-    return finding.kind == "nonfinite" and finding.message.startswith("the backward of")
+def birth_of(finding: Finding) -> str:
+    """A reproduction's NaN has to come about in the same way: `log` of 0 is not `log` of -1."""
+    made = re.search(r" made (-?inf|nan)\b", finding.message, re.IGNORECASE)
+    if finding.kind != "nonfinite" or made is None:
+        return ""
+    return "backward" if _is_born_in_backward(finding) else made[1]
+
+
+def _is_born_in_backward(finding: Finding) -> bool:
+    return finding.message.startswith("the backward of")
 
 
 def _differentiable(statement: Statement) -> list[Variable]:

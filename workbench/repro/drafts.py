@@ -20,9 +20,11 @@ _MOST_VARIED, _MOST_VALUES = 3, 1024
 
 
 def drafts(scene: Scene, finding: Finding, with_values: bool) -> Iterator[Program]:
-    last = _last_call(scene, finding)
-    if last is None:
-        return
+    for last in _last_calls(scene):
+        yield from _ending_in(last, scene, finding, with_values)
+
+
+def _ending_in(last: Op, scene: Scene, finding: Finding, with_values: bool) -> Iterator[Program]:
     lifted = Lifted(scene, last)
     statements = _marked(scene, finding, lifted, last)
     if not any(statement.is_pinned for statement in statements):
@@ -40,13 +42,16 @@ def drafts(scene: Scene, finding: Finding, with_values: bool) -> Iterator[Progra
                 yield from _with_fills(program, scene, finding, with_values)
 
 
-def _last_call(scene: Scene, finding: Finding) -> Op | None:
+def _last_calls(scene: Scene) -> list[Op]:
+    """A reentrant checkpoint's own pass makes a program of what it recomputed."""
     failure = scene.failure
-    if failure is not None:
-        outer = [b for b in scene.passes if not b.is_nested] if failure.backward else []
-        return outer[-1].op if outer else failure.op
-    passes = [backward for backward in scene.passes if not backward.is_nested]
-    return passes[-1].op if passes else None
+    if failure is not None and failure.backward is None:
+        return [failure.op] if failure.op else []
+    nested = (
+        [failure.backward] if failure and failure.backward and failure.backward.is_nested else []
+    )
+    outer = [backward for backward in scene.passes if not backward.is_nested][-1:]
+    return [backward.op for backward in (*nested, *outer) if backward.op]
 
 
 def _marked(scene: Scene, finding: Finding, lifted: Lifted, last: Op) -> list[Statement]:

@@ -39,9 +39,9 @@ class Lifted:
         ids = [key for key in ops if key < last.id][-MOST_CALLS:]
         applying = None
         for op in (*(ops[key] for key in ids), last):
-            if op.is_in_backward:
+            if op.is_in_backward != last.is_in_backward:
                 continue
-            if not op.in_function:
+            if last.is_in_backward or not op.in_function:
                 applying = op if op.definition else None
                 self._add(op)
                 self.standing_for[op.id] = op.id

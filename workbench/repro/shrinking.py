@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from workbench.repro.program import Program, Statement, Summed, variables_in
+from workbench.repro.program import Program, Statement, Summed, Variable, variables_in
 
 Edits = Callable[[Program], Iterator[Program]]
 _MOST_TARGETS, _SMALL_SIZES = 12, (2, 3, 4)
@@ -18,6 +18,7 @@ def shrunk(program: Program, reproduces: Callable[[Program], bool]) -> Iterator[
         _earlier_roots,
         _removals,
         _bypasses,
+        _shorter_lists,
         _nearer_inputs,
         _fewer_arguments,
         _plainer,
@@ -68,19 +69,44 @@ def _loose(program: Program) -> list[Statement]:
     return [statement for statement in program.statements if not statement.is_pinned]
 
 
-def _removals(program: Program) -> Iterator[Program]:
-    """Halves, then quarters, and so on. What a removed statement made becomes a stand-in."""
-    loose = _loose(program)
-    size = len(loose)
+def _chunks(whole: range) -> Iterator[range]:
+    """All of it, then halves, then quarters, and so on."""
+    size = len(whole)
     while size:
-        yield from (program.without(loose[at : at + size]) for at in range(0, len(loose), size))
+        yield from (whole[at : at + size] for at in range(0, len(whole), size))
         size = 0 if size == 1 else (size + 1) // 2
+
+
+def _removals(program: Program) -> Iterator[Program]:
+    """What a removed statement made becomes a stand-in."""
+    loose = _loose(program)
+    return (program.without(loose[own.start : own.stop]) for own in _chunks(range(len(loose))))
 
 
 def _bypasses(program: Program) -> Iterator[Program]:
     for statement in reversed(_loose(program)):
         for variable in dict.fromkeys(statement.inputs) if statement.made else ():
             yield program.bypassing(statement, variable)
+
+
+def _shorter_lists(program: Program) -> Iterator[Program]:
+    """A foreach op is given every parameter. Its lists are cut alike, so as to stay in step."""
+    for statement in program.statements:
+        lists = [value for value in statement.positional if type(value) is tuple]
+        length = next((len(own) for own in lists if own and isinstance(own[0], Variable)), 0)
+        for dropped in _chunks(range(length)) if length > 1 else ():
+            if len(dropped) < length:
+                positional = tuple(
+                    value[: dropped.start] + value[dropped.stop :]
+                    if value in lists and len(value) == length
+                    else value
+                    for value in statement.positional
+                )
+                kept = set(variables_in(positional))
+                written = tuple(variable for variable in statement.written if variable in kept)
+                yield program.swapping(
+                    statement, replace(statement, positional=positional, written=written)
+                )
 
 
 def _fewer_arguments(program: Program) -> Iterator[Program]:

@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from workbench.record.events import Failure
 from workbench.record.findings import Finding
-from workbench.repro.assertions import is_born_in_backward
+from workbench.repro.assertions import birth_of
 from workbench.repro.writing import Source
 
 _PARTICULARS = re.compile(
@@ -36,20 +36,19 @@ class Goal(NamedTuple):
     """Without its numbers and shapes. None for an assertion of ours."""
     kind: str
     node: str | None
-    in_backward: bool
-    """For a NaN, where it has to be born."""
+    birth: str
 
     @classmethod
     def of(cls, finding: Finding, failure: Failure | None) -> Goal:
         node = finding.node.name if finding.node else None
         if failure is None:
-            return cls("AssertionError", None, finding.kind, node, is_born_in_backward(finding))
+            return cls("AssertionError", None, finding.kind, node, birth_of(finding))
         return cls(
             failure.error_type,
             _gist(failure.message),
             finding.kind,
             node,
-            is_born_in_backward(finding),
+            birth_of(finding),
         )
 
     def is_its_error(self, error: str | None, message: str) -> bool:
@@ -90,7 +89,7 @@ class Trials:
                 outcome
                 and goal.is_its_error(outcome["error"], outcome["message"])
                 and outcome["kind"] == goal.kind
-                and outcome["in_backward"] == goal.in_backward
+                and outcome["birth"] == goal.birth
                 and (self._has_empty or not outcome["has_empty"])
                 and goal.node in (None, outcome["node"])
                 and source.cause_line in (None, outcome["cause_line"])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.api import trace
-from workbench.repro.assertions import is_born_in_backward
+from workbench.repro.assertions import birth_of
 
 
 def outcome_of(source: str, path: Path) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def outcome_of(source: str, path: Path) -> dict[str, Any]:
         "message": message,
         "kind": finding and finding.kind,
         "node": finding and finding.node and finding.node.name,
-        "in_backward": bool(finding and is_born_in_backward(finding)),
+        "birth": finding and birth_of(finding),
         "has_empty": any(0 in (t.shape or ()) for op in traced.ops for t in op.outputs),
         "cause_line": finding and finding.cause and finding.cause.line,
     }

@@ -15,6 +15,7 @@ from workbench.record.events import (
     Outline,
     Recording,
     Site,
+    tensors_in,
 )
 from workbench.record.findings import Finding
 from workbench.record.gradients import GradientStep
@@ -24,6 +25,7 @@ from workbench.record.summaries import Flow, Summaries
 from workbench.record.tensors import NamedTensor, TensorState
 
 Key = TypeVar("Key")
+_MOST_OPERANDS, _MOST_FINDINGS = 5_000_000, 100
 
 
 class Run(NamedTuple):
@@ -76,6 +78,8 @@ def _run_of(recording: Recording) -> Run:
 
 
 def stored_from(contents: Contents) -> Stored:
+    if len(contents.findings) > _MOST_FINDINGS:
+        raise ValueError(f"it has more than {_MOST_FINDINGS} findings")
     subject = _recording_of(contents.subject) if contents.subject else None
     recording = _recording_of(contents.run)
     return Stored(contents.level, contents.environment, recording, contents.findings, subject)
@@ -109,12 +113,18 @@ def _recording_of(run: Run) -> Recording:
 
 def _check(run: Run, calls: Mapping[int, Op], nodes: Mapping[int, Node]) -> None:
     """What every walk over a recording counts on."""
-    if any(edge and edge.node >= node.id for node in run.nodes for edge in node.edges):
+    if any(edge and edge.node >= node.id for node in nodes.values() for edge in node.edges):
         raise ValueError("its graph has a cycle")
     if run.sites.keys() != calls.keys() or not calls.keys().isdisjoint(nodes):
         raise ValueError("its calls do not add up")
     if any(len(step.leaves) != len(step.gradients) for step in run.gradient_steps.values()):
         raise ValueError("its gradients do not add up")
+    # A small file can refer very many times to one long list.
+    arguments = [argument for op in calls.values() for argument in op.arguments]
+    distinct = {id(argument): argument for argument in arguments}
+    counts = {key: sum(1 for _ in tensors_in(own.value)) for key, own in distinct.items()}
+    if sum(counts[id(argument)] for argument in arguments) > _MOST_OPERANDS:
+        raise ValueError(f"its calls take more than {_MOST_OPERANDS:,} tensors")
     if not all(_is_sound(t) for op in calls.values() for t in (*op.inputs, *op.outputs)):
         raise ValueError("a tensor's shape and strides do not agree")
 

@@ -67,6 +67,7 @@ class Allocations:
         """By node id."""
         self.ended: deque[Allocation | Hold | None] = deque(maxlen=0)
         """Padded as the log is, since these hold on to their calls."""
+        self.most_live = 0
         self._exported: deque[Allocation] = deque(maxlen=_EXPORTS_KEPT)
         self._twins: dict[int, RawState] = {}
         # Its `append` is the callback: one that ran Python could swallow an interrupt.
@@ -117,8 +118,18 @@ class Allocations:
             allocation = Allocation(tick(), state, nbytes, call, was_made, role)
             allocation.impl, self.by_impl[impl] = impl, allocation
         allocation.is_watched = True
+        if len(self.live) >= self.most_live > 0:
+            self._forget_the_smallest()
         self.live[key] = self._watch(storage, key, allocation)
         return allocation
+
+    def _forget_the_smallest(self) -> None:
+        """Each record holds its call, so a list of a million losses would cost us gigabytes."""
+        watchers = sorted(self.live.values(), key=lambda watcher: watcher.record.nbytes)
+        for watcher in watchers[: len(watchers) // 2]:
+            del self.live[watcher.key]
+            if self._twins.pop(watcher.key, None) is None:
+                self.by_impl.pop(watcher.record.impl, None)
 
     def exported(self, state: RawState) -> None:
         if allocation := self.find(state):

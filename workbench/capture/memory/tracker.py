@@ -47,6 +47,7 @@ class MemoryTracker:
 
     def configure(self, is_on: bool, capacity: int) -> None:
         allocations = self.allocations
+        allocations.most_live = capacity
         if not is_on:
             self._closed, self._since = self.snapshot(), 0
             allocations.ended = deque(maxlen=0)
