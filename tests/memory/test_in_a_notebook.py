@@ -105,12 +105,14 @@ base += 1
 odd = [
     torch.eye(3).to_sparse(), torch.eye(3).to_sparse_csr(), torch.ones(10**9, device="meta"),
     torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged),
-    torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), torch.ones(0), torch.ones(2).to_mkldnn(),
+    torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), torch.ones(0),
+    torch.ones(2).to_mkldnn(),
     torch.nn.LazyLinear(2), torch.ones(2).as_subclass(Tagged), Exploding(), weakref.proxy(base),
     np.ma.masked_array([1]), np.array([torch.ones(2), None], dtype=object), (x for x in [base]),
     torch.UntypedStorage(0), {Exploding(): torch.ones(1)},
 ]
-held = types.SimpleNamespace(subclass=torch.ones(10**6).as_subclass(Tagged), raw=torch.UntypedStorage(2 * 10**6))
+held = types.SimpleNamespace(subclass=torch.ones(10**6).as_subclass(Tagged))
+held.raw = torch.UntypedStorage(2 * 10**6)
 """
 
 

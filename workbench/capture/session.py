@@ -152,7 +152,7 @@ class Session:
                 self._recorder.backwards.measured_until = tick()
             self._recorder.graph.reads_saved = "full" in levels
             self._recorder.log.resize(settings.buffer_mb)
-        inspector.memory.configure(inspector.reads_values, self._recorder.log.capacity // 2)
+        inspector.memory.configure(inspector.reads_values, self._recorder.log.capacity)
 
 
 def _remove_idle_recorders() -> None:

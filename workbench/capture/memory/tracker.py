@@ -45,9 +45,9 @@ class MemoryTracker:
         self._received: list[tuple[ref[Tensor], NodeRecord]] = []
         """A hook may keep a gradient. Only during a pass, since `swap_tensors` refuses these."""
 
-    def configure(self, is_on: bool, capacity: int) -> None:
+    def configure(self, is_on: bool, calls_kept: int) -> None:
         allocations = self.allocations
-        allocations.most_live = capacity
+        allocations.most_live, capacity = calls_kept // 2, calls_kept // 4
         if not is_on:
             self._closed, self._since = self.snapshot(), 0
             allocations.ended = deque(maxlen=0)
