@@ -10,7 +10,7 @@ KINDS = bad-backward checkpoint-mismatch detached-graph double-backward freed-gr
 BIN = $(VENV)/bin
 OTHER = .venv-torch-$(OTHER_TORCH)
 
-.PHONY: lab test test-other-torch test-gpu lint score score-repro bench docs
+.PHONY: lab test test-other-torch test-gpu test-exhaustive lint score score-repro bench docs
 
 lab: $(VENV)/installed
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/tour.ipynb
@@ -22,6 +22,9 @@ test: $(VENV)/installed
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest --workbench-device cuda -m gpu
 	$(BIN)/pytest --workbench-device cuda --nbval --nbval-current-env notebooks/
+
+test-exhaustive: $(VENV)/installed
+	$(BIN)/python tests/databases.py
 
 test-other-torch: $(OTHER)/installed
 	$(OTHER)/bin/pytest -m "not models and not browser and not install"

@@ -9,6 +9,7 @@ import sys
 import traceback
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -482,3 +483,10 @@ def test_a_debugger_sees_the_same_lines(level):
     plain, traced = both_ways(lines_seen, level)
     assert len(plain) >= 3
     assert traced == plain
+
+
+def test_a_seeded_share_of_pytorchs_own_samples():
+    script = Path(__file__).parent.parent / "databases.py"
+    done = subprocess.run([sys.executable, script, "--most", "1"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(done.stdout.split()[0].replace(",", "")) > 1000

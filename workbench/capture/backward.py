@@ -62,7 +62,7 @@ class Backwards:
         self._inspector = inspector
         self.hook_was_registered = False
         self.running: list[Pass] = []
-        self._sizes = GradientSizes(log)
+        self._sizes = GradientSizes(log, inspector.readings)
         self.measured_until = tick()
 
     def announce(self, recorder: Recorder, call: RawCall) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -13,21 +12,22 @@ from torch import Tensor
 from workbench.capture import modules
 from workbench.capture.clock import tick
 from workbench.capture.log import Log, RawLeaf, StepRecord
-from workbench.capture.readings import LAZY_DEVICES, may_compute
+from workbench.capture.readings import LAZY_DEVICES, Reading, Readings, may_compute
 from workbench.capture.states import IDENTITY, PLAIN_TENSORS, STORAGE, read_state
 from workbench.record.gradients import Gradient, GradientState, Owner
 
 # Stand-ins for the largest magnitude, which is never negative.
 _MISSING, _UNMEASURED = -1.0, -2.0
 _LEAST_FLOAT32_ROOT = 1e-18
+_LAYOUTS = (torch.strided, torch.sparse_coo)
 
 Reached = dict[int, tuple[Tensor, bool]]
 """By id, each leaf that a call came to, and whether a gradient arrived there."""
 
 
 class GradientSizes:
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, log: Log, readings: Readings) -> None:
+        self._log, self._readings = log, readings
         self._count = 0
 
     def measure(self, reached: Reached, previous_pass: int) -> None:
@@ -38,15 +38,16 @@ class GradientSizes:
         loose = [(tensor, None) for key, (tensor, _) in reached.items() if key not in owners]
         leaves = [*owners.values(), *loose]
         sizes = array("d", [0.0, _MISSING] * len(leaves))
-        pending: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+        readings: dict[int, Reading] = {}
         for index, (tensor, _) in enumerate(leaves):
             if reached.get(id(tensor), (None, False))[1]:
                 sizes[2 * index + 1] = _UNMEASURED
                 if (summary := _summary(tensor.grad)) is not None:
-                    pending[summary.device, summary.dtype][index] = summary
-        for summaries in pending.values():
-            rows = torch.stack(list(summaries.values())).tolist()
-            for index, (norm, least, greatest) in zip(summaries, rows, strict=True):
+                    readings[index] = self._readings.of(summary)
+        self._readings.fetch()
+        for index, reading in readings.items():
+            if reading:
+                norm, least, greatest = reading
                 sizes[2 * index : 2 * index + 2] = array("d", [norm, max(-least, greatest)])
         self._count += 1
         described = [(read_state(tensor), owner) for tensor, owner in leaves]
@@ -103,7 +104,7 @@ def _summary(gradient: Tensor | None) -> Tensor | None:
     """Norm, least and greatest, on the device. A norm alone mistakes tiny for zero."""
     if gradient is None or type(gradient) not in PLAIN_TENSORS:
         return None
-    if gradient.device.type in LAZY_DEVICES:
+    if gradient.device.type in LAZY_DEVICES or gradient.layout not in _LAYOUTS:
         return None
     try:
         values = gradient.detach()

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from workbench.capture.states import PLAIN_TENSORS, RawState, StateFields
+from workbench.capture.states import PLAIN_TENSORS, RawState, StateFields, extent_of
 
 Reading = list[Any]
 """Empty until it has been fetched from its device, and for good if it could not be taken."""
@@ -53,16 +53,12 @@ def is_readable(tensor: object) -> bool:
 def span_of(tensor: Tensor) -> tuple[int, int]:
     """The addresses that its elements lie between."""
     start = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
-    return start, start + _extent(tensor.shape, tensor.stride()) * tensor.itemsize
-
-
-def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return start, start + extent_of(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def is_within_storage(tensor: Tensor) -> bool:
     """Sharding engines shrink a storage under its tensors."""
-    needed = tensor.storage_offset() + _extent(tensor.shape, tensor.stride())
+    needed = tensor.storage_offset() + extent_of(tensor.shape, tensor.stride())
     return bool(needed * tensor.itemsize <= tensor.untyped_storage().nbytes())
 
 
@@ -72,7 +68,7 @@ def tensor_over(raw: RawState) -> Tensor | None:
     storage = state.storage() if callable(state.storage) else None
     if storage is None or state.shape is None or state.strides is None or 0 in state.shape:
         return None
-    needed = (state.offset + _extent(state.shape, state.strides)) * state.dtype.itemsize
+    needed = (state.offset + extent_of(state.shape, state.strides)) * state.dtype.itemsize
     if storage.device.type in LAZY_DEVICES or needed > storage.nbytes():
         return None
     try:
@@ -123,7 +119,7 @@ class Readings:
         summary = _sketch_of(
             values.reshape(-1).float().nan_to_num(0.0, 0.0, 0.0).clamp_(-1e15, 1e15)
         )
-        return summary.tolist() if is_at_hand(tensor) else self._later(summary)
+        return self.of(summary)
 
     def summary(self, tensor: Tensor) -> Reading:
         """The fields of a `Summary`, in double precision where the device has it."""
@@ -134,7 +130,11 @@ class Readings:
         flat = values.reshape(-1).to(dtype)
         nonfinite = flat.isfinite().logical_not().sum().to(dtype)
         summary = torch.cat([_sketch_of(flat.nan_to_num(0.0, 0.0, 0.0)), nonfinite.reshape(1)])
-        return summary.tolist() if is_at_hand(tensor) else self._later(summary)
+        return self.of(summary)
+
+    def of(self, summary: Tensor) -> Reading:
+        """A few numbers that have been worked out already."""
+        return summary.tolist() if is_at_hand(summary) else self._later(summary)
 
     def _later(self, summary: Tensor) -> Reading:
         reading: Reading = []

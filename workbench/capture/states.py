@@ -6,6 +6,7 @@ States are plain tuples, because they are made several times per op.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import mul
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -143,6 +144,11 @@ def _concrete_int(number: object) -> int:
     return number if type(number) is int else 0
 
 
+def extent_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many cells lie from the first element to the last, both included."""
+    return 1 + sum(map(mul, shape, strides)) - sum(strides)
+
+
 def encode(value: Any, read: Reader = read_state, depth: int = 0) -> Any:
     """An argument in a form that is safe to keep: a state, a list, a scalar or text."""
     kind = type(value)
@@ -170,7 +176,10 @@ def states_in(encoded: Any) -> Iterator[RawState]:
         yield encoded
     elif type(encoded) is list:
         for item in encoded:
-            yield from states_in(item)
+            if type(item) is tuple:
+                yield item
+            elif type(item) is list:
+                yield from states_in(item)
 
 
 def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:

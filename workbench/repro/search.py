@@ -61,8 +61,8 @@ def reproduce(
 
         try:
             best = next(filter(reproduces, drafts(scene, finding, with_values)), None)
-            for best in shrunk(best, reproduces) if best else ():  # noqa: B020, B007
-                pass
+            for smaller in shrunk(best, reproduces) if best else ():
+                best = smaller
         except OutOfTime:
             is_cut_short = True
         trials.close()

@@ -56,15 +56,15 @@ class Inspector:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, log = recorder, recorder.log
         self.reads_values = self.checks_gradients = False
-        self.incidents, self.breaks, self._readings = Incidents(log), Breaks(), Readings()
-        self.saved = SavedValues(log, self._readings, self.incidents, self.breaks)
-        self.nonfinite = NonfiniteCheck(self._readings, self.incidents, self.breaks)
-        self.recomputations = Recomputations(self._readings, self.incidents)
+        self.incidents, self.breaks, self.readings = Incidents(log), Breaks(), Readings()
+        self.saved = SavedValues(log, self.readings, self.incidents, self.breaks)
+        self.nonfinite = NonfiniteCheck(self.readings, self.incidents, self.breaks)
+        self.recomputations = Recomputations(self.readings, self.incidents)
         self.gradients = GradientCheck(self.incidents, self._paused)
         self.optimizers = Optimizers(log, self.incidents)
         self.losses = Losses(self.incidents)
         self.suspicions = Suspicions(self.incidents)
-        self.summariser = Summariser(log, self._readings)
+        self.summariser = Summariser(log, self.readings)
         self.memory = MemoryTracker()
         log.memory = self.memory.snapshot
         self.leaks = Leaks(log, self.memory.allocations, self.incidents)
@@ -99,7 +99,8 @@ class Inspector:
 
     def model_called(self, record: ModuleRecord) -> None:
         """For an outermost module, at its first call into torch."""
-        if self._recorder.backwards.running or (model := record.module()) is None:
+        model = record.module()
+        if model is None or self._recorder.backwards.running or torch._C._is_tracing():
             return
         with torch._C.DisableTorchFunction():
             if self.reads_values:
@@ -151,7 +152,7 @@ class Inspector:
     def fetch_summaries(self) -> None:
         if self.summariser.is_on and may_compute():
             with torch._C.DisableTorchFunction():
-                self._readings.fetch()
+                self.readings.fetch()
 
     def call_failed(self, call: RawCall, failure: FailureRecord) -> None:
         if CallFields(*call).scope.region is not None:
@@ -166,7 +167,7 @@ class Inspector:
             return None
         if messages.is_device_fault(message):
             return None
-        self._readings.fetch()
+        self.readings.fetch()
         self.nonfinite.catch_up()
         return next(filter(None, map(self.nonfinite.behind, calls)), None)
 
@@ -227,7 +228,7 @@ class Inspector:
             return
         if self.reads_values:
             self.nonfinite.returned(result)
-            self._readings.fetch()
+            self.readings.fetch()
             self.nonfinite.catch_up()
             self.saved.conclude(backward)
             self.recomputations.conclude(backward)
@@ -243,7 +244,7 @@ class Inspector:
             return
         if type(error).__name__ == "CheckpointError" or is_in_recomputation:
             if not messages.is_device_fault(failure.message):
-                self._readings.fetch()
+                self.readings.fetch()
             failure.incident = self.recomputations.behind_failure(backward, self.reads_values)
 
     def ended(self, backward: BackwardRecord) -> None:

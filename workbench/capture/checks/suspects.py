@@ -166,12 +166,17 @@ class Suspects:
         self._cleared[key] = steps
 
     def take_leaks(self, since: int, is_final: bool, has_failed: bool) -> list[Pile]:
-        """Of each holder, the largest pile. One that goes on growing comes up as it doubles."""
+        """Of each holder, the largest pile. One that goes on growing comes up as it doubles.
+
+        The others are let go too, since following them would slow every later cell.
+        """
         leaks: dict[object, Pile] = {}
         for suspect in sorted(self, key=lambda suspect: -suspect.pile.nbytes):
             pile = suspect.pile
-            if suspect.latest > since and suspect.is_leak(is_final, has_failed):
-                del self._open[pile.key]
+            if suspect.latest <= since:  # It is an outer trace's.
+                continue
+            del self._open[pile.key]
+            if suspect.is_leak(is_final, has_failed):
                 first, steps = self._told.get(pile.key, (0, 0))
                 if pile.beats[0][0] != first or len(pile.beats) >= 2 * steps:
                     self._told[pile.key] = pile.beats[0][0], len(pile.beats)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from workbench.capture.clock import tick
 from workbench.capture.log import NodeRecord, RawCall
 from workbench.capture.memory.allocations import Allocation, Allocations
-from workbench.capture.states import STORAGE, RawState, StateFields
+from workbench.capture.states import STORAGE, RawState, StateFields, extent_of
 from workbench.record.memory import Role
 
 States = Sequence[RawState | None]
@@ -85,7 +85,4 @@ def _bytes_under(state: StateFields) -> int:
         return 0
     if state.device is not None and state.device.type == "meta":
         return 0
-    last = state.offset
-    for size, stride in zip(state.shape, state.strides, strict=True):
-        last += (size - 1) * stride
-    return (last + 1) * state.dtype.itemsize
+    return (state.offset + extent_of(state.shape, state.strides)) * state.dtype.itemsize
