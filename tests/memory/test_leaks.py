@@ -471,6 +471,34 @@ def test_a_graph_that_grows_with_no_backward_is_a_leak_once_the_script_has_ended
     assert "rollout.py:4" in done.stderr and "state -> grad_fn -> 20 saved tensors" in done.stderr
 
 
+def served_and_kept(layer, kept):
+    for _ in STEPS:
+        kept.append(layer(torch.ones(128, 256)))
+
+
+def a_trajectory(layer, kept):
+    state = torch.ones(128, 256)
+    for _ in STEPS:
+        state = layer(state)
+        kept.append(state)
+
+
+def a_librarys_results(layer, kept):
+    keep = kept.append
+    for _ in STEPS:
+        keep(layer(torch.ones(128, 256)))
+
+
+@pytest.mark.parametrize(
+    ("program", "count"), [(served_and_kept, 1), (a_trajectory, 0), (a_librarys_results, 0)]
+)
+def test_what_was_collected_outside_training_and_never_read(program, count, level):
+    with workbench.trace(level) as trace, torch.no_grad():
+        program(nn.Linear(256, 256), [])
+        trace._tracing.look_for_leaks(None, is_final=True)
+    assert len(trace.findings) == count
+
+
 def test_it_can_be_silenced():
     workbench.configure(ignore=["memory-leak"])
     assert findings_of(lambda: validation_losses(Run())) == []

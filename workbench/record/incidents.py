@@ -183,6 +183,7 @@ class Growth(Incident):
     chain: Chain
     """To what it gained in one of them."""
     steps: int
+    is_in_training: bool
     nbytes: int
     per_step: int
     made: Op

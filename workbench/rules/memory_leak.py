@@ -51,6 +51,8 @@ def explain(recording: Recording, growth: Growth) -> Finding | None:
         return None
 
     kept = _keeping_line(growth, container, places)
+    if is_collection and kept is None and not (growth.is_in_training or growth.viewed):
+        return None  # A library's results, such as the scores of each generated token.
     hook = (
         container.hook_around(kept, growth.hooks)
         if kept and growth.keeper is not Keeper.HOOK

@@ -57,6 +57,7 @@ class Pile:
     nbytes: int
     passes: int
     """Backward passes during its growth."""
+    is_in_training: bool
     savers: list[NodeRecord]
     is_recurrent: bool
     """Each step's graph builds on the last one's, or all feed one result."""
@@ -128,6 +129,7 @@ def _pile_of(
         beats[1].held, example.held
     ):
         return None
+    is_in_training = 2 * causes[PASS] >= len(beats)
     describe = partial(
         _growth,
         example.call,
@@ -139,6 +141,7 @@ def _pile_of(
         keeper=keeper,
         chain=trail.chain,
         steps=len(beats),
+        is_in_training=is_in_training,
         nbytes=nbytes,
         per_step=per_step,
         was_made=was_made,
@@ -156,6 +159,7 @@ def _pile_of(
         {id(found.held.state[STORAGE]): (_birth(found), found.held.state) for found in group},
         nbytes,
         causes[PASS],
+        is_in_training,
         savers,
         graph is not None and _is_recurrent(beats, graph),
         is_sliced,

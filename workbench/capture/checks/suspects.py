@@ -79,11 +79,13 @@ class Suspect:
         pile = self.pile
         if pile.keeper not in (Keeper.VARIABLE, Keeper.OUTSIDE, Keeper.UNKNOWN) or pile.is_sliced:
             return
+        # Outside training, entries that feed the next step are a trajectory, which is meant.
+        lag = 2 if pile.is_in_training else 1
         for call in calls:
             for state in states_in(CallFields(*call).given):
                 if member := pile.members.get(id(state[STORAGE])):
                     step = bisect_right(self._births, member[0])
-                    if bisect_right(self._births, call[0]) >= step + 2:
+                    if bisect_right(self._births, call[0]) >= step + lag:
                         self._steps_read.add(step)
         self.is_cleared |= len(self._steps_read) * 4 >= len(self._births)
 
@@ -101,11 +103,10 @@ class Suspect:
             return False
         if pile.keeper in (Keeper.NOTEBOOK, Keeper.CYCLE, Keeper.HOOK) or pile.is_sliced:
             return True
-        is_in_training = pile.passes * 2 >= len(pile.beats)
         if pile.keeper is not Keeper.GRAPH:
             is_per_epoch = pile.passes > _MOST_PASSES_PER_STEP * len(pile.beats)
-            return not is_per_epoch and (is_in_training or (is_final and not has_failed))
-        if is_in_training:
+            return not is_per_epoch and (pile.is_in_training or (is_final and not has_failed))
+        if pile.is_in_training:
             return True
         return not (has_failed or has_run(pile.savers)) and (is_final or not pile.is_recurrent)
 

@@ -88,13 +88,13 @@ class Container:
                 return node
 
     def filled_at(self) -> Place | None:
-        """None unless there is just one such statement."""
-        found: Iterable[tuple[Place, ast.expr | ast.stmt]]
+        """None unless there is just one such statement, or one in the functions that had a part."""
+        found: list[tuple[Place, ast.expr | ast.stmt]]
         if self.name.endswith("_hooks"):
-            calls = [(near, call) for near, call in self._registrations() if _repeats(near, call)]
-            found = [(near, call) for near, call in calls if self._has_a_part(near, call)] or calls
+            found = [(near, call) for near, call in self._registrations() if _repeats(near, call)]
         else:
             found = [(m.near, node) for m in self._mentions if (node := _filling(m)) is not None]
+        found = [(near, node) for near, node in found if self._has_a_part(near, node)] or found
         places = {(p.file, p.line): p for near, node in found if (p := place_of(near, node))}
         return next(iter(places.values())) if len(places) == 1 else None
 
