@@ -2,6 +2,7 @@ import atexit
 import collections
 import functools
 import gc
+import operator
 import re
 import subprocess
 import sys
@@ -484,9 +485,8 @@ def a_trajectory(layer, kept):
 
 
 def a_librarys_results(layer, kept):
-    keep = kept.append
     for _ in STEPS:
-        keep(layer(torch.ones(128, 256)))
+        operator.iadd(kept, [layer(torch.ones(128, 256))])
 
 
 @pytest.mark.parametrize(

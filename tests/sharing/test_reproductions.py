@@ -49,6 +49,13 @@ def a_view_of_permuted_heads():
 
 
 @bug
+def a_write_to_a_slice_that_was_taken_without_gradients():
+    with torch.no_grad():
+        crop = torch.randn(4, 12, 12)[:, 2:-2]
+    crop += leaf(8, 12)
+
+
+@bug
 def a_carried_state():
     cell, state = nn.GRUCell(16, 32), None
     for _ in range(2):
@@ -180,6 +187,12 @@ def test_one_convolution_inside_mobilenet_v2():
 def test_an_infinity_is_not_reproduced_by_a_nan():
     code = result_of(traced(lambda: (leaf() * 1e4).softmax(0).log().sum().backward())).code
     assert "torch.zeros(" in code and "randn" not in code
+
+
+def test_a_reproduction_runs_once_its_bug_is_mended():
+    code = result_of(traced(a_write_to_a_slice_that_was_taken_without_gradients)).code
+    assert "torch.no_grad()" in code
+    exec(code.replace("torch.no_grad()", "torch.enable_grad()"), {})
 
 
 def test_values_go_in_only_when_asked_for():

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from workbench.capture.faults import report_fault
 from workbench.explore.scene import Scene
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
@@ -65,6 +66,8 @@ def reproduce(
                 best = smaller
         except OutOfTime:
             is_cut_short = True
+        except Exception:  # What was found so far is still worth having.
+            report_fault()
         trials.close()
         if best is None:
             return Result(None, _why_not(finding, len(trials), is_cut_short, seconds))

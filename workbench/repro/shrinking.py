@@ -110,15 +110,17 @@ def _shorter_lists(program: Program) -> Iterator[Program]:
 
 
 def _fewer_arguments(program: Program) -> Iterator[Program]:
-    for statement in program.statements:
+    for statement in _loose(program):
+        is_plain_call = statement.op and not statement.op.name.startswith(("__", "set_"))
         if (
-            statement.positional[1:]
-            and not statement.is_pinned
-            and not list(variables_in(statement.positional[-1]))
+            is_plain_call
+            and statement.positional[1:]
+            and not any(variables_in(statement.positional[-1]))
         ):
             yield program.swapping(
                 statement, replace(statement, positional=statement.positional[:-1])
             )
+    for statement in program.statements:
         for pair in statement.keywords:
             rest = tuple(other for other in statement.keywords if other is not pair)
             yield program.swapping(statement, replace(statement, keywords=rest))

@@ -70,8 +70,8 @@ class Trials:
     def __init__(self, goal: Goal, folder: Path, seconds: float) -> None:
         self._goal, self._folder = goal, folder
         self._deadline = time.monotonic() + seconds
-        self._has_empty = True
-        """Shrinking may not bring in empty tensors that the first program lacked."""
+        self._oddities: set[str] | None = None
+        """Of the last program that reproduced. Shrinking may not add to them."""
         self._verdicts: dict[str, bool] = {}
         self._worker: subprocess.Popen[str] | None = None
         self._replies: queue.Queue[str] = queue.Queue()
@@ -90,12 +90,12 @@ class Trials:
                 and goal.is_its_error(outcome["error"], outcome["message"])
                 and outcome["kind"] == goal.kind
                 and outcome["birth"] == goal.birth
-                and (self._has_empty or not outcome["has_empty"])
+                and (self._oddities is None or self._oddities.issuperset(outcome["oddities"]))
                 and goal.node in (None, outcome["node"])
                 and source.cause_line in (None, outcome["cause_line"])
             )
             if self._verdicts[source.text]:
-                self._has_empty = outcome["has_empty"]
+                self._oddities = set(outcome["oddities"])
         return self._verdicts[source.text]
 
     def _outcome_of(self, text: str) -> Any:

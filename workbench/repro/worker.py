@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from workbench.api import trace
+from workbench.api import Trace, trace
 from workbench.repro.assertions import birth_of
 
 
@@ -31,9 +32,21 @@ def outcome_of(source: str, path: Path) -> dict[str, Any]:
         "kind": finding and finding.kind,
         "node": finding and finding.node and finding.node.name,
         "birth": finding and birth_of(finding),
-        "has_empty": any(0 in (t.shape or ()) for op in traced.ops for t in op.outputs),
+        "oddities": _oddities(traced),
         "cause_line": finding and finding.cause and finding.cause.line,
     }
+
+
+def _oddities(traced: Trace) -> list[str]:
+    """What would leave a program senseless, or still broken once its bug is mended."""
+    failure = traced._tracing.subject().recording.failure
+    shapes = [(t.shape or ())[::-1] for t in failure.op.inputs] if failure and failure.op else []
+    sizes = (set(own) - {1} for own in itertools.zip_longest(*shapes, fillvalue=1))
+    found = {
+        "an empty tensor": any(0 in (t.shape or ()) for op in traced.ops for t in op.outputs),
+        "operands that do not broadcast": any(len(own) > 1 for own in sizes),
+    }
+    return [name for name, is_so in found.items() if is_so]
 
 
 def main() -> None:

@@ -57,8 +57,19 @@ class Container:
         scope = scope_around(near, node)
         if not isinstance(node, ast.Name) or self._has_a_part(near, node):
             return False
+        if any(isinstance(own, ast.arg) and own.arg == node.id for own in own_nodes(scope)):
+            return not self._is_called(getattr(scope, "name", ""))
         names = (own for own in own_nodes(scope) if isinstance(own, ast.Name) and own.id == node.id)
         return any(isinstance(name.ctx, ast.Store) for name in names)
+
+    def _is_called(self, function: str) -> bool:
+        return any(
+            isinstance(node, ast.Call)
+            and _last_name(node.func) == function
+            and self._has_a_part(near, node)
+            for near in self._sources
+            for node in nodes_in(near)
+        )
 
     def _has_a_part(self, near: Place, node: ast.AST) -> bool:
         scope = scope_around(near, node)
