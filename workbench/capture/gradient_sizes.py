@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from workbench.capture import modules
+from workbench.capture import modules, readings
 from workbench.capture.clock import tick
 from workbench.capture.log import Log, RawLeaf, StepRecord
 from workbench.capture.readings import LAZY_DEVICES, Reading, Readings, may_compute
@@ -26,8 +26,8 @@ Reached = dict[int, tuple[Tensor, bool]]
 
 
 class GradientSizes:
-    def __init__(self, log: Log, readings: Readings) -> None:
-        self._log, self._readings = log, readings
+    def __init__(self, log: Log, reader: Readings) -> None:
+        self._log, self._readings = log, reader
         self._count = 0
 
     def measure(self, reached: Reached, previous_pass: int) -> None:
@@ -38,14 +38,14 @@ class GradientSizes:
         loose = [(tensor, None) for key, (tensor, _) in reached.items() if key not in owners]
         leaves = [*owners.values(), *loose]
         sizes = array("d", [0.0, _MISSING] * len(leaves))
-        readings: dict[int, Reading] = {}
+        taken: dict[int, Reading] = {}
         for index, (tensor, _) in enumerate(leaves):
             if reached.get(id(tensor), (None, False))[1]:
                 sizes[2 * index + 1] = _UNMEASURED
                 if (summary := _summary(tensor.grad)) is not None:
-                    readings[index] = self._readings.of(summary)
+                    taken[index] = self._readings.of(summary)
         self._readings.fetch()
-        for index, reading in readings.items():
+        for index, reading in taken.items():
             if reading:
                 norm, least, greatest = reading
                 sizes[2 * index : 2 * index + 2] = array("d", [norm, max(-least, greatest)])
@@ -113,7 +113,9 @@ def _summary(gradient: Tensor | None) -> Tensor | None:
         if values.is_complex():
             values = torch.view_as_real(values.resolve_conj())
         dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
-        norm = torch.linalg.vector_norm(values, dtype=dtype)
+        norm: Tensor = torch.linalg.vector_norm(values, dtype=dtype)
+        if readings.is_at_hand(norm) and _LEAST_FLOAT32_ROOT < norm.item() < math.inf:
+            return norm.expand(3)  # Neither zero nor out of range, so the extremes add nothing.
         return torch.stack([norm, *(extreme.to(dtype) for extreme in values.aminmax())])
     except (RuntimeError, IndexError):  # Empty, nested, or no memory to spare.
         return None

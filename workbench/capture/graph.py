@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -96,7 +96,9 @@ class GraphReader:
                 continue
             known = parent.metadata.get(TAG)
             if known is None:
-                return None
+                if type(parent) is not ACCUMULATE_GRAD:
+                    return None
+                known = self._add(parent, call, made, operands)
             edges += (known.id, slot)
             parents.append(parent)
             if known.needs_watching:
@@ -114,9 +116,10 @@ class GraphReader:
             pass
         elif kind is ACCUMULATE_GRAD:
             record.call = record.derived_from = maker = None
-            record.leaf = read_state(node.variable)
-            record.needs_watching = bool(node.variable._backward_hooks)
-            if call and self.on_parameter_used and type(node.variable) is torch.nn.Parameter:
+            variable = node.variable
+            record.leaf = read_state(variable)
+            record.needs_watching = bool(variable._backward_hooks)
+            if call and self.on_parameter_used and type(variable) is torch.nn.Parameter:
                 self.on_parameter_used(call)
         elif isinstance(node, BackwardCFunction):
             record.call = self._claim_custom_call(node, operands) or maker
@@ -176,8 +179,9 @@ def reachable(roots: Iterable[LiveNode]) -> list[LiveNode]:
 
 
 @functools.lru_cache(maxsize=2048)
-def _saved_attributes(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith(_RAW_SAVED)]
+def _saved_attributes(kind: type) -> list[tuple[str, str]]:
+    attributes = (name for name in dir(kind) if name.startswith(_RAW_SAVED))
+    return [(attribute, attribute.removeprefix(_RAW_SAVED)) for attribute in attributes]
 
 
 def saving_node(node: LiveNode) -> LiveNode:
@@ -187,19 +191,19 @@ def saving_node(node: LiveNode) -> LiveNode:
     return node
 
 
-def saved_slots(node: LiveNode) -> Iterator[tuple[str, Any]]:
+def saved_slots(node: LiveNode) -> list[tuple[str, Any]]:
     """Each place where a node may keep a tensor, without unpacking it."""
-    node = saving_node(node)
-    for attribute in _saved_attributes(type(node)):  # type: ignore[arg-type]
+    node, slots = saving_node(node), []
+    for attribute, name in _saved_attributes(type(node)):  # type: ignore[arg-type]
         try:
             slot = getattr(node, attribute)
         except RuntimeError:  # A list of saved tensors raises once it is freed.
             continue
-        name = attribute.removeprefix(_RAW_SAVED)
-        if isinstance(slot, tuple):
-            yield from ((f"{name}[{i}]", item) for i, item in enumerate(slot) if item is not None)
+        if type(slot) is tuple:
+            slots += [(f"{name}[{i}]", item) for i, item in enumerate(slot) if item is not None]
         elif slot is not None:
-            yield name, slot
+            slots.append((name, slot))
+    return slots
 
 
 def read_saved(node: LiveNode) -> RawSaved:
@@ -220,7 +224,7 @@ def unpack_error(node: LiveNode) -> str | None:
     is_custom = isinstance(node, BackwardCFunction)
     if is_custom and getattr(node._forward_cls, "clear_saved_tensors_on_access", False):
         return None
-    for attribute in _saved_attributes(type(node)):  # type: ignore[arg-type]
+    for attribute, _ in _saved_attributes(type(node)):  # type: ignore[arg-type]
         try:
             getattr(node, "saved_tensors" if is_custom else attribute.removeprefix("_raw"))
         except RuntimeError as error:

@@ -140,9 +140,10 @@ class Log:
 
     def pad_for(self, tensor_count: int) -> None:
         # Nodes are padded too, since they hold on to their calls.
-        padding = padding_for(tensor_count)
-        self.calls.extend(padding)
-        self.nodes.extend(padding)
+        if tensor_count >= _TENSORS_PER_CALL:
+            padding = padding_for(tensor_count)
+            self.calls.extend(padding)
+            self.nodes.extend(padding)
 
     def calls_since(self, moment: int) -> list[RawCall]:
         """Earliest first. Costs only as much as it gives."""

@@ -8,6 +8,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.compiler import is_dynamo_compiling
@@ -20,9 +21,10 @@ from workbench.capture.checks.losses import lost_leaf, maker_of
 from workbench.capture.clock import tick
 from workbench.capture.faults import contained
 from workbench.capture.log import CallFields
-from workbench.capture.operations import Operation
+from workbench.capture.operations import KNOWN, Operation
 from workbench.capture.recorder import Recorder, recorder_in_use
 from workbench.capture.scopes import Site
+from workbench.record.events import UPDATE
 
 
 class StepHook:
@@ -66,6 +68,53 @@ def _note_step(optimizer: Any, frame: FrameType) -> None:
                 if inspector.reads_values:
                     inspector.memory.stepped(optimizer)
                 inspector.optimizers.stepped(optimizer, site, inspector.reads_values)
+
+
+def _update(_parameters: list[Tensor], run: Callable[[], Any]) -> Any:
+    return run()
+
+
+KNOWN[_update] = Operation(UPDATE, writes_first_argument=True, may_write=True)
+
+
+def as_one_write(update: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the function that does an optimizer's sums, which are most of a step's calls."""
+
+    def update_parameters(*args: Any, **kwargs: Any) -> Any:
+        try:
+            recorder = None if is_dynamo_compiling() else _recorder_to_leave(args, kwargs)
+            if recorder is None:
+                return update(*args, **kwargs)
+            position = mode_stack.remove(recorder)
+            try:
+                run = partial(update, *args, **kwargs)
+                return recorder.__torch_function__(_update, (), (args[0], run))
+            finally:
+                mode_stack.push(recorder, position)
+        except BaseException as error:
+            drop_leading_frames(error)
+            raise
+
+    mode_stack.never_compile_code(update_parameters.__code__, callees_too=False)
+    return update_parameters
+
+
+@mode_stack.never_compiled
+def _recorder_to_leave(args: Any, kwargs: Any) -> Recorder | None:
+    """An optimizer's first steps are where it fails, so those are recorded call by call."""
+    with contained():
+        recorder = recorder_in_use()
+        if recorder is None or kwargs.get("fused") or torch.is_grad_enabled():
+            return None
+        if len(args) > 2 and type(args[0]) is list and args[0]:
+            with DisableTorchFunction():
+                # Foreach calls are few, and their scratch lists can be the ledger's peak.
+                may_use_lists = kwargs.get("foreach") or not args[0][0].is_cpu
+                if may_use_lists and recorder.inspector.reads_values:
+                    return None
+                is_routine = recorder.inspector.optimizers.is_routine(args[0], args[2])
+            return recorder if is_routine else None
+    return None
 
 
 def noting_parameters(add_group: Callable[..., Any]) -> Callable[..., Any]:

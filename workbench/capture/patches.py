@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from workbench.capture import blame, optimizer_hooks, wrappers
+
+_OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "asgd", "nadam", "radam", "rmsprop", "sgd")
 
 
 class Patch:
@@ -65,5 +68,9 @@ PATCHES: tuple[Patch | optimizer_hooks.StepHook, ...] = (
     Patch(nn.TransformerEncoder, "_call_impl", wrappers.keeping_the_fast_path),
     Patch(torch.optim.Optimizer, "add_param_group", optimizer_hooks.noting_parameters),
     optimizer_hooks.StepHook(),
+    *(
+        Patch(sys.modules[f"torch.optim.{name}"], name, optimizer_hooks.as_one_write)
+        for name in _OPTIMIZERS
+    ),
     Patch(warnings, "_showwarnmsg", blame.reattributing),
 )

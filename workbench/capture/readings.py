@@ -11,15 +11,20 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor
+from torch._C import _data_address  # type: ignore[attr-defined]
 
 from workbench.capture.states import PLAIN_TENSORS, RawState, StateFields, extent_of
 
 Reading = list[Any]
 """Empty until it has been fetched from its device, and for good if it could not be taken."""
 
+FINITE: Reading = [0.0, 0.0]
+"""In place of the extremes, where all that is asked is whether they are finite."""
+
 LAZY_DEVICES = ("meta", "xla", "lazy")
 _ORDERED = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_SUMMED = _ORDERED - {torch.float16}
 _ROW = 1021  # A prime, so that rows do not line up with a tensor's own dimensions.
 _BATCH, _BATCHES_KEPT = 1024, 256
 
@@ -36,30 +41,30 @@ def is_at_hand(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def is_readable(tensor: object) -> bool:
+def is_readable(tensor: Any) -> bool:
     if type(tensor) not in PLAIN_TENSORS:
         return False
-    assert isinstance(tensor, Tensor)
     return bool(
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
         and (tensor.is_cpu or tensor.device.type not in LAZY_DEVICES)
         and torch._C._has_storage(tensor)
         and tensor.numel() > 0
-        and torch._C._data_address(tensor) != 0  # type: ignore[attr-defined]
+        and _data_address(tensor) != 0
     )
 
 
 def span_of(tensor: Tensor) -> tuple[int, int]:
     """The addresses that its elements lie between."""
-    start = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+    start = _data_address(tensor) + tensor.storage_offset() * tensor.itemsize
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
     return start, start + extent_of(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def is_within_storage(tensor: Tensor) -> bool:
     """Sharding engines shrink a storage under its tensors."""
-    needed = tensor.storage_offset() + extent_of(tensor.shape, tensor.stride())
-    return bool(needed * tensor.itemsize <= tensor.untyped_storage().nbytes())
+    return bool(span_of(tensor)[1] - _data_address(tensor) <= tensor.untyped_storage().nbytes())
 
 
 def tensor_over(raw: RawState) -> Tensor | None:
@@ -84,6 +89,17 @@ class Readings:
         self._fresh: list[tuple[Reading, Tensor]] = []
         self._batches: deque[tuple[list[Reading], Tensor]] = deque(maxlen=_BATCHES_KEPT)
 
+    def finiteness(self, tensor: Tensor) -> Reading | None:
+        """The extremes, unless a sum, which is quicker, shows at once that they are `FINITE`."""
+        if type(tensor) in PLAIN_TENSORS and tensor.dtype in _SUMMED and is_at_hand(tensor):
+            try:
+                is_plain = _data_address(tensor) and not tensor.is_nested
+                if is_plain and math.isfinite(tensor.detach().sum().item()):
+                    return FINITE
+            except RuntimeError:  # It has no storage.
+                return None
+        return self.extremes(tensor)
+
     def extremes(self, tensor: Tensor) -> Reading | None:
         """The least and greatest element, which are NaN if any is. None if it has no floats."""
         if not is_readable(tensor):
@@ -98,15 +114,19 @@ class Readings:
             return [least.item(), greatest.item()]
         return self._later(torch.stack([least, greatest]).to(_widened(values.dtype)))
 
-    def digest(self, tensor: Tensor) -> Reading:
-        """Changes with any bit of any element, and with their order."""
-        values = _in_memory_order(tensor).detach()
-        if not values.is_contiguous():
-            values = values.contiguous()
+    def digest(self, tensor: Tensor, of_signs: bool = False) -> Reading:
+        """Changes with any bit of any element, and with their order. Empty if they are gone."""
+        if not is_within_storage(tensor):
+            return []
+        values = tensor
+        if of_signs or not tensor.is_contiguous():
+            # On the CPU, `tensor > 0` takes four times as long.
+            values = tensor.detach().clamp_min(0).bool() if of_signs else tensor
+            values = _in_memory_order(values).contiguous()
         if is_at_hand(values):
             memory = (ctypes.c_char * values.nbytes).from_address(span_of(values)[0])
             return [xxhash.xxh3_64_intdigest(memory)]
-        flat = values.resolve_conj().resolve_neg().as_strided((values.numel(),), (1,))
+        flat = values.detach().resolve_conj().resolve_neg().as_strided((values.numel(),), (1,))
         rows, rest = _in_rows(flat.view(_BITS[values.itemsize]))
         parts = (rows.sum(0), rows.sum(1), rest)
         return self._later(torch.stack([_weighted_sum(part) for part in parts]))
@@ -153,16 +173,26 @@ class Readings:
             self._batches.append((list(readings), torch.stack(summaries)))
 
     def fetch(self) -> None:
-        """Fill in every reading that is still on a device. Only the first copy has to wait."""
+        """Fill in every reading that is still on a device, with one copy from each."""
         self._pack()
+        by_device: dict[torch.device, list[tuple[list[Reading], Tensor]]] = defaultdict(list)
         while self._batches:
-            readings, rows = self._batches.popleft()
-            for reading, row in zip(readings, rows.tolist(), strict=True):
-                reading += row
+            batch = self._batches.popleft()
+            by_device[batch[1].device].append(batch)
+        for batches in by_device.values():
+            on_host = self._to_host([rows for _, rows in batches])
+            for (readings, _), rows in zip(batches, on_host, strict=True):
+                for reading, row in zip(readings, rows.tolist(), strict=True):
+                    reading += row
+
+    def _to_host(self, tables: list[Tensor]) -> list[Tensor]:
+        as_bytes = [table.view(torch.uint8).flatten() for table in tables]
+        parts = torch.cat(as_bytes).cpu().split([len(each) for each in as_bytes])
+        return [p.clone().view(t.dtype).view(t.shape) for p, t in zip(parts, tables, strict=True)]
 
 
 def is_flawed(extremes: Reading | None) -> bool:
-    return bool(extremes) and not all(map(math.isfinite, extremes or ()))
+    return extremes is not FINITE and not all(map(math.isfinite, extremes or ()))
 
 
 def differ(first: Reading, second: Reading) -> bool:

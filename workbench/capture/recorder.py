@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from sys import _getframe
 from types import FrameType, FunctionType
 from typing import Any
@@ -283,19 +283,29 @@ def _note_writes(call: RawCall, args: Args, kwargs: Kwargs, read: Reader) -> lis
         returned = {state[IDENTITY] for state in outputs}
         written = [tensor for tensor in tensors_in(args[0]) if id(tensor) not in returned]
         outputs += map(read, written)
-    else:
-        before = states_in([*encoded, *(encoded_kwargs or {}).values()])
-        versions = {state[IDENTITY]: state[VERSION] for state in before}
-        written = []
-        for value in (*args, *kwargs.values()):
-            for tensor in tensors_in(value):
-                version = versions.get(id(tensor))
-                if version is not None and version != tensor._version:
-                    after: RawState = read(tensor)
-                    if all(after[STORAGE] is not state[STORAGE] for state in outputs):
-                        outputs.append(after)
-                        written.append(tensor)
+        return written
+    changed = _changed(args, encoded)
+    if encoded_kwargs:
+        changed += _changed(kwargs.values(), encoded_kwargs.values())
+    written = []
+    for tensor in changed:
+        after: RawState = read(tensor)
+        if all(after[STORAGE] is not state[STORAGE] for state in outputs):
+            outputs.append(after)
+            written.append(tensor)
     return written
+
+
+def _changed(values: Iterable[Any], encoded: Iterable[Any]) -> list[Tensor]:
+    changed = []
+    for value, old in zip(values, encoded, strict=False):
+        if type(old) is tuple:
+            is_same = id(value) == old[IDENTITY] and old[VERSION] is not None
+            if is_same and old[VERSION] != value._version:
+                changed.append(value)
+        elif type(old) is list:
+            changed += _changed(value, old)
+    return changed
 
 
 def recorder_in_use() -> Recorder | None:

@@ -6,6 +6,7 @@ States are plain tuples, because they are made several times per op.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from operator import mul
 from typing import Any, NamedTuple
 from weakref import ref
@@ -45,24 +46,34 @@ class StateFields(NamedTuple):
 IDENTITY, STORAGE, VERSION, SHAPE, STRIDES, OFFSET, DTYPE, DEVICE, _, STORAGE_NBYTES = range(10)
 
 
+@lru_cache(maxsize=1024)
+def _shared(*layout: Any) -> tuple[Any, ...]:
+    """One copy of each layout: what the log keeps, the collector has to scan.
+
+    Symbolic sizes cannot be hashed, and raise TypeError.
+    """
+    return layout
+
+
 def read_state(tensor: Tensor) -> RawState:
     # No weak reference to the tensor itself: torch.utils.swap_tensors would refuse it.
     if type(tensor) in PLAIN_TENSORS:
         try:
             storage = tensor.untyped_storage()
+            shape, strides, nbytes = _shared(tensor.shape, tensor.stride(), storage.nbytes())
             return (
                 id(tensor),
                 ref(storage),
                 tensor._version,
-                tensor.shape,
-                tensor.stride(),
+                shape,
+                strides,
                 tensor.storage_offset(),
                 tensor.dtype,
                 None if tensor.is_cpu else tensor.device,
                 tensor.requires_grad,
-                storage.nbytes(),
+                nbytes,
             )
-        except RuntimeError:
+        except (RuntimeError, TypeError):
             pass
     return read_unusual_state(tensor)
 
@@ -84,8 +95,14 @@ def read_unusual_state(tensor: Tensor) -> RawState:
 
 
 def read_gradients(gradients: Iterable[Tensor | None]) -> list[RawState | None]:
-    with DisableTorchFunction():
-        return [None if gradient is None else _read_gradient(gradient) for gradient in gradients]
+    """Call with torch functions disabled."""
+    states: list[RawState | None] = []
+    last = state = None
+    for gradient in gradients:
+        if gradient is not last:  # A sum sends the same one both ways.
+            last, state = gradient, None if gradient is None else _read_gradient(gradient)
+        states.append(state)
+    return states
 
 
 def _read_gradient(gradient: Tensor) -> RawState:
@@ -95,19 +112,20 @@ def _read_gradient(gradient: Tensor) -> RawState:
     """
     if type(gradient) is Tensor:
         try:
+            shape, strides = _shared(gradient.shape, gradient.stride())
             return (
                 id(gradient),
                 -_storage_id(gradient),
                 gradient._version,
-                gradient.shape,
-                gradient.stride(),
+                shape,
+                strides,
                 gradient.storage_offset(),
                 gradient.dtype,
                 None if gradient.is_cpu else gradient.device,
                 gradient.requires_grad,
                 0,
             )
-        except RuntimeError:
+        except (RuntimeError, TypeError):
             pass
     return _state_with(gradient, -id(gradient), 0)
 

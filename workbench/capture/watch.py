@@ -58,13 +58,13 @@ class Watch:
     @never_compiled
     def _enter(self, node: LiveNode, record: NodeRecord, received: _Gradients) -> None:
         try:
-            record.run = RunRecord(tick(), read_gradients(received))
             if record.leaf is None:
                 self.running[record.id] = record
                 if self._backward.create_graph:
                     self._graph.deriving = record
-            if self._inspector.reads_values:
-                with DisableTorchFunction():
+            with DisableTorchFunction():
+                record.run = RunRecord(tick(), read_gradients(received))
+                if self._inspector.reads_values:
                     self._inspector.entering(node, record, received)
         except Exception:
             report_fault()
@@ -75,16 +75,15 @@ class Watch:
     ) -> None:
         try:
             self.running.pop(record.id, None)
-            if record.run is not None:
-                record.run.sent = read_gradients(sent)
             frees = not self._backward.retain_graph
             if frees:
                 record.freed_by = record.freed_by or self._backward.id
-            if self._backward.create_graph:
-                with DisableTorchFunction():
+            with DisableTorchFunction():
+                if record.run is not None:
+                    record.run.sent = read_gradients(sent)
+                if self._backward.create_graph:
                     self._read_derived(node, record, sent, received)
-            if self._inspector.reads_values:
-                with DisableTorchFunction():
+                if self._inspector.reads_values:
                     self._inspector.left(node, record, sent, received, frees)
         except Exception:
             report_fault()

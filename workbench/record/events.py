@@ -22,6 +22,8 @@ END_OF_TIME = 2**63
 _STARTS_BACKWARD = ("torch.Tensor.backward", "torch.autograd.backward", "torch.autograd.grad")
 EXPORTS = ("numpy", "__array__", "__dlpack__")
 """The calls that hand a tensor's memory to another library."""
+UPDATE = "update"
+"""The name of the one call that stands for all the sums of an optimizer's routine step."""
 
 Value: TypeAlias = "TensorState | tuple[Value, ...] | str | int | float | complex | None"
 """An argument. Anything but a tensor, a sequence or a number is kept as source-like text."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.explore.scene import Scene
 from workbench.record import naming
-from workbench.record.events import Op, Value, tensors_in
+from workbench.record.events import UPDATE, Op, Value, tensors_in
 from workbench.record.tensors import Footprint, TensorState
 from workbench.repro.functions import output_count
 from workbench.repro.program import Statement, Variable
@@ -84,6 +84,9 @@ class Lifted:
             tuple(written),
             mode=_mode_of(op),
         )
+        if op.optimizer and op.name == UPDATE:
+            adding = "torch._foreach_add_({0}, 1)"
+            self._statements.append(replace(statement, positional=(values[0],), template=adding))
         # A literal tensor would carry the user's values.
         is_data = op.name in _TAKE_DATA and not any(tensors_in(op.arguments[-1].value))
         if (op.function or op.definition) and not (

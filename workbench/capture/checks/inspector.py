@@ -127,25 +127,27 @@ class Inspector:
         self, call: RawCall, args: Any, results: list[Tensor], write: Write | None
     ) -> None:
         """At the full level, and inside a checkpoint."""
-        fields = CallFields(*call)
+        _, operation, scope, _, _, _, encoded, _, _ = call
         if self.reads_values:
             self.memory.after_call(call)
-            if fields.operation.name in EXPORTS:
-                self.memory.allocations.exported(fields.args[0])
+            if operation.name in EXPORTS:
+                self.memory.allocations.exported(encoded[0])
         reads_values = self.reads_values and may_compute()
-        if fields.scope.region is not None:
+        if scope.region is not None:
             self.recomputations.after_call(call, results, reads_values)
         if not reads_values:
             return
         if write is not None:
             self.saved.after_write(call, write.threatened, write.targets)
-        elif fields.operation.name in EXPORTS:
+        elif operation.name in EXPORTS:
             self.saved.exported(args[0])
         # A custom backward is judged as a whole, by its node.
-        is_forward = fields.scope.region is not None or not self._recorder.backwards.running
-        if is_forward and not fields.operation.starts_backward:
-            before = write.before if write else None
-            self.nonfinite.after_call(call, args, results, write is not None, before)
+        is_forward = scope.region is not None or not self._recorder.backwards.running
+        if is_forward and not operation.starts_backward:
+            # What torch's optimizers wrote is read when a call that takes it goes wrong.
+            if not (scope.optimizer and (scope.code.in_torch_optim or scope.code.is_ours)):
+                before = write.before if write else None
+                self.nonfinite.after_call(call, args, results, write is not None, before)
             if self.summariser.is_on:
                 self.summariser.after_call(call, results, write is not None)
 

@@ -19,7 +19,6 @@ from workbench.capture.readings import (
     Readings,
     differ,
     is_readable,
-    is_within_storage,
     span_of,
     tensor_over,
 )
@@ -57,9 +56,9 @@ class Kept:
     is_spent: bool = False
 
     def digest_of(self, tensor: Tensor | None, readings: Readings) -> Reading:
-        if tensor is None or not (is_readable(tensor) and is_within_storage(tensor)):
+        if tensor is None or not is_readable(tensor):
             return []
-        return readings.digest(tensor > 0 if reads.reads_only_signs(self.node_name) else tensor)
+        return readings.digest(tensor, reads.reads_only_signs(self.node_name))
 
     def look(
         self, readings: Readings, call: RawCall | None = None, line: Line | None = None

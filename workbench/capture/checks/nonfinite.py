@@ -18,7 +18,7 @@ from workbench.capture.checks.taint import Origin, Taints
 from workbench.capture.decode import Decoder, state_of
 from workbench.capture.graph import LiveNode
 from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCall
-from workbench.capture.readings import Reading, Readings, is_flawed, is_readable
+from workbench.capture.readings import FINITE, Reading, Readings, is_flawed, is_readable
 from workbench.capture.scopes import users_site
 from workbench.capture.states import STORAGE, RawState, read_state, states_in, tensors_in
 from workbench.record.incidents import Nonfinite, Onset
@@ -85,24 +85,21 @@ class NonfiniteCheck:
         is_write: bool,
         before: Reading | None,
     ) -> None:
-        fields = CallFields(*call)
-        if fields.operation.name.startswith(_UNINITIALISED):
+        _, operation, scope, _, _, _, encoded, _, outputs = call
+        if operation.name.startswith(_UNINITIALISED):
             return
-        code = fields.scope.code
-        if (
-            code.installed_in == _SCALER_FILE
-            and "scale" in code.name
-            and fields.operation.name == "mul"
-        ):
-            self._scale = self._readings.extremes(args[1])
-        elif fields.operation.name == "_amp_update_scale_":
-            self._scale = None
-        taken = {id(state[STORAGE]) for state in states_in(fields.args)}
+        code = scope.code
+        if code.installed_in == _SCALER_FILE:
+            if "scale" in code.name and operation.name == "mul":
+                self._scale = self._readings.extremes(args[1])
+            elif operation.name == "_amp_update_scale_":
+                self._scale = None
         read = []
-        for tensor, state in zip(results, fields.outputs, strict=False):
-            if is_write or id(state[STORAGE]) not in taken:
-                extremes = self._readings.extremes(tensor)
-                if extremes is not None:
+        for tensor, state in zip(results, outputs, strict=False):
+            if is_write or not _lies_in_an_operand(state, encoded):
+                extremes = self._readings.finiteness(tensor)
+                # Even a finite result is news, if it overwrites a flawed one.
+                if extremes is not None and (is_write or extremes is not FINITE):
                     read.append((state, extremes))
         if read:
             self._when_read([r for _, r in read], partial(self._note_call, call, read, before))
@@ -130,8 +127,16 @@ class NonfiniteCheck:
             self._in_loss = None if origin.onset is Onset.MASK else origin
 
     def left(self, node: LiveNode, record: NodeRecord, sent: Gradients, got: Gradients) -> None:
-        read = [None if each is None else self._readings.extremes(each) for each in sent]
-        if self._waiting or any(each == [] or is_flawed(each) for each in read):
+        read: list[Reading | None] = []
+        last = extremes = None
+        is_news = bool(self._waiting)
+        for gradient in sent:
+            if gradient is not last:
+                last = gradient
+                extremes = None if gradient is None else self._readings.finiteness(gradient)
+                is_news = is_news or extremes == [] or is_flawed(extremes)
+            read.append(extremes)
+        if is_news:
             taken = [None if each is None else self._readings.extremes(each) for each in got]
             live = None if self._waiting or [] in read else (node, sent, got)
             self._when_read(read, partial(self._note_node, record, read, taken, live))
@@ -237,6 +242,10 @@ class NonfiniteCheck:
             if origin and origin.onset is not Onset.MASK and not self.ongoing:
                 return partial(_describe, origin, None, False, [], 0)
         return None
+
+
+def _lies_in_an_operand(result: RawState, encoded: list[Any]) -> bool:
+    return any(state[STORAGE] is result[STORAGE] for state in states_in(encoded))
 
 
 _BIRTHS = (Onset.COMPUTED, Onset.COMPUTED_FROM_MASK)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,15 @@ from workbench.capture.decode import Decoder, state_of
 from workbench.capture.log import BackwardRecord, CallFields, Log
 from workbench.capture.modules import forgetting
 from workbench.capture.scopes import Site, users_site
-from workbench.capture.states import IDENTITY, STORAGE, VERSION, RawState, read_state, states_in
+from workbench.capture.states import (
+    IDENTITY,
+    STORAGE,
+    VERSION,
+    RawState,
+    read_state,
+    states_in,
+    tensors_in,
+)
 from workbench.record.incidents import IdleParameters, ReusedGradients, StarvedParameters, Step
 
 _REPLACES = (
@@ -29,6 +38,7 @@ _REPLACES = (
     "_foreach_copy_",
 )
 _PASSES_READ, _CHANGES_FOLLOWED = 4, 8
+_STEPS_IN_DETAIL, _GROUPS_COUNTED = 3, 4096
 
 
 @dataclass
@@ -55,6 +65,16 @@ class Optimizers:
     def __init__(self, log: Log, incidents: Incidents) -> None:
         self._log, self._incidents = log, incidents
         self._books: dict[int, _Book] = {}
+        self._updates: Counter[Hashable] = Counter()
+
+    def is_routine(self, parameters: list[Tensor], states: object) -> bool:
+        """Counts an update. A model that has moved, or a state that was loaded, starts anew."""
+        firsts = [parameters[0], *tensors_in(states[:1] if type(states) is list else ())]
+        key = (len(parameters), *(read_state(tensor)[STORAGE] for tensor in firsts))
+        if len(self._updates) > _GROUPS_COUNTED:
+            self._updates.clear()
+        self._updates[key] += 1
+        return self._updates[key] > _STEPS_IN_DETAIL
 
     def built(self, optimizer: Any, site: Site | None) -> _Book:
         if id(optimizer) not in self._books:

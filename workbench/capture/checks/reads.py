@@ -47,6 +47,7 @@ def _readers_of(node_name: str) -> dict[str, tuple[int, ...]]:
     return next((readers for name, readers in _READERS if re.fullmatch(name, node_name)), {})
 
 
+@functools.cache
 def reads_only_signs(node_name: str) -> bool:
     return _SIGNS_ONLY.fullmatch(node_name) is not None
 

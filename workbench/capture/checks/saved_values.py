@@ -54,10 +54,11 @@ class SavedValues:
 
     def node_made(self, node: LiveNode, record: NodeRecord) -> None:
         if record.saved and record.call and not isinstance(node, BackwardCFunction):
-            call = CallFields(*record.call)
-            operands = states_in([call.given, call.outputs])
+            _, _, scope, offset, _, _, args, kwargs, outputs = record.call
+            operands = states_in([*args, *outputs, *(kwargs or {}).values()])
             visible = {id(state[STORAGE]) for state in operands}
-            self._keep(node, record.name, (call.scope, call.offset), visible)
+            if any(state is None or id(state[STORAGE]) in visible for _, state in record.saved):
+                self._keep(node, record.name, (scope, offset), visible)
 
     def read_applied(self) -> None:
         # Forward-mode AD is off for as long as a Function's `forward` runs.
@@ -127,17 +128,16 @@ class SavedValues:
             self._breaks.at_write(kept, "has just changed", frame, kept.changes[-1].line)
 
     def entering(self, node: LiveNode, record: NodeRecord) -> None:
-        uses = [_Use(record, kept, []) for kept in node.metadata.get(_KEPT, ())]
-        if uses and (uses := self._still_suspect(node, uses)):
+        values = node.metadata.get(_KEPT)
+        if values and (uses := self._still_suspect(node, [_Use(record, k, []) for k in values])):
             self._entered[record.id] = uses
 
     def left(
         self, node: LiveNode, record: NodeRecord, sent: Sequence[Tensor | None], frees: bool
     ) -> None:
-        uses = self._entered.pop(record.id, [])
-        is_custom = isinstance(node, BackwardCFunction)
+        uses = self._entered.pop(record.id, None)
         for use in self._still_suspect(node, uses) if uses else ():
-            if is_custom and not self._custom_backward_read(node, use):
+            if isinstance(node, BackwardCFunction) and not self._custom_backward_read(node, use):
                 continue
             edges, parents = use.kept.edges, record.edges[::2]
             use.spoils = tuple(

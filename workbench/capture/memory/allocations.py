@@ -11,10 +11,11 @@ from weakref import ref
 from workbench.capture.clock import tick
 from workbench.capture.log import NodeRecord, RawCall
 from workbench.capture.memory.addresses import address_of
-from workbench.capture.states import STORAGE, STORAGE_NBYTES, RawState
+from workbench.capture.states import DEVICE, STORAGE, STORAGE_NBYTES, RawState
 from workbench.record.memory import Role
 
 _EXPORTS_KEPT, _RECENT_SEARCHED = 256, 64
+_OTHER = Role.OTHER
 
 
 @dataclass(slots=True, eq=False)
@@ -97,7 +98,7 @@ class Allocations:
     def note(self, state: RawState, call: RawCall | None, was_made: bool) -> Allocation | None:
         """None if the tensor takes no memory that we can see."""
         reference, nbytes = state[STORAGE], state[STORAGE_NBYTES]
-        key, role = id(reference), Role.OTHER
+        key, role = id(reference), _OTHER
         if (watcher := self.live.get(key)) is not None:
             known: Allocation = watcher.record
             if known.nbytes == nbytes or key in self._twins:
@@ -106,7 +107,7 @@ class Allocations:
             self.end(known, tick())
             role = known.role
         storage = reference() if nbytes else None
-        if storage is None or storage.device.type == "meta":
+        if storage is None or (state[DEVICE] is not None and storage.device.type == "meta"):
             return None
         impl = -storage._cdata
         allocation = self.by_impl.get(impl)

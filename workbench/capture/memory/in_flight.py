@@ -6,12 +6,14 @@ stop adding into it. So the engine's buffers are followed instead.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 from workbench.capture.clock import tick
 from workbench.capture.log import NodeRecord, RawCall
 from workbench.capture.memory.allocations import Allocation, Allocations
-from workbench.capture.states import STORAGE, RawState, StateFields, extent_of
+from workbench.capture.states import DEVICE, SHAPE, STORAGE, RawState, extent_of
 from workbench.record.memory import Role
 
 States = Sequence[RawState | None]
@@ -67,7 +69,7 @@ class InFlight:
     def _pick_up(self, state: RawState, node: NodeRecord, call: RawCall | None) -> Allocation:
         allocation = self._allocations.by_impl.get(state[STORAGE])
         if allocation is None:
-            nbytes = _bytes_under(StateFields(*state))
+            nbytes = _bytes_under(state[SHAPE : DEVICE + 1])
             allocation = Allocation(tick(), state, nbytes, call, True, Role.GRADIENT, node)
             allocation.impl = state[STORAGE]
             self._allocations.by_impl[allocation.impl] = allocation
@@ -80,9 +82,9 @@ class InFlight:
             self._allocations.end(allocation, tick())
 
 
-def _bytes_under(state: StateFields) -> int:
-    if state.shape is None or state.strides is None or 0 in state.shape:
+@functools.lru_cache(maxsize=1024)
+def _bytes_under(layout: tuple[Any, ...]) -> int:
+    shape, strides, offset, dtype, device = layout
+    if shape is None or strides is None or 0 in shape or (device and device.type == "meta"):
         return 0
-    if state.device is not None and state.device.type == "meta":
-        return 0
-    return (state.offset + extent_of(state.shape, state.strides)) * state.dtype.itemsize
+    return int((offset + extent_of(shape, strides)) * dtype.itemsize)

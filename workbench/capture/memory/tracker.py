@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -26,6 +27,11 @@ _HOLD = "workbench.hold"
 _OPERANDS = ("self", "other")
 _LEAST_SAMPLED = 2**20
 _CPU = torch.device("cpu")
+
+
+@functools.cache
+def _type_of(device: torch.device) -> str:
+    return device.type
 
 
 class MemoryTracker:
@@ -79,19 +85,21 @@ class MemoryTracker:
         return Snapshot(start, tick(), records, list(self._samples), list(self._marks), is_cut)
 
     def after_call(self, call: RawCall) -> None:
-        fields, allocations = CallFields(*call), self.allocations
-        if fields.operation.starts_backward:
+        moment, operation, scope, _, _, _, args, kwargs, outputs = call
+        if operation.starts_backward:
             return
+        allocations = self.allocations
         if self._last_run and self._last_run[1] is None:  # A leaf may be making this very call.
             self._finish_last_run()
-        allocations.settle(fields.id)
-        if fields.scope.optimizer and fields.outputs:
+        allocations.settle(moment)
+        if scope.optimizer and outputs:
             self._enter("optimizer")
-        given = list(states_in(fields.given))
-        allocations.ended += padding_for(len(given) + len(fields.outputs) - 1)
-        for state in given:
+        count = len(outputs) - 1
+        for state in states_in([*args, *kwargs.values()] if kwargs else args):
+            count += 1
             allocations.note(state, call, False)
-        for state in fields.outputs:
+        allocations.ended += padding_for(count)
+        for state in outputs:
             self._made(state, call)
 
     def unlogged_call(self, call_site: RawCall, result: object) -> None:
@@ -104,7 +112,7 @@ class MemoryTracker:
     def _made(self, state: RawState, call: RawCall | None) -> Allocation | None:
         allocation = self.allocations.note(state, call, True)
         device = state[DEVICE] or _CPU
-        if allocation is not None and device.type in STATISTICS:
+        if allocation is not None and _type_of(device) in STATISTICS:
             self._devices.add(device)
             if allocation.call is call and allocation.nbytes >= _LEAST_SAMPLED:
                 self._sample([device])
@@ -180,7 +188,8 @@ class MemoryTracker:
             self._last_run = record, node, False
 
     def left(self, record: NodeRecord, frees: bool) -> None:
-        self._finish_last_run()
+        if self._last_run:
+            self._finish_last_run()
         if record.run is not None and record.run.sent is not None:
             self.allocations.settle()
             self._flights.sent(record, record.run.sent, self._backward_call)
