@@ -47,6 +47,8 @@ score-repro: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/floors.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/panels.py
 
 docs: $(VENV)/installed

@@ -1,6 +1,6 @@
 """Print what tracing costs beside `detect_anomaly()`, as ratios to an untraced step.
 
-Exits 1 unless the light level is cheaper than anomaly mode on every workload.
+Exits 1 if a figure misses its target, unless it is one that the docs give as out of reach.
 """
 
 from __future__ import annotations
@@ -9,79 +9,80 @@ import argparse
 import ast
 import contextlib
 import platform
-import statistics
 import subprocess
 import sys
-import time
-import warnings
-from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
+from interleaving import ratios_of
 from jupyter_client.manager import run_kernel
 from workloads import WORKLOADS
 
-import workbench
+from workbench.tracing import Tracing
 
-STEPS_PER_ROUND = 4
-WAYS = {
-    "untraced": contextlib.nullcontext,
-    "light": lambda: workbench.trace("light"),
-    "full": lambda: workbench.trace("full"),
-    "detect_anomaly": torch.autograd.detect_anomaly,
-}
+LEVELS = ("light", "full")
+TARGETS = {"RNN": (1.6, 5.0), "ResNet-18": (1.05, None), "GPT-2": (1.05, None)}
+"""For each level. None is whatever anomaly mode costs."""
+OUT_OF_REACH = {("RNN", "light"), ("RNN", "full")}
+"""`floors.py` shows why."""
+
+
+@contextlib.contextmanager
+def resumed(tracing: Tracing) -> Iterator[None]:
+    """One record for all rounds, as in a notebook that leaves it on."""
+    tracing.start()
+    try:
+        yield
+    finally:
+        tracing.stop()
 
 
 def measure(name: str, rounds: int) -> dict[str, float]:
-    """Median seconds per step. Each round runs every way, so that drift hits them alike."""
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    warnings.filterwarnings("ignore", "Anomaly Detection has been enabled")
-    step = WORKLOADS[name]()
-    for _ in range(3):
-        step()
-    seconds: dict[str, list[float]] = defaultdict(list)
-    for _ in range(rounds):
-        for way, context in WAYS.items():
-            with context():
-                for _ in range(STEPS_PER_ROUND):
-                    start = time.perf_counter()
-                    step()
-                    seconds[way].append(time.perf_counter() - start)
-    return {way: statistics.median(times) for way, times in seconds.items()}
+    ways = {level: partial(resumed, Tracing(level)) for level in LEVELS}
+    return ratios_of(name, {**ways, "detect_anomaly": torch.autograd.detect_anomaly}, rounds)
+
+
+def measure_in_script(name: str, rounds: int) -> dict[str, float]:
+    program = f"import overhead; print(overhead.measure({name!r}, {rounds}))"
+    command = [sys.executable, "-c", program]
+    return ast.literal_eval(subprocess.check_output(command, cwd=Path(__file__).parent, text=True))
 
 
 def measure_in_ipykernel(name: str, rounds: int) -> dict[str, float]:
     with run_kernel(cwd=Path(__file__).parent, stderr=subprocess.DEVNULL) as client:
         reply = client.execute_interactive(
-            f"import overhead; seconds = overhead.measure({name!r}, {rounds})",
-            user_expressions={"seconds": "seconds"},
+            f"import overhead; ratios = overhead.measure({name!r}, {rounds})",
+            user_expressions={"ratios": "dict(ratios)"},
         )
-    return ast.literal_eval(reply["content"]["user_expressions"]["seconds"]["data"]["text/plain"])
+    return ast.literal_eval(reply["content"]["user_expressions"]["ratios"]["data"]["text/plain"])
 
 
 def main() -> int:
+    places = {"script": measure_in_script, "ipykernel": measure_in_ipykernel}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
+    parser.add_argument("--place", choices=places, nargs="+", default=list(places))
     options = parser.parse_args()
-    runs = [(name, measure, name) for name in options.only]
-    if "RNN" in options.only:
-        runs.insert(1, ("RNN in ipykernel", measure_in_ipykernel, "RNN"))
 
     print(f"torch {torch.__version__}, Python {platform.python_version()}, one CPU thread")
-    print(" " * 16, *(f"{way:>14}" for way in WAYS))
-    too_slow = []
-    for title, run, name in runs:
-        seconds = run(name, options.rounds)
-        untraced = seconds.pop("untraced")
-        ratios = (f"{taken / untraced:14.2f}" for taken in seconds.values())
-        print(f"{title:16} {untraced * 1000:11.0f} ms", *ratios, flush=True)
-        if seconds["light"] >= seconds["detect_anomaly"]:
-            too_slow.append(title)
-    if too_slow:
-        print(f"light is no cheaper than detect_anomaly on {', '.join(too_slow)}")
-    return int(bool(too_slow))
+    columns = (*LEVELS, "detect_anomaly")
+    print(" " * 23, *(f"{way:>14}" for way in ("untraced", *columns)))
+    has_failed = False
+    for name in options.only:
+        for place in options.place:
+            ratios = places[place](name, options.rounds)
+            row = [f"{name + ' in ' + place:23} {ratios['seconds'] * 1000:11.0f} ms"]
+            row += [f"{ratios[way]:14.2f}" for way in columns]
+            for level, target in zip(LEVELS, TARGETS[name], strict=True):
+                if round(ratios[level], 2) > (target := target or ratios["detect_anomaly"]):
+                    row.append(f" {level} misses {target:.2f}")
+                    has_failed |= (name, level) not in OUT_OF_REACH
+            has_failed |= ratios["light"] >= ratios["detect_anomaly"]
+            print(*row, flush=True)
+    return int(has_failed)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,29 @@ def finding_of(program, level):
     return finding
 
 
+def both_ways(program, level, is_healthy=False):
+    """What it returns untraced, and traced."""
+    results, trace = [], workbench.trace(level)
+    for context in (contextlib.nullcontext(), trace):
+        torch.manual_seed(0)
+        with context:
+            results.append(program())
+    assert not (is_healthy and trace.findings), trace.findings
+    return results
+
+
+def fingerprint(value):
+    if isinstance(value, torch.Tensor):
+        version = None if value.is_inference() else value._version
+        if value.is_nested:
+            return fingerprint(value.unbind())
+        if value.layout != torch.strided:
+            return fingerprint(value.to_dense())
+        values = None if value.is_meta else value.tolist()
+        return type(value), value.dtype, value.shape, value.stride(), version, values
+    return [fingerprint(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
 def explorer_of(program, level="full"):
     """The program may fail in torch, or not at all."""
     with contextlib.suppress(RuntimeError), workbench.trace(level) as trace:

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support import both_ways, fingerprint
 from torch import nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -21,27 +22,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import workbench
-
-
-def both_ways(program, level):
-    results = []
-    for context in (contextlib.nullcontext(), workbench.trace(level)):
-        torch.manual_seed(0)
-        with context:
-            results.append(program())
-    return results
-
-
-def fingerprint(value):
-    if isinstance(value, torch.Tensor):
-        version = None if value.is_inference() else value._version
-        if value.is_nested:
-            return fingerprint(value.unbind())
-        if value.layout != torch.strided:
-            return fingerprint(value.to_dense())
-        values = None if value.is_meta else value.tolist()
-        return type(value), value.dtype, value.shape, value.stride(), version, values
-    return [fingerprint(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def train(model, make_input, optimizer=torch.optim.AdamW, call=None, **options):

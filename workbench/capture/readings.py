@@ -187,7 +187,7 @@ class Readings:
 
     def _to_host(self, tables: list[Tensor]) -> list[Tensor]:
         as_bytes = [table.view(torch.uint8).flatten() for table in tables]
-        parts = torch.cat(as_bytes).cpu().split([len(each) for each in as_bytes])
+        parts = torch.split(torch.cat(as_bytes).cpu(), [len(each) for each in as_bytes])
         return [p.clone().view(t.dtype).view(t.shape) for p, t in zip(parts, tables, strict=True)]
 
 

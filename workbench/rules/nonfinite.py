@@ -1,6 +1,6 @@
 """`nonfinite`: a NaN or an infinity reached a loss or a gradient.
 
-The full level reads the extremes of every result and every gradient, and follows a bad value back
+The full level checks every result and every gradient, and follows a bad value back
 through the calls that passed it on. The cause is the forward line where it was born, in the call
 itself or in its backward. The finding gives the inputs at the first bad element.
 

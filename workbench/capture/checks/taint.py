@@ -100,7 +100,8 @@ class Taints:
     ) -> Origin:
         value, name = flaw_in(extremes), call.operation.name
         operands = list(_operands(call, result, before, rewritten))
-        flawed = [found for _, *operand in operands if (found := self._flaw(call, *operand))]
+        flawed = self._known_masks(operands) if rewritten is not None and value != "nan" else []
+        flawed = flawed or [found for _, *each in operands if (found := self._flaw(call, *each))]
         literals = [number for number in _floats(call) if not math.isfinite(number)]
         is_explained = any(origin.onset is not Onset.MASK for origin, _ in flawed)
         if not operands or (any(map(math.isnan, literals)) and not is_explained):
@@ -130,6 +131,12 @@ class Taints:
         readable = [(label, values) for label, _, values in operands if values is not None]
         return Origin(onset, value, tuple(call), sample=sample_of(live, value, readable))
 
+    def _known_masks(self, operands: list[tuple[str, RawState, Any]]) -> list[tuple[Origin, str]]:
+        """Masks come at every step, and reading them again would wait for the device."""
+        taints = [t for _, state, _ in operands if (t := self._by_storage.get(id(state[STORAGE])))]
+        are_masks = all(taint.origin.onset is Onset.MASK for taint in taints)
+        return [(taint.origin, taint.value) for taint in taints] if are_masks else []
+
     def _flaw(self, call: CallFields, state: Any, values: Any) -> tuple[Origin, str] | None:
         taint = self._by_storage.get(id(state[STORAGE]))
         if values is None:
@@ -142,7 +149,10 @@ class Taints:
         value = flaw_in(extremes or [])
         if taint and (taint.value == "nan" or value != "nan"):
             return taint.origin, value
-        return self.arrival(tuple(call), state, value), value
+        origin = self.arrival(tuple(call), state, value)
+        if origin.onset is Onset.MASK:
+            self._by_storage[id(state[STORAGE])] = _Taint(state[STORAGE], origin, value)
+        return origin, value
 
 
 def _operands(

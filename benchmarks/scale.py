@@ -1,0 +1,125 @@
+"""Print how the recorder's memory and time grow, and what loading the extension costs.
+
+Each figure is taken in a fresh process. Exits 1 if one misses its target.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import statistics
+import subprocess
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+STEPS_TO_FILL_THE_BUFFER = 40
+LOADING = """
+import time, torch
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+start = time.perf_counter()
+shell.run_line_magic("load_ext", "workbench")
+print(time.perf_counter() - start)
+"""
+
+
+def megabytes_after(level: str, steps: int) -> float:
+    from workloads import rnn
+
+    import workbench
+
+    step = rnn()
+    with workbench.trace(level):
+        step()
+    tracemalloc.start()
+    with workbench.trace(level):
+        for _ in range(steps):
+            step()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] / 1e6
+
+
+def chain(nodes: int, spoils_one: bool = False) -> Any:
+    import torch
+
+    u, w = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    h = torch.zeros(1, 4)
+    for index, x in enumerate(torch.randn(nodes // 6, 1, 4)):
+        h = torch.tanh(x @ u * 0.1 + h @ w * 0.1)
+        if spoils_one and index == nodes // 9:
+            h[0] = 0
+    return h.sum()
+
+
+def microseconds_per_node(level: str, nodes: int) -> float:
+    import workbench
+
+    with workbench.trace(level):
+        chain(60).backward()
+        start = time.perf_counter()
+        chain(nodes).backward()
+        return (time.perf_counter() - start) / nodes * 1e6
+
+
+def seconds_to_diagnose(level: str, nodes: int) -> float:
+    """From the moment that the engine refuses the node, to the finding's text."""
+    import torch
+
+    import workbench
+
+    run, raised_at = torch.autograd._engine_run_backward, []
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        finally:
+            raised_at.append(time.perf_counter())
+
+    torch.autograd._engine_run_backward = timed
+    with contextlib.suppress(RuntimeError), workbench.trace(level) as trace:
+        chain(nodes, spoils_one=True).backward()
+    assert "h[0] = 0" in repr(trace.findings[0])
+    return time.perf_counter() - raised_at[0]
+
+
+def printed_by(program: str) -> float:
+    command = [sys.executable, "-c", program]
+    return float(subprocess.check_output(command, cwd=Path(__file__).parent))
+
+
+def afresh(measure: Callable[[str, int], float], level: str, size: int) -> float:
+    call = f"scale.{measure.__name__}({level!r}, {size})"
+    return printed_by(f"import scale, torch; torch.set_num_threads(1); print({call})")
+
+
+def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    misses = 0
+
+    def report(text: str, holds: bool) -> None:
+        nonlocal misses
+        misses += not holds
+        print(text + "  misses its target" * (not holds), flush=True)
+
+    seconds = statistics.median(printed_by(LOADING) for _ in range(5))
+    report(f"%load_ext workbench after import torch: {seconds:.2f} s", seconds <= 0.2)
+    for level in ("light", "full"):
+        steps = STEPS_TO_FILL_THE_BUFFER
+        few, many = (afresh(megabytes_after, level, count) for count in (steps, 10 * steps))
+        text = f"{level}: {few:.1f} MB after {steps} RNN steps, {many:.1f} MB after {10 * steps}"
+        report(text, many <= min(100, 1.02 * few))
+        few, many = (afresh(microseconds_per_node, level, count) for count in (30_000, 300_000))
+        text = f"{level}: {few:.0f} us a node among 30,000, {many:.0f} us among 300,000"
+        report(text, many <= 1.5 * few)
+        seconds = afresh(seconds_to_diagnose, level, 100_000)
+        report(f"{level}: a failure among 100,000 nodes diagnosed in {seconds:.2f} s", seconds <= 2)
+    return int(misses > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
