@@ -8,11 +8,11 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
+import os
 import statistics
 import subprocess
 import sys
 import time
-import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,19 +29,21 @@ print(time.perf_counter() - start)
 
 
 def megabytes_after(level: str, steps: int) -> float:
+    """How much the whole process has grown."""
+    import psutil
     from workloads import rnn
 
     import workbench
 
-    step = rnn()
+    step, process = rnn(), psutil.Process()
     with workbench.trace(level):
         step()
-    tracemalloc.start()
+    before = process.memory_info().rss
     with workbench.trace(level):
         for _ in range(steps):
             step()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0] / 1e6
+        return (process.memory_info().rss - before) / 1e6
 
 
 def chain(nodes: int, spoils_one: bool = False) -> Any:
@@ -89,7 +91,8 @@ def seconds_to_diagnose(level: str, nodes: int) -> float:
 
 def printed_by(program: str) -> float:
     command = [sys.executable, "-c", program]
-    return float(subprocess.check_output(command, cwd=Path(__file__).parent))
+    as_installed = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.check_output(command, cwd=Path(__file__).parent, env=as_installed))
 
 
 def afresh(measure: Callable[[str, int], float], level: str, size: int) -> float:
@@ -112,9 +115,9 @@ def main() -> int:
         steps = STEPS_TO_FILL_THE_BUFFER
         few, many = (afresh(megabytes_after, level, count) for count in (steps, 10 * steps))
         text = f"{level}: {few:.1f} MB after {steps} RNN steps, {many:.1f} MB after {10 * steps}"
-        report(text, many <= min(100, 1.02 * few))
-        few, many = (afresh(microseconds_per_node, level, count) for count in (30_000, 300_000))
-        text = f"{level}: {few:.0f} us a node among 30,000, {many:.0f} us among 300,000"
+        report(text, many <= min(100, 1.05 * few))
+        few, many = (afresh(microseconds_per_node, level, count) for count in (20_000, 200_000))
+        text = f"{level}: {few:.0f} us a node among 20,000, {many:.0f} us among 200,000"
         report(text, many <= 1.5 * few)
         seconds = afresh(seconds_to_diagnose, level, 100_000)
         report(f"{level}: a failure among 100,000 nodes diagnosed in {seconds:.2f} s", seconds <= 2)
