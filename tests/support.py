@@ -1,6 +1,8 @@
 """Tests mark the lines that a finding should name with comments such as `# @cause`."""
 
 import contextlib
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -94,3 +96,26 @@ def collected():
         return program
 
     return programs, collect
+
+
+def save_ranks(folder, programs):
+    """As the ranks of one job would, each as `trace-<rank>.wbtrace`. Gives the pattern."""
+    pattern = folder / "trace-{rank}.wbtrace"
+    for rank, program in enumerate(programs):
+        with (
+            mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(len(programs))),
+            contextlib.suppress(RuntimeError),
+            workbench.trace(save=pattern),
+        ):
+            program()
+    return pattern
+
+
+def a_stale_result():
+    y = leaf().exp()
+    y += 1  # @cause
+    y.sum().backward()
+
+
+def a_healthy_step():
+    leaf().tanh().sum().backward()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -13,10 +15,12 @@ from typing import TYPE_CHECKING, Any
 from workbench import tracing
 from workbench.capture.devices import DEVICE_VARIABLE, chosen_device
 from workbench.capture.settings import DEFAULT_TIME_LIMIT, Level, update_settings
+from workbench.capture.termination import LastWords
 from workbench.display import ShownFinding, show
 from workbench.record.events import Node, Op
 from workbench.record.findings import Finding
 from workbench.rules import known_kinds
+from workbench.store.atomic import check_target
 
 if TYPE_CHECKING:
     import torch
@@ -32,8 +36,9 @@ if TYPE_CHECKING:
 class Trace:
     """A recording and its findings. Get one from `trace()`, `expect()`, `last()` or `load()`."""
 
-    def __init__(self, source: tracing.Tracing) -> None:
-        self._tracing = source
+    def __init__(self, source: tracing.Tracing, save_to: Path | None = None) -> None:
+        self._tracing, self._save_to = source, save_to
+        self._last_words: LastWords | None = None
         self._namespace: Mapping[str, Any] | None = None
         self._kind_of_error: str | None = None
 
@@ -67,6 +72,15 @@ class Trace:
 
         return Memory(self._tracing.recording())
 
+    @property
+    def ranks(self) -> list[int]:
+        """Those that it was recorded on. Empty for a job of one process."""
+        return self._tracing.rank_numbers
+
+    def rank(self, number: int) -> Trace:
+        """One rank's own trace, out of several that were loaded together."""
+        return Trace(self._tracing.of_rank(number))
+
     def writes(self, tensor: Tensor | TensorState) -> list[Op]:
         """The calls that wrote to a tensor's memory, through any alias, in order."""
         from workbench import queries
@@ -89,14 +103,15 @@ class Trace:
         """Write the findings and the panels as one page that needs no kernel and no network."""
         from workbench.panels.page import write_page
 
-        subject = self._tracing.subject()
-        write_page(Path(path), subject.recording, subject.findings, repr(self))
+        findings, recording = self._tracing.subject()
+        target = self._tracing.output_path(path)
+        write_page(target, recording, findings, repr(self), self._tracing.ranks())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole trace as one file, which `workbench.load` opens on any machine."""
         from workbench.store.file import save
 
-        save(Path(path), self._tracing.stored())
+        save(self._tracing.output_path(path), self._tracing.stored())
 
     def to_notebook(
         self,
@@ -114,7 +129,7 @@ class Trace:
         return write_reproduction(self._tracing, Path(path), time_limit, values)
 
     def _ipython_display_(self) -> None:
-        show(self._tracing.subject(), repr(self))
+        show(self._tracing.subject(), repr(self), self._tracing.ranks())
 
     def __repr__(self) -> str:
         return self._tracing.summary()
@@ -128,8 +143,19 @@ class Trace:
             self.level, self._tracing.checks_gradients, self._tracing.summarises
         )
         self._namespace = sys._getframe(1).f_globals
+        if self._save_to is not None:
+            self._last_words = LastWords(partial(self._stop_and_save, self._save_to))
+            self._last_words.arm()
         self._tracing.start()
         return self
+
+    def _stop_and_save(self, path: Path) -> None:
+        """An error of ours must not take the place of the program's."""
+        self._tracing.stop(self._namespace)
+        try:
+            self.save(path)
+        except (OSError, ValueError) as problem:
+            print(f"workbench: the trace was not saved: {problem}", file=sys.stderr)
 
     def __exit__(
         self,
@@ -137,14 +163,18 @@ class Trace:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        try:
-            if error is not None:
-                diagnosis = self._tracing.explain(error)
-                self._kind_of_error = diagnosis.findings[0].kind if diagnosis else None
-            self._tracing.look_for_leaks(error)
-        finally:
-            self._tracing.stop(self._namespace)
-            self._namespace = None
+        last_words, self._last_words = self._last_words, None
+        with last_words.lock if last_words else contextlib.nullcontext():
+            try:
+                if error is not None:
+                    diagnosis = self._tracing.explain(error)
+                    self._kind_of_error = diagnosis.findings[0].kind if diagnosis else None
+                self._tracing.look_for_leaks(error)
+            finally:
+                self._tracing.stop(self._namespace)
+                self._namespace = None
+                if last_words is not None:
+                    last_words.say()
         return None
 
 
@@ -184,13 +214,22 @@ class _Expectation(Trace):
 
 
 def trace(
-    level: Level = "full", *, check_gradients: bool = False, summaries: bool = False
+    level: Level = "full",
+    *,
+    check_gradients: bool = False,
+    summaries: bool = False,
+    save: str | os.PathLike[str] | None = None,
 ) -> Trace:
     """Record a `with` block. An error in it is diagnosed, and passes through unchanged.
 
     `summaries` keeps a few numbers for each result and gradient, so that `diff` can compare values.
+    `save` is where to write the trace however the block ends, even by SIGTERM.
     """
-    return Trace(tracing.Tracing(level, check_gradients, summaries))
+    source = tracing.Tracing(level, check_gradients, summaries)
+    if save is None:
+        return Trace(source)
+    check_target(source.output_path(save))
+    return Trace(source, Path(save).absolute())
 
 
 def expect(
@@ -214,11 +253,15 @@ def last() -> Trace:
     return Trace(tracing.notebook)
 
 
-def load(path: str | os.PathLike[str]) -> Trace:
-    """Open a saved trace. Nothing in it is run, and torch is not imported."""
+def load(
+    path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], *more: str | os.PathLike[str]
+) -> Trace:
+    """Open a saved trace, or several ranks' as one. Nothing is run, and torch is not imported."""
+    from workbench.merging import MergedTracing, files_of
     from workbench.store.file import load
 
-    return Trace(tracing.LoadedTracing(load(Path(path))))
+    files = files_of([path, *more] if isinstance(path, (str, os.PathLike)) else [*path, *more])
+    return Trace(MergedTracing(files) if files[1:] else tracing.LoadedTracing(load(files[0])))
 
 
 def diff(

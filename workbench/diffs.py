@@ -8,11 +8,11 @@ from workbench.record.events import Op
 from workbench.render.comparison import comparison_html, comparison_text
 from workbench.tracing import Tracing
 
-_COMPARED = ("torch", "device")
+_COMPARED = ("torch", "device", "rank")
 
 
 class Diff:
-    """True if the runs part. Calls that only one of them made do not count."""
+    """True if the runs part. Calls that only one of them made count only between ranks."""
 
     def __init__(self, a: Tracing, b: Tracing, tolerance: float | None) -> None:
         is_number = isinstance(tolerance, (int, float)) and not isinstance(tolerance, bool)
@@ -22,8 +22,9 @@ class Diff:
         for side, tracing in (("a", a), ("b", b)):
             if tracing.level != "full":
                 raise ValueError(f"diff needs two full traces, and {side} is a light one")
+        are_ranks = len({*a.rank_numbers[:1], *b.rank_numbers[:1]}) > 1
         with collector_paused():
-            self._comparison = Comparison(runs["a"], runs["b"], tolerance)
+            self._comparison = Comparison(runs["a"], runs["b"], tolerance, are_ranks)
         self._notes = [
             f"The buffer dropped the oldest calls of {side}, so its steps may be out of line."
             for side, run in runs.items()

@@ -13,6 +13,7 @@ from workbench.ledger import Diagnosis
 from workbench.record.collector import collector_paused
 from workbench.record.findings import Finding
 from workbench.record.holders import Census
+from workbench.record.stored import Ranks
 from workbench.render.html import before_widget_html, finding_html, no_picture_html, summary_html
 from workbench.render.memory_tables import holders_sheet
 from workbench.render.text import finding_text
@@ -37,7 +38,7 @@ def print_findings(findings: Iterable[Finding]) -> None:
         print(f"\n{finding_text(finding)}", file=sys.stderr, flush=True)
 
 
-def show(subject: Diagnosis, summary: str = "") -> None:
+def show(subject: Diagnosis, summary: str = "", ranks: Ranks | None = None) -> None:
     """With panels in a notebook, as text at an IPython prompt, and on standard error elsewhere.
 
     `summary` stands in for the findings if there are none.
@@ -56,23 +57,24 @@ def show(subject: Diagnosis, summary: str = "") -> None:
     are_only_notes = bool(findings) and findings[0].severity == "note"
     if settings.panels and not are_only_notes and hasattr(shell, "kernel"):
         with contained(), collector_paused():
-            still, live = _panels_of(subject)
+            still, live = _panels_of(subject, ranks)
     # Two outputs: in one bundle with the widget, the finding would need a kernel to be read.
     for bundle in filter(None, ({"text/plain": text, "text/html": html + still}, live)):
         display(bundle, raw=True)  # type: ignore[no-untyped-call]
 
 
-def _panels_of(subject: Diagnosis) -> tuple[str, dict[str, Any] | None]:
+def _panels_of(subject: Diagnosis, ranks: Ranks | None) -> tuple[str, dict[str, Any] | None]:
     try:
         from workbench.panels.explorer import Explorer
         from workbench.panels.still import still_html
         from workbench.panels.widget import Panels
     except ModuleNotFoundError as error:
         return no_picture_html(f"The panels need a package: `pip install {error.name}`."), None
-    explorer = Explorer(subject.recording, next(iter(subject.findings), None))
-    if explorer.graphs.foremost is None:
+    first = subject.recording, next(iter(subject.findings), None)
+    explorer = Explorer(*(ranks.subject_of(ranks.first) if ranks else first))
+    if explorer.graphs.foremost is None and not ranks:
         return "", None
-    return still_html(explorer) + before_widget_html(), Panels(explorer).view_bundle()
+    return still_html(explorer) + before_widget_html(), Panels(explorer, ranks).view_bundle()
 
 
 def show_holders(census: Census) -> None:

@@ -46,12 +46,12 @@ def joined(failed: Diagnosis | None, silent: Diagnosis | None) -> Diagnosis | No
     is_a_nan = first.kind == "nonfinite" and first.severity == "error"
     if is_a_nan and failed.findings[0].kind == "op-error":
         lead, silent = silent, failed
-    known = set(map(_identity, lead.findings))
-    others = [finding for finding in silent.findings if _identity(finding) not in known]
+    known = set(map(identity_of, lead.findings))
+    others = [finding for finding in silent.findings if identity_of(finding) not in known]
     return Diagnosis([*lead.findings, *others], lead.recording)
 
 
-def _identity(finding: Finding) -> Hashable:
+def identity_of(finding: Finding) -> Hashable:
     cause = finding.cause
     return (
         finding.kind,
@@ -102,9 +102,9 @@ class Ledger:
         self._entries.pop(key, None)
 
     def forget(self, findings: Iterable[Finding]) -> None:
-        shown = set(map(_identity, findings))
+        shown = set(map(identity_of, findings))
         self._entries = {
-            k: e for k, e in self._entries.items() if _identity(e.finding) not in shown
+            k: e for k, e in self._entries.items() if identity_of(e.finding) not in shown
         }
 
     def _in_order(self) -> list[_Entry]:
@@ -115,10 +115,10 @@ class Ledger:
         """Of two warnings about one line, the later has seen more of the step."""
         merged: dict[Hashable, Finding] = {}
         for entry in self._in_order():
-            earlier = merged.get(_identity(entry.finding))
+            earlier = merged.get(identity_of(entry.finding))
             count = max(entry.count, earlier.count if earlier else 0)
             stands = earlier if earlier and earlier.severity != "warning" else entry.finding
-            merged[_identity(entry.finding)] = replace(stands, count=count)
+            merged[identity_of(entry.finding)] = replace(stands, count=count)
         return list(merged.values())
 
     def recording(self) -> Recording | None:

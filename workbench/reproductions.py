@@ -52,6 +52,7 @@ def write_reproduction(
         raise ValueError("a loaded trace gives no reproduction, since that would run its code")
     if path.suffix != ".ipynb":
         raise ValueError(f"a notebook's name ends in .ipynb, and {str(path)!r} does not")
+    path = tracing.output_path(path)
     check_target(path)
     findings, recording = tracing.subject()
     if not findings:

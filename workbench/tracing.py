@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.capture.blame import restore_traceback
 from workbench.capture.clock import tick
 from workbench.capture.faults import contained
 from workbench.capture.imports import AfterTorchImport
+from workbench.capture.ranks import current_rank, filled_in, own_path
 from workbench.capture.settings import LEVELS, BreakRequest, Level
 from workbench.ledger import Diagnosis, Ledger, is_ignored, joined
 from workbench.record.collector import collector_paused
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
 from workbench.record.holders import Census
-from workbench.record.stored import Stored
+from workbench.record.stored import Ranks, Stored
+from workbench.render.wording import ranks_text
 from workbench.rules import diagnose
 
 if TYPE_CHECKING:
@@ -48,6 +53,7 @@ class Tracing:
         """Safe to call again, to change the level or the options."""
         self.level = level or self.level
         self.is_on = True
+        current_rank()  # It is remembered, for the group may be gone when the trace ends.
         if self._waiting:
             self._waiting.cancel()
         with contained():
@@ -85,7 +91,27 @@ class Tracing:
 
     @property
     def diagnosis(self) -> Diagnosis | None:
-        return joined(self._diagnosis, self._silent())
+        diagnosis, rank = joined(self._diagnosis, self._silent()), current_rank()
+        if diagnosis is None or rank is None:
+            return diagnosis
+        findings = [replace(each, ranks=(rank.number,)) for each in diagnosis.findings]
+        return diagnosis._replace(findings=findings)
+
+    @property
+    def rank_numbers(self) -> list[int]:
+        return [rank.number] if (rank := current_rank()) else []
+
+    def of_rank(self, rank: int) -> Tracing:
+        if rank not in (known := self.rank_numbers or [0]):
+            raise ValueError(f"this trace has no rank {rank!r}, but {ranks_text(known)}")
+        return self
+
+    def ranks(self) -> Ranks | None:
+        """If there are several to choose from."""
+        return None
+
+    def output_path(self, path: str | os.PathLike[str]) -> Path:
+        return own_path(path)
 
     def _silent(self) -> Diagnosis | None:
         findings = self._ledger.findings()
@@ -148,6 +174,17 @@ class LoadedTracing(Tracing):
         self._stored = stored
         if stored.findings:
             self._diagnosis = Diagnosis(list(stored.findings), stored.subject or stored.recording)
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        return self._diagnosis
+
+    @property
+    def rank_numbers(self) -> list[int]:
+        return [] if self._stored.rank is None else [self._stored.rank]
+
+    def output_path(self, path: str | os.PathLike[str]) -> Path:
+        return filled_in(path, min(self.rank_numbers, default=0))
 
     def recording(self) -> Recording:
         return self._stored.recording

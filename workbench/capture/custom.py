@@ -49,6 +49,10 @@ class CustomRun:
         self.parameters = parameters_of(node._forward_cls)
 
 
+def is_compiled(node: LiveNode) -> bool:
+    return hasattr(node._forward_cls, "_aot_id")
+
+
 def takes_ctx(function: Any) -> bool:
     return function.setup_context is Function.setup_context
 
@@ -74,7 +78,7 @@ class CustomFunctions:
     def applied(self, node: LiveNode, scope: Scope, offset: int) -> None:
         """`apply` has just made its node, which is also the `ctx`."""
         function = node._forward_cls
-        code = _followed(function.forward)
+        code = None if is_compiled(node) else _followed(function.forward)
         arguments: dict[str, Any] = {}
         call: RawCall = (
             tick(),

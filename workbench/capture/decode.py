@@ -326,6 +326,7 @@ def state_of(raw: RawState) -> TensorState:
         storage_nbytes=state.storage_nbytes,
         itemsize=state.dtype.itemsize,
         identity=state.identity,
+        shard=state.shard,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import sys
 
+from workbench.capture.ranks import current_rank
 from workbench.version import __version__
 
 
@@ -18,5 +19,7 @@ def environment() -> dict[str, str]:
             "CUDA": torch.version.cuda or "none",
             "device": torch.cuda.get_device_name() if is_used else "CPU",
         }
+    if rank := current_rank():
+        facts |= {"rank": str(rank.number), "ranks": str(rank.of)}
     system = f"{platform.system()} {platform.machine()}"
     return facts | {"Python": platform.python_version(), "system": system, "workbench": __version__}

@@ -10,6 +10,7 @@ import torch
 from workbench.capture.blame import entries_of
 from workbench.capture.custom import CustomRun
 from workbench.capture.custom_source import definition_of, return_taken
+from workbench.capture.data_parallel import refusal_behind
 from workbench.capture.decode import Decoder, gradients_of, state_of, value_of
 from workbench.capture.failures import FailureRecord, fingerprint, message_of, underlying_errors
 from workbench.capture.faults import contained
@@ -43,6 +44,8 @@ def describe_failure(recorder: Recorder, error: BaseException) -> Recording | No
                 )
             record = record or _refused_by_a_distribution(recorder, candidate)
             if record is not None:
+                if refusal := refusal_behind(candidate, record.message):
+                    record = replace(record, incident=refusal)  # A copy, for it holds the model.
                 decoder = Decoder(recorder.log, extra_nodes=record.graph, failed_call=record.call)
                 failure = _decode_failure(decoder, record, candidate)
                 if is_out_of_memory(failure.message):

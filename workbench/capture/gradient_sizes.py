@@ -13,7 +13,7 @@ from workbench.capture import modules, readings
 from workbench.capture.clock import tick
 from workbench.capture.log import Log, RawLeaf, StepRecord
 from workbench.capture.readings import LAZY_DEVICES, Reading, Readings, may_compute
-from workbench.capture.states import IDENTITY, PLAIN_TENSORS, STORAGE, read_state
+from workbench.capture.states import IDENTITY, PLAIN_TENSORS, STORAGE, local_part, read_state
 from workbench.record.gradients import Gradient, GradientState, Owner
 
 # Stand-ins for the largest magnitude, which is never negative.
@@ -36,6 +36,11 @@ class GradientSizes:
             return
         owners = dict(_parameters_of_models(reached, previous_pass))
         loose = [(tensor, None) for key, (tensor, _) in reached.items() if key not in owners]
+        sharded = {key: t for key, (t, _) in owners.items() if local_part(t) is not None}
+        if sharded:
+            # FSDP's graph has gathered copies, whose gradients it has by now moved to the shards.
+            loose = [(tensor, None) for tensor, _ in loose if tensor.grad is not None]
+            reached = reached | {key: (t, t.grad is not None) for key, t in sharded.items()}
         leaves = [*owners.values(), *loose]
         sizes = array("d", [0.0, _MISSING] * len(leaves))
         taken: dict[int, Reading] = {}
@@ -102,6 +107,8 @@ def _parameters_of_models(
 
 def _summary(gradient: Tensor | None) -> Tensor | None:
     """Norm, least and greatest, on the device. A norm alone mistakes tiny for zero."""
+    if (local := local_part(gradient)) is not None:
+        gradient = local
     if gradient is None or type(gradient) not in PLAIN_TENSORS:
         return None
     if gradient.device.type in LAZY_DEVICES or gradient.layout not in _LAYOUTS:

@@ -12,7 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from workbench.capture.blame import restore_formatted_stack
 from workbench.capture.clock import tick
 from workbench.capture.log import CallFields, Log, NodeRecord, RawCall, RawSaved
-from workbench.capture.states import read_state
+from workbench.capture.states import IDENTITY, read_state
 
 LiveNode = Any
 TAG = "workbench"
@@ -57,6 +57,9 @@ class GraphReader:
         if len(self._custom_calls) >= _UNCLAIMED_CALLS_KEPT:
             del self._custom_calls[next(iter(self._custom_calls))]
         self._custom_calls[id(node), id(type(node))] = call
+
+    def expected_call(self, node: LiveNode) -> RawCall | None:
+        return self._custom_calls.get((id(node), id(type(node))))
 
     def read(
         self,
@@ -144,11 +147,12 @@ class GraphReader:
         call = self._custom_calls.pop((id(node), id(type(node))), None)
         if call is not None:
             # `apply` returns out of our sight, so its outputs are read where they are first used.
-            CallFields(*call).outputs.extend(
-                read_state(operand)
-                for operand in operands
-                if isinstance(operand, torch.Tensor) and _is_output_of(operand, node)
-            )
+            outputs = CallFields(*call).outputs
+            for operand in operands:
+                if isinstance(operand, torch.Tensor) and _is_output_of(operand, node):
+                    # Those of a compiled region were read before they had a graph.
+                    outputs[:] = [state for state in outputs if state[IDENTITY] != id(operand)]
+                    outputs.append(read_state(operand))
         return call
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 
 from torch import Tensor
 
@@ -40,7 +41,7 @@ def uses_an_intermediate(log: Log, record: NodeRecord) -> bool:
         return False
     applied = CallFields(*record.call)
     calls = [CallFields(*call) for call in log.calls_since(applied.id + 1)]
-    given = map(StateFields._make, states_in(list((applied.kwargs or {}).values())))
+    given = starmap(StateFields, states_in(list((applied.kwargs or {}).values())))
     inputs = {id(state.storage) for state in given if state.requires_grad}
     computed: set[int] = set()
     for call in calls:
@@ -50,11 +51,11 @@ def uses_an_intermediate(log: Log, record: NodeRecord) -> bool:
         is_smooth = not (name.startswith(_LOSES_THE_SLOPE) or name.endswith("_like"))
         operands = states_in(call.args[:1] if name in ("to", "type_as") else call.args)
         if is_smooth and any(id(state[STORAGE]) in inputs | computed for state in operands):
-            results = map(StateFields._make, call.outputs)
+            results = starmap(StateFields, call.outputs)
             computed |= {id(state.storage) for state in results if state.dtype.is_floating_point}
     return any(
         id(state.storage) in computed - inputs and not state.requires_grad
         for call in calls
         if call.id > record.run.id and call.grad_enabled
-        for state in map(StateFields._make, states_in(call.args))
+        for state in starmap(StateFields, states_in(call.args))
     )

@@ -21,9 +21,10 @@ from workbench.capture.checks.losses import lost_leaf, maker_of
 from workbench.capture.clock import tick
 from workbench.capture.faults import contained
 from workbench.capture.log import CallFields
-from workbench.capture.operations import KNOWN, Operation
+from workbench.capture.operations import Operation
 from workbench.capture.recorder import Recorder, recorder_in_use
 from workbench.capture.scopes import Site
+from workbench.capture.whole_calls import WholeWrite
 from workbench.record.events import UPDATE
 
 
@@ -70,11 +71,7 @@ def _note_step(optimizer: Any, frame: FrameType) -> None:
                 inspector.optimizers.stepped(optimizer, site, inspector.reads_values)
 
 
-def _update(_parameters: list[Tensor], run: Callable[[], Any]) -> Any:
-    return run()
-
-
-KNOWN[_update] = Operation(UPDATE, writes_first_argument=True, may_write=True)
+_UPDATE = WholeWrite(UPDATE)
 
 
 def as_one_write(update: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,12 +82,7 @@ def as_one_write(update: Callable[..., Any]) -> Callable[..., Any]:
             recorder = None if is_dynamo_compiling() else _recorder_to_leave(args, kwargs)
             if recorder is None:
                 return update(*args, **kwargs)
-            position = mode_stack.remove(recorder)
-            try:
-                run = partial(update, *args, **kwargs)
-                return recorder.__torch_function__(_update, (), (args[0], run))
-            finally:
-                mode_stack.push(recorder, position)
+            return _UPDATE.record(recorder, args[0], partial(update, *args, **kwargs))
         except BaseException as error:
             drop_leading_frames(error)
             raise

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
-from workbench.capture import blame, optimizer_hooks, wrappers
+from workbench.capture import blame, compiled, data_parallel, optimizer_hooks, wrappers
 
 _OPTIMIZERS = ("adadelta", "adagrad", "adam", "adamax", "asgd", "nadam", "radam", "rmsprop", "sgd")
 
@@ -72,5 +72,8 @@ PATCHES: tuple[Patch | optimizer_hooks.StepHook, ...] = (
         Patch(sys.modules[f"torch.optim.{name}"], name, optimizer_hooks.as_one_write)
         for name in _OPTIMIZERS
     ),
+    Patch(nn.parallel.DistributedDataParallel, "_sync_buffers", data_parallel.noting_broadcast),
+    Patch(torch.UntypedStorage, "resize_", data_parallel.noting_resize),
+    Patch(torch._C, "_increment_version", compiled.noting_declared_writes),
     Patch(warnings, "_showwarnmsg", blame.reattributing),
 )

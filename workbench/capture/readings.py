@@ -70,7 +70,7 @@ def is_within_storage(tensor: Tensor) -> bool:
 def tensor_over(raw: RawState) -> Tensor | None:
     """A new tensor over the memory that a state tells of, if that is still there."""
     state = StateFields(*raw)
-    storage = state.storage() if callable(state.storage) else None
+    storage = state.storage() if callable(state.storage) and not state.shard else None
     if storage is None or state.shape is None or state.strides is None or 0 in state.shape:
         return None
     needed = (state.offset + extent_of(state.shape, state.strides)) * state.dtype.itemsize

@@ -5,6 +5,7 @@ States are plain tuples, because they are made several times per op.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from operator import mul
@@ -14,6 +15,8 @@ from weakref import ref
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, _functorch, _storage_id  # type: ignore[attr-defined]
+
+from workbench.record.tensors import Shard
 
 RawState = tuple[Any, ...]
 Reader = Callable[[Tensor], RawState]
@@ -41,6 +44,8 @@ class StateFields(NamedTuple):
     """None for the CPU."""
     requires_grad: bool
     storage_nbytes: int
+    shard: Shard | None = None
+    """Only a DTensor's state is long enough to have it."""
 
 
 IDENTITY, STORAGE, VERSION, SHAPE, STRIDES, OFFSET, DTYPE, DEVICE, _, STORAGE_NBYTES = range(10)
@@ -84,6 +89,8 @@ def read_unusual_state(tensor: Tensor) -> RawState:
         inner = tensor
         while _functorch.is_functorch_wrapped_tensor(inner):
             inner = _functorch.get_unwrapped(inner)
+        if (local := local_part(inner)) is not None:
+            inner = local
         if type(inner) not in PLAIN_TENSORS and inner._base is not None:
             inner = inner._base  # A wrapper subclass need not give its views the same storage.
         if not torch._C._has_storage(inner):
@@ -92,6 +99,23 @@ def read_unusual_state(tensor: Tensor) -> RawState:
         if storage is None:
             return _state_with(tensor, -id(tensor), 0)
         return _state_with(tensor, ref(storage), _concrete_int(_attempt(storage.nbytes)))
+
+
+def local_part(tensor: Any) -> Tensor | None:
+    """Of a DTensor. Unlike `to_local`, this makes no node."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return tensor._local_tensor if isinstance(tensor, kind) else None
+
+
+@lru_cache(maxsize=1024)
+def _shard(shape: tuple[int, ...], placements: tuple[object, ...]) -> Shard:
+    return Shard(tuple(shape), tuple(map(repr, placements)))
+
+
+def _shard_of(tensor: Any) -> tuple[Shard, ...]:
+    local = local_part(tensor)
+    shape = None if local is None else _concrete(local.shape)
+    return () if shape is None else (_shard(shape, tuple(tensor.placements)),)
 
 
 def read_gradients(gradients: Iterable[Tensor | None]) -> list[RawState | None]:
@@ -144,6 +168,7 @@ def _state_with(tensor: Tensor, storage: object, storage_nbytes: int) -> RawStat
         tensor.device,
         tensor.requires_grad,
         storage_nbytes,
+        *_shard_of(tensor),
     )
 
 

@@ -34,6 +34,11 @@ def failure_outside_the_mode(error: BaseException) -> FailureRecord | None:
     ):
         return failure  # From a synchronisation, say, or a bare storage.
 
+    if isinstance(error, RuntimeError) and (
+        messages.has_lost_a_peer(failure.message) or messages.unreduced_indices(failure.message)
+    ):
+        return failure
+
     forward = _torch_forward(entries)
     if forward is not None:
         values = forward.f_locals

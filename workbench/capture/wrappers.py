@@ -12,9 +12,10 @@ from torch._C import DisableTorchFunction
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from workbench.capture import mode_stack, modules
+from workbench.capture import compiled, mode_stack, modules
 from workbench.capture.backward import announcement
 from workbench.capture.blame import drop_leading_frames
+from workbench.capture.custom import is_compiled
 from workbench.capture.faults import contained
 from workbench.capture.recorder import Recorder, recorder_in_use
 from workbench.capture.states import tensors_in
@@ -106,6 +107,8 @@ def noting_apply(initialise: Function) -> Function:
                 caller = sys._getframe(1)
                 site = recorder.scope_of(caller), caller.f_lasti
                 recorder.custom.applied(node, *site)
+                if is_compiled(node):
+                    compiled.follow_forward(node._forward_cls)
                 with DisableTorchFunction():
                     recorder.inspector.applied(node, site)
 

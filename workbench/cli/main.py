@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,15 +10,18 @@ from functools import partial
 from workbench import api
 from workbench.capture.blame import drop_leading_frames
 from workbench.capture.faults import contained
+from workbench.capture.ranks import current_rank
 from workbench.capture.settings import (
     DEFAULT_TIME_LIMIT,
     BreakRequest,
     check_time_limit,
     update_settings,
 )
+from workbench.capture.termination import LastWords
 from workbench.cli.outputs import Writer, outputs_of, write_all
 from workbench.cli.program import CannotRun, Program, execute
 from workbench.display import print_findings
+from workbench.merging import files_of
 from workbench.render.wording import printable
 from workbench.rules import known_kinds
 from workbench.tracing import Tracing
@@ -80,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
 
     show = commands.add_parser("show", help="print a saved trace's findings", allow_abbrev=False)
-    show.add_argument("file", metavar="FILE")
+    show.add_argument("files", metavar="FILE", nargs="+", help="one, or one for each rank")
     show.add_argument("--json", metavar="FILE", help="also write the findings to FILE")
     show.add_argument("--html", metavar="FILE", help="also write the findings and panels to FILE")
 
@@ -128,8 +130,9 @@ def _prepared(options: argparse.Namespace) -> Callable[[], int]:
 
 
 def _show(options: argparse.Namespace) -> int:
-    outputs = outputs_of(options, [options.file])
-    trace = api.load(options.file)
+    files = files_of(options.files)
+    outputs = outputs_of(options, list(map(str, files)))
+    trace = api.load(files)
     facts = ", ".join(f"{name} {value}" for name, value in trace._tracing.environment().items())
     print(printable(f"{trace!r}, recorded with {facts}"), *trace.findings, sep="\n\n")
     write_all(trace, outputs)
@@ -145,7 +148,9 @@ def _diff(options: argparse.Namespace) -> int:
 def _run(
     program: Program, source: bytes | None, tracing: Tracing, outputs: dict[str, Writer]
 ) -> int:
-    process = os.getpid()
+    last_words = LastWords(partial(_report, tracing, outputs))
+    if current_rank():
+        last_words.arm()
     error = None
     tracing.start()
     try:
@@ -153,21 +158,24 @@ def _run(
     except BaseException as raised:
         drop_leading_frames(raised)
         error = raised
-    if error is not None:
-        tracing.explain(error)
-    has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
-    tracing.look_for_leaks(error if has_failed else None, is_final=True)
-    tracing.stop()
-
-    if error is not None and not isinstance(error, SystemExit):
-        sys.excepthook(type(error), error, error.__traceback__)
-    # A forked child that runs on to the program's end has no report of its own.
-    if os.getpid() == process:
-        with contained():
-            print_findings(tracing.findings)
-        write_all(api.Trace(tracing), outputs)
+    with last_words.lock:
+        if error is not None:
+            tracing.explain(error)
+        has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        tracing.look_for_leaks(error if has_failed else None, is_final=True)
+        tracing.stop()
+        if error is not None and not isinstance(error, SystemExit):
+            sys.excepthook(type(error), error, error.__traceback__)
+        last_words.say()
     if isinstance(error, (SystemExit, KeyboardInterrupt)):
         # Python ends the process for these in its own way. The traceback is shown already.
         sys.excepthook = lambda *_: None
         raise error
     return 0 if error is None else 1
+
+
+def _report(tracing: Tracing, outputs: dict[str, Writer]) -> None:
+    tracing.stop()
+    with contained():
+        print_findings(tracing.findings)
+    write_all(api.Trace(tracing), outputs)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from workbench.api import Trace
 from workbench.capture.faults import contained
+from workbench.capture.ranks import own_path
 from workbench.cli.program import CannotRun
 from workbench.render.report import report_json
 
@@ -19,16 +20,17 @@ Writer = Callable[[Trace, Path], object]
 
 def outputs_of(options: argparse.Namespace, inputs: Iterable[str]) -> dict[str, Writer]:
     """By absolute path, since the program may change directory. Raises CannotRun."""
+    # The slow ones last: a rank that is being terminated has little time.
     writers: dict[str, Writer] = {
         "json": _write_json,
-        "html": Trace.to_html,
         "save": Trace.save,
+        "html": Trace.to_html,
         "repro": partial(_write_reproduction, options),
     }
     asked = {flag: path for flag in writers if (path := getattr(options, flag, None)) is not None}
     flags: dict[str, str] = {}
     for flag, path in asked.items():
-        check_writable(path, inputs)
+        check_writable(path if own_path(path) == Path(path) else str(own_path(path)), inputs)
         if (other := flags.setdefault(os.path.realpath(path), flag)) != flag:
             raise CannotRun(f"--{other} and --{flag} name the same file")
     if not asked.get("repro", ".ipynb").endswith(".ipynb"):
@@ -49,7 +51,7 @@ def check_writable(path: str, inputs: Iterable[str]) -> None:
         with open(path, "a"):
             pass
         if not existed:
-            os.remove(os.path.realpath(path))
+            Path(os.path.realpath(path)).unlink(missing_ok=True)
     except OSError as error:
         raise CannotRun(f"cannot write the report to {path!r}: {error.strerror}") from None
 
@@ -67,7 +69,7 @@ def write_all(trace: Trace, outputs: dict[str, Writer]) -> None:
 
 
 def _write_json(trace: Trace, path: Path) -> None:
-    path.write_text(report_json(trace.findings), encoding="utf-8")
+    trace._tracing.output_path(path).write_text(report_json(trace.findings), encoding="utf-8")
 
 
 def _write_reproduction(options: argparse.Namespace, trace: Trace, path: Path) -> None:

@@ -14,7 +14,7 @@ from workbench.record.events import END_OF_TIME, Node, Op, Recording
 from workbench.record.summaries import Summaries, Summary
 from workbench.record.tensors import TensorState
 
-Aspect = Literal["shape", "dtype", "strides", "values"]
+Aspect = Literal["shape", "dtype", "strides", "values", "calls"]
 TOLERANCES = {
     "float64": 1e-9,
     "complex128": 1e-9,
@@ -39,7 +39,10 @@ class Difference:
 
 
 class Comparison:
-    def __init__(self, a: Recording, b: Recording, tolerance: float | None) -> None:
+    def __init__(
+        self, a: Recording, b: Recording, tolerance: float | None, are_ranks: bool = False
+    ) -> None:
+        """Ranks run one program, so between them a call that only one makes is a difference."""
         self._runs, self._tolerance = (a, b), tolerance
         self.has_values = bool(a.summaries or a.flows) and bool(b.summaries or b.flows)
         self.pairs: list[Pair] = list(aligned(_forward_calls(a), _forward_calls(b)))
@@ -47,9 +50,26 @@ class Comparison:
         """By the first run's call."""
         self.ops: dict[Aspect, Difference] = {}
         """The first of each sort, earliest first."""
+        if are_ranks and (parting := self._parting()):
+            self.ops["calls"] = parting
         for difference in self._op_differences():
             self.ops.setdefault(difference.what, difference)
         self.gradient = next(self._gradient_differences(), None)
+
+    def _parting(self) -> Difference | None:
+        """Logging and saving on one rank do not count, nor does running on after the other died."""
+        for index, (a, b) in enumerate(self.pairs):
+            only = None if a and b else a or b
+            if only and _shapes_the_step(only):
+                side = int(only is a)
+                instead = next(filter(None, (pair[side] for pair in self.pairs[index:])), None)
+                if instead is None:
+                    return None
+                message = f"only {'a' if a else 'b'} calls {naming.op_name(only)}"
+                return Difference(
+                    "calls", message + naming.in_module(only), a or instead, b or instead
+                )
+        return None
 
     def _limit(self, *tensors: TensorState | None) -> float:
         if self._tolerance is not None:
@@ -159,6 +179,11 @@ class Comparison:
 
 def _forward_calls(recording: Recording) -> list[Op]:
     return [op for op in recording.ops.values() if not op.is_in_backward]
+
+
+def _shapes_the_step(op: Op) -> bool:
+    is_collective = any(place.label.startswith("torch/distributed/") for place in op.stack[-1:])
+    return is_collective or (op.grad_enabled and any(out.requires_grad for out in op.outputs))
 
 
 def _telling_strides(tensor: TensorState) -> list[int]:

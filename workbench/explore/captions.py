@@ -24,6 +24,8 @@ def joined(*parts: str | None) -> str:
 
 
 def shape_text(tensor: TensorState) -> str:
+    if tensor.shard:
+        return f"{list(tensor.shape or ())} ({tensor.shard})"
     return "[ragged]" if tensor.shape is None else str(list(tensor.shape))
 
 

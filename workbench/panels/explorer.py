@@ -6,7 +6,7 @@ A question is a topic and some whole numbers, so that a page can carry its answe
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from workbench.explore import captions
@@ -22,6 +22,7 @@ from workbench.panels.tensor_answers import TensorAnswers
 from workbench.record.collector import collector_paused
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
+from workbench.record.stored import Ranks
 from workbench.render import svg
 from workbench.render.graph_svg import graph_svg
 from workbench.render.graphviz_process import NoLayout
@@ -32,6 +33,12 @@ _GRAPHS_LISTED = 40
 
 def key_of(question: Sequence[Any]) -> str:
     return " ".join(map(str, question))
+
+
+def rank_choices(ranks: Ranks, offered: Iterable[int]) -> Answer:
+    """What the first answer adds for a merged trace."""
+    entries = [{"rank": n, "label": f"rank {n}: {ranks.kinds[n]}"} for n in sorted(offered)]
+    return {"ranks": entries, "rank": ranks.first}
 
 
 class Explorer:

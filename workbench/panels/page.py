@@ -12,41 +12,69 @@ from pathlib import Path
 from typing import Any
 
 from workbench.panels import assets
-from workbench.panels.explorer import Answer, Explorer, key_of
+from workbench.panels.explorer import Answer, Explorer, key_of, rank_choices
 from workbench.panels.still import still_html
 from workbench.record.events import Recording
 from workbench.record.findings import Finding
 from workbench.record.privacy import scrubbed, scrubber
+from workbench.record.stored import Ranks
 from workbench.render.html import finding_html, summary_html
 from workbench.render.wording import heading, printable
 from workbench.store.atomic import check_target, write_atomically
 
-MOST_NODES, MOST_VIEWS = 3000, 150
+MOST_NODES, MOST_VIEWS, MOST_RANKS = 3000, 150, 8
 Question = Sequence[Any]
 
 
-def write_page(path: Path, recording: Recording, findings: Sequence[Finding], summary: str) -> None:
+def write_page(
+    path: Path,
+    recording: Recording,
+    findings: Sequence[Finding],
+    summary: str,
+    ranks: Ranks | None = None,
+) -> None:
     """A file that is there already is touched only once the page is ready."""
     check_target(path)
-    write_atomically(path, _page_html(recording, findings, summary).encode())
+    write_atomically(path, page_html(recording, findings, summary, ranks).encode())
 
 
-def _page_html(recording: Recording, findings: Sequence[Finding], summary: str) -> str:
+def page_html(
+    recording: Recording, findings: Sequence[Finding], summary: str, ranks: Ranks | None = None
+) -> str:
     finding = findings[0] if findings else None
-    explorer = Explorer(recording, finding, one_life_per_storage=True)
+    first = ranks.subject_of(ranks.first) if ranks else (recording, finding)
+    explorer = Explorer(*first, one_life_per_storage=True)
     answers = _Answers(explorer).gathered()
+    others = _answers_of_other_ranks(ranks, findings) if ranks else {}
+    if ranks:
+        answers["start"] |= rank_choices(ranks, [ranks.first, *map(int, others)])
     title = f"{heading(finding)}: {finding.message}" if finding else summary
-    has_figures = any(answer.get("figure") for answer in answers.values())
+    has_figures = any(
+        answer.get("figure") for own in (answers, *others.values()) for answer in own.values()
+    )
     scrub = scrubber()
     return string.Template(assets.static_text("page.html")).substitute(
         title=html.escape(printable(scrub(title))),
         styles=assets.styles(),
         findings="\n".join(scrub(finding_html(each)) for each in findings) or summary_html(summary),
         still=still_html(explorer, scrub),
-        answers=_packed(json.dumps(scrubbed(answers, scrub), separators=(",", ":"))),
+        answers=_packed(
+            json.dumps(scrubbed(answers | {"ranks": others}, scrub), separators=(",", ":"))
+        ),
         plotly=_packed(assets.plotly_script()) if has_figures else "",
         script=assets.script("page.js"),
     )
+
+
+def _answers_of_other_ranks(
+    ranks: Ranks, findings: Sequence[Finding]
+) -> dict[str, dict[str, Answer]]:
+    """First come those with a finding of their own."""
+    wanted = [ranks.first, *(rank for each in findings for rank in each.ranks[:1]), *ranks.kinds]
+    return {
+        str(rank): _Answers(Explorer(*ranks.subject_of(rank), one_life_per_storage=True)).gathered()
+        for rank in list(dict.fromkeys(wanted))[1:MOST_RANKS]
+    }
 
 
 def _packed(text: str) -> str:

@@ -14,7 +14,8 @@ import traitlets
 
 from workbench.capture.faults import report_fault
 from workbench.panels import assets
-from workbench.panels.explorer import Explorer
+from workbench.panels.explorer import Explorer, rank_choices
+from workbench.record.stored import Ranks
 
 # Each open widget keeps a recording alive, after the recorder's own buffer has moved on.
 _LEAST_KEPT, _MOST_KEPT, _MOST_RECORDS_KEPT = 2, 32, 100_000
@@ -25,8 +26,11 @@ class Panels(anywidget.AnyWidget):
     _css = assets.styles()
     _first_answers = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, explorer: Explorer) -> None:
-        super().__init__(_first_answers=explorer.first_answers())
+    def __init__(self, explorer: Explorer, ranks: Ranks | None = None) -> None:
+        answers = explorer.first_answers()
+        answers["start"] |= rank_choices(ranks, ranks.kinds) if ranks else {}
+        super().__init__(_first_answers=answers)
+        self._ranks, self._rank = ranks, ranks.first if ranks else None
         self._explorer: Explorer | None = explorer
         scene = explorer.scene
         self.records = len(scene.outlines) + len(scene.recording.ops)
@@ -40,7 +44,7 @@ class Panels(anywidget.AnyWidget):
 
     def retire(self) -> None:
         """The still picture comes back in its place."""
-        self._explorer = None
+        self._explorer = self._ranks = None
         self.send({"retired": True})
         self.close()
 
@@ -49,12 +53,27 @@ class Panels(anywidget.AnyWidget):
         try:
             if message["question"] == ["plotly"]:
                 reply["answer"] = {"script": assets.plotly_script()}
+            elif problem := self._turn_to(message.get("rank")):
+                reply["problem"] = problem
             elif self._explorer is not None:
                 reply["answer"] = self._explorer.answer(message["question"], message.get("opened"))
         except Exception as error:
             report_fault()
             reply["problem"] = f"workbench: internal error: {error!r}"
         self.send(reply)
+
+    def _turn_to(self, rank: int | None) -> str | None:
+        """Gives the reason, if its file no longer opens."""
+        if self._ranks is None:
+            return None
+        rank = self._ranks.first if rank is None else rank
+        if rank != self._rank:
+            self._explorer = self._rank = None
+            try:
+                self._explorer, self._rank = Explorer(*self._ranks.subject_of(rank)), rank
+            except (OSError, ValueError) as problem:
+                return str(problem)
+        return None
 
 
 _open: deque[Panels] = deque()

@@ -24,6 +24,10 @@ EXPORTS = ("numpy", "__array__", "__dlpack__")
 """The calls that hand a tensor's memory to another library."""
 UPDATE = "update"
 """The name of the one call that stands for all the sums of an optimizer's routine step."""
+BROADCAST = "DDP's buffer broadcast"
+DECLARED_WRITE = "increment_version"
+"""Code that writes where no mode sees it tells autograd by this call."""
+_COMPILED_RUNTIME = ("torch/_functorch/aot_autograd.py", "torch/_functorch/_aot_autograd/")
 
 Value: TypeAlias = "TensorState | tuple[Value, ...] | str | int | float | complex | None"
 """An argument. Anything but a tensor, a sequence or a number is kept as source-like text."""
@@ -102,6 +106,14 @@ class Op:
     @property
     def starts_backward(self) -> bool:
         return self.function in _STARTS_BACKWARD
+
+    @property
+    def is_compiled(self) -> bool:
+        """A region of `torch.compile`, or a call that one made."""
+        for place in reversed(self.stack):
+            if place.is_user or place.label.startswith(_COMPILED_RUNTIME):
+                return not place.is_user
+        return False
 
     def outputs_over(self, footprint: Footprint) -> Sequence[TensorState]:
         # `unbind` can give many thousands, and is asked about each.

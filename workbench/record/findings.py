@@ -84,6 +84,10 @@ class Finding:
     focus: Focus | None = None
     count: int = 1
     """How many times it happened."""
+    ranks: tuple[int, ...] = ()
+    """Those that it happened on, in a job of several processes."""
+    follows_a_peer: bool = False
+    """It is what a rank would see if the bug were on another."""
 
     @property
     def cause(self) -> Place | None:

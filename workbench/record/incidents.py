@@ -72,6 +72,8 @@ class Onset(Enum):
     """It was in a call's input already, and no watched call had put it there."""
     MASK = auto()
     """An infinity that the program asked for."""
+    REDUCED = auto()
+    """It was in `.grad` after a pass in which this rank computed none."""
 
 
 @dataclass(frozen=True)
@@ -224,6 +226,36 @@ class SpentGraphs(Incident):
     node_count: int
     head: Node | None
     backward: Backward
+
+
+class Holding(NamedTuple):
+    """A module on the way down to a parameter."""
+
+    attribute: str
+    """Its name for the next module, or for the parameter."""
+    forward: Place | None
+    built: Place | None
+
+
+class Replicated(NamedTuple):
+    """A parameter under DDP."""
+
+    name: str
+    tensor: TensorState
+    chain: tuple[Holding, ...]
+
+
+@dataclass(frozen=True)
+class Unreduced(Incident):
+    parameters: tuple[Replicated, ...]
+    is_complete: bool
+    """Torch lists no more than a hundred."""
+
+
+@dataclass(frozen=True)
+class ReadyTwice(Incident):
+    candidates: tuple[Replicated, ...]
+    """Torch gives a number, so there is one for each model under DDP."""
 
 
 class Verdict(Enum):

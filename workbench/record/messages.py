@@ -113,6 +113,24 @@ def shortage(message: str) -> Shortage:
     )
 
 
+def unreduced_indices(message: str) -> tuple[list[int], bool] | None:
+    """The parameters that DDP still waits for, and whether those are all."""
+    if "Expected to have finished reduction" not in message:
+        return None
+    match = re.search(r"indices which did not receive grad for rank \d+:([\d ]*)(\.\.\.)?", message)
+    return (list(map(int, match[1].split())), not match[2]) if match else ([], True)
+
+
+def index_marked_twice(message: str) -> int | None:
+    match = re.search(r"Parameter at index (\d+) .*marked as ready twice", message)
+    return int(match[1]) if match else None
+
+
+def has_lost_a_peer(message: str) -> bool:
+    is_gloos = "gloo" in message.lower() and re.search(r"by peer|Broken pipe", message)
+    return bool(is_gloos) or "ncclRemoteError" in message
+
+
 def is_freed_graph(message: str) -> bool:
     return "Trying to backward through the graph a second time" in message
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from workbench.record import history
-from workbench.record.events import Op, Recording, Value
+from workbench.record.events import DECLARED_WRITE, Op, Recording, Value
 from workbench.record.syntax import assigned_to, expression_at, parent_of
 from workbench.record.tensors import TensorState
 
@@ -14,6 +14,8 @@ _SYMBOLS = {"__getitem__": "indexing", "__setitem__": "item assignment", "set_da
 
 
 def op_name(op: Op) -> str:
+    if op.name in ("CompiledFunction.apply", DECLARED_WRITE) and op.is_compiled:
+        return "compiled code"
     return _SYMBOLS.get(op.name) or (op.name.strip("_") if op.name.endswith("__") else op.name)
 
 

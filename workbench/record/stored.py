@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from workbench.record.events import Recording
@@ -16,3 +16,17 @@ class Stored(NamedTuple):
     findings: Sequence[Finding]
     subject: Recording | None
     """The recording as it was at the first finding."""
+
+    @property
+    def rank(self) -> int | None:
+        stated = self.environment.get("rank", "")
+        return int(stated) if stated.isdecimal() and len(stated) < 10 else None
+
+
+class Ranks(NamedTuple):
+    """What the panels need to offer a choice of rank."""
+
+    kinds: Mapping[int, str]
+    """By rank, the kind of its first finding."""
+    first: int
+    subject_of: Callable[[int], tuple[Recording, Finding | None]]

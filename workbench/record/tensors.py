@@ -10,6 +10,17 @@ Footprint = tuple[int, tuple[int, ...] | None, tuple[int, ...] | None, int]
 
 
 @dataclass(frozen=True, slots=True)
+class Shard:
+    """This rank's part of a DTensor."""
+
+    shape: tuple[int, ...]
+    placements: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"local {list(self.shape)}, {', '.join(self.placements)}"
+
+
+@dataclass(frozen=True, slots=True)
 class TensorState:
     shape: tuple[int, ...] | None
     """None for a ragged or symbolic shape."""
@@ -27,17 +38,19 @@ class TensorState:
     itemsize: int = 4
     identity: int = 0
     """Tells apart the tensors over one storage."""
+    shard: Shard | None = None
+    """If it has one, the shape and strides are global, and the storage is the shard's."""
 
     def __str__(self) -> str:
         shape = "[ragged]" if self.shape is None else list(self.shape)
         where = "" if self.device == "cpu" else f" on {self.device}"
-        return f"{self.dtype} {shape}{where}"
+        return f"{self.dtype} {shape}{f' ({self.shard})' if self.shard else ''}{where}"
 
     @property
     def nbytes(self) -> int:
         if self.shape is None:
             return self.storage_nbytes
-        return math.prod(self.shape) * self.itemsize
+        return math.prod(self.shard.shape if self.shard else self.shape) * self.itemsize
 
     @property
     def is_floating(self) -> bool:

@@ -50,7 +50,7 @@ def _card(difference: Difference, label: str) -> Finding:
         Evidence(side, own.place, ", ".join([own.name, *map(str, own.outputs[:1])]))
         for side, own in sides
     )
-    severity = "error" if difference.what in ("shape", "values") else "note"
+    severity = "error" if difference.what in ("shape", "values", "calls") else "note"
     return Finding(f"first {label}", difference.message, evidence, severity=severity)  # type: ignore[arg-type]
 
 

@@ -23,6 +23,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "message": finding.message,
         "certain": finding.certain,
         "count": finding.count,
+        "ranks": list(finding.ranks),
         "cause": _place(finding.cause),
         "node": _node(finding.node),
         "fix": fix

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import textwrap
+from collections.abc import Sequence
 
 from workbench.explore.life import Happening
 from workbench.explore.scene import Badge
@@ -30,7 +32,18 @@ def heading(finding: Finding) -> str:
 
 
 def title(finding: Finding) -> str:
-    return finding.message + (f" ({finding.count:,} times)" if finding.count > 1 else "")
+    facts = [ranks_text(finding.ranks), f"{finding.count:,} times" * (finding.count > 1)]
+    return (
+        f"{finding.message} ({'; '.join(filter(None, facts))})" if any(facts) else finding.message
+    )
+
+
+def ranks_text(ranks: Sequence[int]) -> str:
+    """`ranks 0-3, 7`, of numbers in order."""
+    groups = itertools.groupby(enumerate(ranks), key=lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in group] for _, group in groups]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"rank{'s' * (len(ranks) > 1)} {text}" if ranks else ""
 
 
 def diff_of(rewrite: Rewrite) -> list[tuple[str, str]]:

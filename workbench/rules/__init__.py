@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from workbench.record.events import Failure, Recording
 from workbench.record.findings import Finding
 from workbench.record.incidents import Incident
+from workbench.rules.support.compiled import with_compiled_note
 from workbench.rules.support.rule import Rule
 
 
@@ -39,5 +40,5 @@ def diagnose(recording: Recording, subject: Failure | Incident) -> Finding | Non
     for each in filter(None, (behind, subject)):
         for rule in all_rules():
             if isinstance(each, rule.about) and (finding := rule.explain(recording, each)):
-                return finding
+                return with_compiled_note(recording, finding)
     return None

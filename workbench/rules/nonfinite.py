@@ -28,6 +28,8 @@ KIND = "nonfinite"
 def explain(recording: Recording, incident: Nonfinite) -> Finding:
     if incident.onset is Onset.ARRIVED:
         return _arrived(recording, incident)
+    if incident.onset is Onset.REDUCED:
+        return _reduced(recording, incident)
     op, node, value = incident.op, incident.node, incident.value
     stage = "the backward of " if node else ""
     while node and node.derived_from:
@@ -60,6 +62,17 @@ def explain(recording: Recording, incident: Nonfinite) -> Finding:
         fix=fix,
         notes=(*notes, *_scaler_note(incident)),
         certain=op is not None and not is_handed,
+    )
+
+
+def _reduced(recording: Recording, incident: Nonfinite) -> Finding:
+    return Finding(
+        KIND,
+        f"{_destination(recording, incident)} is not finite, though this rank's own share was",
+        evidence=tuple(_end(recording, incident)),
+        fix=Fix("It most likely came from another rank: give `workbench show` their files.", None),
+        certain=False,
+        follows_a_peer=True,
     )
 
 
@@ -128,6 +141,7 @@ def _arrived(recording: Recording, incident: Nonfinite) -> Finding:
         fix=fix,
         notes=(*notes, *_scaler_note(incident)),
         certain=is_certain,
+        follows_a_peer=tensor.requires_grad and not is_certain,
     )
 
 

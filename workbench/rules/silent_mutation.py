@@ -1,9 +1,10 @@
 """`silent-mutation`: a value kept for backward changed, and autograd did not notice.
 
 Autograd compares version counters, not values. It misses a write through `.data`, NumPy, DLPack or
-a second tensor over the same storage, a fused optimizer's step, and an update of running
-statistics. It never checks a tensor that is stashed on `ctx`, or packed by saved-tensor hooks.
-Backward then runs on the new values, and the gradients are wrong.
+a second tensor over the same storage, a fused optimizer's step, an update of running
+statistics, and from torch 2.14 on, DDP's buffer broadcast. It never checks a tensor that is stashed
+on `ctx`, or packed by saved-tensor hooks. Backward
+then runs on the new values, and the gradients are wrong.
 
 The full level takes a digest of each kept value, and another when backward reads it. The cause is
 the first write after which they differ. There is no finding if the values are as they were, if the
@@ -20,10 +21,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from workbench.record import history, naming
-from workbench.record.events import Op, Recording
+from workbench.record.events import BROADCAST, Op, Recording
 from workbench.record.findings import Evidence, Finding, Fix, Focus
 from workbench.record.incidents import ChangedValue, Keeping, Victim
-from workbench.rules.support import parameters, phrases, rewrites
+from workbench.rules.support import parameters, phrases, replicas, rewrites
 from workbench.rules.support.rule import Rule
 
 KIND = "silent-mutation"
@@ -79,6 +80,8 @@ def _why_unnoticed(recording: Recording, victim: Victim, incident: ChangedValue)
         yield "Saved-tensor hooks turn off autograd's version check."
     elif writer is None:
         yield "The write came from outside torch, so no version counter moved."
+    elif writer.name == BROADCAST:
+        yield "DDP hides this write from the version counter."
     elif writer.name.startswith("_fused_"):
         yield "A fused optimizer moves no version counter."
     elif writer.name.endswith("_norm"):
@@ -96,6 +99,8 @@ def _why_unnoticed(recording: Recording, victim: Victim, incident: ChangedValue)
 
 def _fix(recording: Recording, victim: Victim, writer: Op | None) -> Fix:
     node = victim.node
+    if writer and writer.name == BROADCAST:
+        return replicas.broadcast_fix(writer, rewrites.with_a_copy_saved(node.op, victim.tensor))
     if writer and (writer.optimizer or naming.parameter_name(recording, victim.tensor)):
         return Fix(
             "Move the write after the last backward call, or redo the forward pass after it.",

@@ -19,11 +19,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from workbench.record import history, naming
-from workbench.record.events import Failure, Node, Op, Recording, Suspect, Write
+from workbench.record.events import BROADCAST, Failure, Node, Op, Recording, Suspect, Write
 from workbench.record.findings import Evidence, Finding, Fix, Focus
 from workbench.record.messages import StaleVersion, stale_version
 from workbench.record.tensors import TensorState
-from workbench.rules.support import phrases, rewrites
+from workbench.rules.support import phrases, replicas, rewrites
 from workbench.rules.support.out_of_place import out_of_place, sentence
 from workbench.rules.support.reach import Reach, explain_reach
 from workbench.rules.support.rule import Rule
@@ -184,6 +184,8 @@ def _alias_note(recording: Recording, victim: Victim, name: str) -> Iterator[str
 
 
 def _fix(recording: Recording, victim: Victim, op: Op, reach: Reach | None) -> Fix:
+    if op.name == BROADCAST:
+        return replicas.broadcast_fix(op, rewrites.with_a_copy_saved(victim.node.op, victim.tensor))
     if op.optimizer:
         advice = "Run every backward call before the first step"
         if reach and reach.joined_at:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -32,11 +33,13 @@ from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCal
 from workbench.capture.memory.tracker import MemoryTracker
 from workbench.capture.modules import ModuleRecord
 from workbench.capture.operations import Operation
+from workbench.capture.ranks import current_rank
 from workbench.capture.readings import Reading, Readings, may_compute
 from workbench.capture.scopes import Site, users_site
+from workbench.capture.states import RawState
 from workbench.capture.summaries import Summariser
 from workbench.record import messages
-from workbench.record.events import EXPORTS
+from workbench.record.events import BROADCAST, DECLARED_WRITE, EXPORTS
 
 if TYPE_CHECKING:
     from workbench.capture.recorder import Recorder
@@ -144,8 +147,9 @@ class Inspector:
         # A custom backward is judged as a whole, by its node.
         is_forward = scope.region is not None or not self._recorder.backwards.running
         if is_forward and not operation.starts_backward:
-            # What torch's optimizers wrote is read when a call that takes it goes wrong.
-            if not (scope.optimizer and (scope.code.in_torch_optim or scope.code.is_ours)):
+            # What these wrote is read when a call that takes it goes wrong.
+            is_step = scope.optimizer and (scope.code.in_torch_optim or scope.code.is_ours)
+            if not (is_step or operation.name in (BROADCAST, DECLARED_WRITE)):
                 before = write.before if write else None
                 self.nonfinite.after_call(call, args, results, write is not None, before)
             if self.summariser.is_on:
@@ -193,6 +197,7 @@ class Inspector:
             if not backward.is_nested:
                 self.nonfinite.began(outputs, call)
         if not backward.is_nested:
+            current_rank()  # It is remembered, for the group may be gone when the trace ends.
             self.optimizers.began(backward)
             self.suspicions.began(roots)
             self.leaks.began(backward, roots)
@@ -234,10 +239,18 @@ class Inspector:
             self.nonfinite.catch_up()
             self.saved.conclude(backward)
             self.recomputations.conclude(backward)
-            self.nonfinite.conclude(backward)
+            self.nonfinite.conclude(backward, self._spoilt_gradients(backward))
         self.gradients.conclude()
         self.suspicions.conclude(backward)
         self.losses.conclude(backward, roots)
+
+    def _spoilt_gradients(self, backward: BackwardRecord) -> list[RawState]:
+        """The leaves whose `.grad` is not finite, where other ranks may have added to it."""
+        steps = self._recorder.log.steps
+        if not (steps and steps[-1].id > backward.id and current_rank()):
+            return []
+        peaks = zip(steps[-1].leaves, steps[-1].sizes[1::2], strict=True)
+        return [state for (state, _), peak in peaks if not math.isfinite(peak)]
 
     def failed(self, backward: BackwardRecord, failure: FailureRecord, error: Exception) -> None:
         call = CallFields(*failure.call) if failure.call else None

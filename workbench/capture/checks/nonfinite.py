@@ -216,12 +216,18 @@ class NonfiniteCheck:
         if any(map(is_flawed, read)):
             self._in_result = self._latest
 
-    def conclude(self, backward: BackwardRecord) -> None:
+    def conclude(self, backward: BackwardRecord, spoilt: list[RawState]) -> None:
+        """`spoilt` are the leaves whose `.grad` is not finite after the ranks have reduced it."""
         origin = self._in_loss or (self._leaves[0][1] if self._leaves else self._in_result)
         scale = self._scale
         self._skipped = self._skipped + 1 if origin and scale is not None else 0
         if origin is None:
-            self.ongoing = self.ongoing if backward.is_partial else None
+            if not (spoilt or backward.is_partial):
+                self.ongoing = None
+            elif spoilt and scale is None and not self.ongoing:
+                self.ongoing, origin = ("nonfinite", "reduced"), Origin(Onset.REDUCED, "nan or inf")
+                describe = partial(_describe, origin, backward, False, spoilt, 0)
+                self._incidents.report(self.ongoing, describe)
             return
         # Below a scale of 1, scaling is not what makes the gradients overflow.
         if scale is not None and not (self._skipped >= _STEPS_TO_WAIT and scale and scale[0] < 1):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -187,7 +188,7 @@ def _moment(pair: _Pair) -> int:
 
 
 def _shapes(encoded: list[Any]) -> list[object]:
-    return [(state.shape, state.dtype) for state in map(StateFields._make, states_in(encoded))]
+    return [(state.shape, state.dtype) for state in starmap(StateFields, states_in(encoded))]
 
 
 def _takes_other_shapes(first: _Entry, again: _Entry) -> bool:

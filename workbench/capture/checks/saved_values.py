@@ -18,6 +18,7 @@ from workbench.capture.checks.breaks import Breaks
 from workbench.capture.checks.incidents import Incidents
 from workbench.capture.checks.kept import Change, Kept, KeptIndex, kept_tensors
 from workbench.capture.checks.line_watch import LineWatch
+from workbench.capture.custom import is_compiled
 from workbench.capture.decode import Decoder, state_of
 from workbench.capture.graph import LiveNode
 from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall
@@ -162,6 +163,8 @@ class SavedValues:
         return suspect
 
     def _custom_backward_read(self, node: LiveNode, use: _Use) -> bool:
+        if is_compiled(node):  # Its kernels are not seen, but it saves only what they read.
+            return True
         now = {(name, keeping): tensor for name, keeping, tensor in kept_tensors(node)}
         tensor = now.get((use.kept.name, use.kept.keeping))
         calls = self._log.calls_since(use.record.run.id) if use.record.run else []

@@ -14,7 +14,7 @@ from workbench.capture.memory.addresses import address_of
 from workbench.capture.states import DEVICE, STORAGE, STORAGE_NBYTES, RawState
 from workbench.record.memory import Role
 
-_EXPORTS_KEPT, _RECENT_SEARCHED = 256, 64
+_EXPORTS_KEPT, _RECENT_SEARCHED, _EMPTIED_KEPT = 256, 64, 4096
 _OTHER = Role.OTHER
 
 
@@ -71,6 +71,7 @@ class Allocations:
         self.most_live = 0
         self._exported: deque[Allocation] = deque(maxlen=_EXPORTS_KEPT)
         self._twins: dict[int, RawState] = {}
+        self._emptied: dict[int, Allocation] = {}
         # Its `append` is the callback: one that ran Python could swallow an interrupt.
         self._gone: list[_Watcher] = []
 
@@ -123,6 +124,24 @@ class Allocations:
             self._forget_the_smallest()
         self.live[key] = self._watch(storage, key, allocation)
         return allocation
+
+    def resized(self, storage: Any) -> None:
+        """One that is emptied keeps its role for when it is filled again."""
+        self.settle()
+        watcher = self.live.get(id(ref(storage)))
+        old = watcher.record if watcher else self._emptied.pop(id(ref(storage)), None)
+        if old is not None:
+            state = (
+                *old.state[:STORAGE_NBYTES],
+                storage.nbytes(),
+                *old.state[STORAGE_NBYTES + 1 :],
+            )
+            if new := self.note(state, old.call, old.was_made):
+                new.role = old.role
+            else:
+                self._emptied[id(ref(storage))] = old
+                if len(self._emptied) > _EMPTIED_KEPT:
+                    del self._emptied[next(iter(self._emptied))]
 
     def _forget_the_smallest(self) -> None:
         """Each record holds its call, so a list of a million losses would cost us gigabytes."""

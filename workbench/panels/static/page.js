@@ -1,5 +1,5 @@
 // The way in from a saved page, which carries its answers with it.
-import { openPanels } from "./panels.js";
+import { openRanks } from "./ranks.js";
 
 const LEFT_OUT = "This page holds the part of the trace nearest its finding. The panels in a notebook show all of it.";
 
@@ -8,10 +8,10 @@ async function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
-const answers = JSON.parse(await unpack("answers"));
+const firstAnswers = JSON.parse(await unpack("answers"));
 
 // A page has one view per group, each a single change away from the first view.
-function viewFor(action, graph, group, parent) {
+function viewFor(answers, action, graph, group, parent) {
   const first = answers[`graph ${graph}`];
   const asked = answers[`${action} ${graph} ${group}`];
   if (asked || !first) return asked;
@@ -22,10 +22,11 @@ function viewFor(action, graph, group, parent) {
 async function askPage(question, context) {
   const [topic, graph, group] = question;
   if (topic === "plotly") return { script: await unpack("plotly") };
+  const answers = firstAnswers.ranks[context?.rank] ?? firstAnswers;
   const isView = topic === "fold" || topic === "unfold";
-  const answer = isView ? viewFor(topic, graph, group, context.parent) : answers[question.join(" ")];
+  const answer = isView ? viewFor(answers, topic, graph, group, context.parent) : answers[question.join(" ")];
   if (!answer) throw new Error(LEFT_OUT);
   return answer;
 }
 
-await openPanels(document.getElementById("panels"), askPage);
+await openRanks(document.getElementById("panels"), askPage);

@@ -1,5 +1,5 @@
 // The way in from a notebook, where the kernel answers.
-import { openPanels } from "./panels.js";
+import { openRanks } from "./ranks.js";
 
 function render({ model, el }) {
   const waiting = new Map();
@@ -16,11 +16,11 @@ function render({ model, el }) {
   }
 
   function askKernel(question, context = {}) {
-    const first = model.get("_first_answers")[question.join(" ")];
+    const first = "rank" in context ? null : model.get("_first_answers")[question.join(" ")];
     return first ?? new Promise((resolve, reject) => {
       const id = `${prefix}${count++}`;
       waiting.set(id, { resolve, reject });
-      model.send({ id, question, opened: context.opened });
+      model.send({ id, question, opened: context.opened, rank: context.rank });
     });
   }
 
@@ -28,7 +28,7 @@ function render({ model, el }) {
   // the mark would do nothing on an ancestor.
   el.addEventListener("focusin", ({ target }) => target.setAttribute("data-lm-suppress-shortcuts", "true"));
   model.on("msg:custom", hear);
-  openPanels(el, askKernel);
+  openRanks(el, askKernel);
   return () => model.off("msg:custom", hear);
 }
 

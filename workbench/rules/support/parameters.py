@@ -22,8 +22,13 @@ def leaves_under(recording: Recording, roots: Iterable[int], since: int = 0) -> 
 
 
 def names_of(recording: Recording, tensors: Sequence[TensorState]) -> str:
-    shown = tensors if len(tensors) <= _NAMES_SHOWN + 1 else tensors[:_NAMES_SHOWN]
-    names = [naming.tensor_name(recording, tensor, END_OF_TIME) for tensor in shown]
-    if len(shown) < len(tensors):
-        names.append(f"{len(tensors) - len(shown):,} more")
+    shown = tensors[: _NAMES_SHOWN + 1]
+    return listed([naming.tensor_name(recording, t, END_OF_TIME) for t in shown], len(tensors))
+
+
+def listed(names: list[str], count: int = 0) -> str:
+    """`count` is how many there are, if more than were named."""
+    count = count or len(names)
+    if count > _NAMES_SHOWN + 1:
+        names = [*names[:_NAMES_SHOWN], f"{count - _NAMES_SHOWN:,} more"]
     return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))

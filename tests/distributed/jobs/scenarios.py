@@ -1,0 +1,244 @@
+"""Programs that end alike on both ranks, so that one job can run them all."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import workbench
+
+SCENARIOS = []
+
+
+def scenario(program):
+    SCENARIOS.append(program)
+    return program
+
+
+def ddp(model, **options):
+    return DistributedDataParallel(model, process_group=dist.new_group(), **options)
+
+
+def train(model, steps=2, loss_of=torch.sum):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss_of(model(torch.randn(3, 4))).backward()
+        optimizer.step()
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 4)
+        self.head = nn.Linear(4, 4)  # @built
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("scale", torch.ones(4))
+
+    def forward(self, x):
+        self.scale = self.scale + dist.get_rank()
+        return super().forward(x) * self.scale
+
+
+@scenario
+def buffer():
+    model = ddp(Scaled())
+    first = model(torch.randn(3, 4))
+    second = model(torch.randn(3, 4))  # @cause
+    (first + second).sum().backward()
+
+
+@scenario
+def batch_norm():
+    model = ddp(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    first = model(torch.randn(3, 4))
+    second = model(torch.randn(3, 4))  # @cause
+    (first * second).sum().backward()
+
+
+@scenario
+def detached():
+    class Model(Pair):
+        def forward(self, x):
+            features = self.body(x).detach()  # @cause
+            return self.head(features)
+
+    train(ddp(Model()))
+
+
+@scenario
+def under_no_grad():
+    class Model(Pair):
+        def forward(self, x):
+            with torch.no_grad():
+                features = self.body(x)  # @cause
+            return self.head(features)
+
+    train(ddp(Model()))
+
+
+@scenario
+def left_out_of_the_loss():
+    class Model(Pair):
+        def forward(self, x):
+            extra = self.head(x)  # @cause
+            return self.body(x), extra
+
+    train(ddp(Model()), loss_of=lambda outputs: outputs[0].sum())
+
+
+@scenario
+def never_called():
+    class Model(Pair):
+        def forward(self, x):
+            return self.body(x)
+
+    train(ddp(Model()))
+
+
+@scenario
+def dropped_layer():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x):
+            for index, layer in enumerate(self.layers):
+                if index == 1:  # @cause
+                    continue
+                x = layer(x)
+            return x
+
+    train(ddp(Model()))
+
+
+@scenario
+def early_return():
+    class Model(Pair):
+        def forward(self, x):
+            x = self.body(x)
+            if len(x) < 10:  # @cause
+                return x
+            return self.head(x)
+
+    train(ddp(Model()))
+
+
+@scenario
+def very_many_unused():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(80))
+
+        def forward(self, x):
+            return self.experts[len(x)](x)  # @cause
+
+    train(ddp(Model()))
+
+
+@scenario
+def two_checkpoints():
+    class Model(Pair):
+        def forward(self, x):
+            x = checkpoint(self.head, self.body(x), use_reentrant=True)  # @first
+            return checkpoint(self.head, x, use_reentrant=True)  # @cause
+
+    train(ddp(Model()))
+
+
+@scenario
+def used_outside_forward():
+    class Model(Pair):
+        def forward(self, x):
+            return self.body(x)
+
+    model = ddp(Model(), find_unused_parameters=True)
+    features = model(torch.randn(3, 4))  # @first
+    model.module.head(features).sum().backward()  # @cause
+
+
+def poisoned(y):
+    return (y.abs() - 100 * dist.get_rank()).sqrt().sum()  # @cause
+
+
+@scenario
+def spread_nan():
+    train(ddp(nn.Linear(4, 4)), steps=4, loss_of=poisoned)
+
+
+@scenario
+def healthy_variants():
+    class Model(Pair):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.tensor([0, 0, 0, -torch.inf]))
+
+        def forward(self, x):
+            x = (self.body(x) + self.mask).softmax(-1)
+            return self.head(x) if dist.get_rank() else x
+
+    model = ddp(Model(), find_unused_parameters=True, gradient_as_bucket_view=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(30):
+        with model.no_sync():
+            model(torch.randn(3, 4)).square().sum().backward()
+        model(torch.randn(3, 4)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def sharded(width=4, inplace=False):
+    layers = [nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, width)]
+    model = nn.Sequential(*layers, nn.Sigmoid(), nn.ReLU(inplace))
+    for module in (*layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
+@scenario
+def fsdp():
+    model = sharded(256)
+    train(model, steps=30)
+    return model
+
+
+@scenario
+def fsdp_nan():
+    train(sharded(), steps=4, loss_of=poisoned)
+
+
+@scenario
+def fsdp_mutation():
+    train(sharded(inplace=True))
+
+
+@scenario
+def dtensor_mutation():
+    x = distribute_tensor(torch.randn(6, 4), init_device_mesh("cpu", (2,)), [Shard(0)])
+    y = x.requires_grad_().exp()
+    y.mul_(2)  # @cause
+    y.sum().backward()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for program in SCENARIOS:
+        for level in ("light", "full"):
+            torch.manual_seed(dist.get_rank())
+            path = f"{program.__name__}-{level}-{{rank}}.wbtrace"
+            with contextlib.suppress(RuntimeError), workbench.trace(level, save=path):
+                kept = program()
+            dist.barrier()
+    dist.destroy_process_group()
