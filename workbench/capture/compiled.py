@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from workbench.capture import mode_stack
 from workbench.capture.blame import drop_leading_frames
@@ -39,7 +41,7 @@ def follow_forward(function: Any) -> None:
         try:
             result = forward(node, *inputs)
             if recorder and call:
-                with contained(), DisableTorchFunction():
+                with contained(), DisableTorchFunction(), beneath_torchs_check():
                     _finish(recorder, CallFields(*call), inputs, tensors_in(result))
             return result
         except BaseException as error:
@@ -54,6 +56,12 @@ def follow_forward(function: Any) -> None:
 
     mode_stack.never_compile_code(run_region.__code__, callees_too=False)
     function.forward = staticmethod(functools.update_wrapper(run_region, forward))
+
+
+def beneath_torchs_check() -> AbstractContextManager[object]:
+    """A region's first run is under a dispatch mode, which has no interest in our readings."""
+    is_torchs = type(_get_current_dispatch_mode()).__name__ == "_AnalyzeCustomOpInputOutputMode"
+    return _pop_mode_temporarily() if is_torchs else nullcontext()
 
 
 def _finish(recorder: Recorder, call: CallFields, inputs: Any, results: list[Tensor]) -> None:

@@ -109,7 +109,7 @@ def noting_apply(initialise: Function) -> Function:
                 recorder.custom.applied(node, *site)
                 if is_compiled(node):
                     compiled.follow_forward(node._forward_cls)
-                with DisableTorchFunction():
+                with DisableTorchFunction(), compiled.beneath_torchs_check():
                     recorder.inspector.applied(node, site)
 
     return mode_stack.never_compiled(__init__)
