@@ -10,7 +10,8 @@ KINDS = bad-backward checkpoint-mismatch detached-graph double-backward freed-gr
 BIN = $(VENV)/bin
 OTHER = .venv-torch-$(OTHER_TORCH)
 
-.PHONY: lab test test-other-torch test-gpu test-exhaustive lint score score-repro bench docs
+.PHONY: lab test test-other-torch test-gpu test-exhaustive lint score score-repro bench docs \
+	extension check-extension
 
 lab: $(VENV)/installed
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/tour.ipynb
@@ -27,7 +28,7 @@ test-exhaustive: $(VENV)/installed
 	$(BIN)/python tests/databases.py
 
 test-other-torch: $(OTHER)/installed
-	$(OTHER)/bin/pytest -m "not models and not browser and not install"
+	$(OTHER)/bin/pytest -p no:cacheprovider -m "not models and not browser and not install"
 	$(OTHER)/bin/pytest --nbval --nbval-current-env $(shell grep -L torchvision notebooks/*.ipynb)
 
 lint: $(VENV)/installed
@@ -53,6 +54,18 @@ bench: $(VENV)/installed
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate.py
+
+extension: $(VENV)/installed extensions/node_modules/.package-lock.json
+	cd extensions && PATH="$(abspath $(BIN)):$$PATH" npm run build
+	$(BIN)/pip install --quiet --no-deps --editable .
+
+check-extension: $(VENV)/installed extensions/node_modules/.package-lock.json
+	cd extensions && npm run lint && PATH="$(abspath $(BIN)):$$PATH" npm run build
+	@test -z "$$(git status --porcelain extensions/prebuilt | tee /dev/stderr)" || \
+		{ echo "the committed bundle is not what the source builds: make extension"; exit 1; }
+
+extensions/node_modules/.package-lock.json: extensions/package-lock.json
+	cd extensions && npm ci --ignore-scripts
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

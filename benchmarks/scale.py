@@ -9,9 +9,11 @@ import argparse
 import contextlib
 import gc
 import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -89,6 +91,21 @@ def seconds_to_diagnose(level: str, nodes: int) -> float:
     return time.perf_counter() - raised_at[0]
 
 
+def milliseconds_per_rank(level: str, ranks: int) -> float:
+    """To merge copies of one trace."""
+    import workbench
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{rank}.wbtrace") for rank in range(ranks)]
+        with contextlib.suppress(RuntimeError), workbench.trace(level, save=paths[0]):
+            chain(300, spoils_one=True).backward()
+        for path in paths[1:]:
+            shutil.copy(paths[0], path)
+        start = time.perf_counter()
+        assert len(workbench.load(paths).findings[0].ranks) == ranks
+        return (time.perf_counter() - start) / ranks * 1e3
+
+
 def printed_by(program: str) -> float:
     command = [sys.executable, "-c", program]
     as_installed = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
@@ -121,6 +138,8 @@ def main() -> int:
         report(text, many <= 1.5 * few)
         seconds = afresh(seconds_to_diagnose, level, 100_000)
         report(f"{level}: a failure among 100,000 nodes diagnosed in {seconds:.2f} s", seconds <= 2)
+    few, many = (afresh(milliseconds_per_rank, "full", count) for count in (32, 256))
+    report(f"merging: {few:.0f} ms a rank among 32, {many:.0f} ms among 256", many <= 1.5 * few)
     return int(misses > 0)
 
 

@@ -60,14 +60,19 @@ class Lab:
         notebook.metadata.kernelspec = {"name": "here", "display_name": "Python 3"}
         nbformat.write(notebook, self.folder / name)
 
-    def open(self, page, name, with_kernel=True):
+    def visit(self, page, path=None):
         page.set_default_timeout(TIMEOUT_MS)
-        page.goto(f"{self._address}/lab/workspaces/{secrets.token_hex(4)}?token={self._token}")
-        page.wait_for_selector(".jp-Launcher")
-        notebook = Notebook(page)
-        notebook.command(
-            "docmanager:open", path=name, kernelPreference={"shouldStart": with_kernel}
-        )
+        path = path or f"lab/workspaces/{secrets.token_hex(4)}"
+        page.goto(f"{self._address}/{path}?token={self._token}")
+        page.wait_for_selector(".jp-Launcher" if path.startswith("lab") else "#main-panel")
+        return Notebook(page)
+
+    def open(self, page, name, with_kernel=True, app="lab"):
+        """`app` is `lab`, or `notebook` for Notebook 7."""
+        notebook = self.visit(page, None if app == "lab" else f"notebooks/{name}")
+        if app == "lab":
+            preference = {"shouldStart": with_kernel}
+            notebook.command("docmanager:open", path=name, kernelPreference=preference)
         context = "jupyterapp.shell.currentWidget?.sessionContext"
         page.wait_for_function(
             f"{context}?.kernelDisplayStatus == 'idle'" if with_kernel else f"{context}?.isReady"
@@ -103,6 +108,15 @@ class Notebook:
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
 
+    def source(self, index):
+        cells = "jupyterapp.shell.currentWidget.model.cells"
+        return self.page.evaluate(f"{cells}.get({index}).sharedModel.getSource()")
+
+    def pick_from_palette(self, label):
+        self.command("apputils:activate-command-palette")
+        self.page.keyboard.type(label)
+        self.page.locator(".lm-CommandPalette-item", has_text=label).click()
+
     def use_theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
         self.page.wait_for_selector(
@@ -135,6 +149,7 @@ def running_lab(folder):
         *("--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"),
         f"--IdentityProvider.token={token}",
         "--LabApp.expose_app_in_browser=True",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]

@@ -1,12 +1,15 @@
 """The two documented ways to install, used from outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import workbench
 
 pytestmark = pytest.mark.install
 CHECKOUT = Path(__file__).parent.parent
@@ -46,3 +49,20 @@ def test_the_installed_package_diagnoses(source, tmp_path):
     assert Path(done.stdout.strip()) == target / "workbench" / "__init__.py"
     assert "> laid out  bug.py:3" in done.stderr
     assert "function openPanels" in (tmp_path / "bug.html").read_text("utf-8")
+
+
+def test_the_extension_is_enabled_in_a_clean_environment_with_no_node(tmp_path):
+    programs = tmp_path / "env" / "bin"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", programs.parent], check=True)
+    install = ["--python", programs / "python", "install", "--no-compile"]
+    pip(*install, "jupyterlab")
+    pip(*install, "--no-deps", wheel(tmp_path))
+
+    def listed(*words):
+        clean = {"PATH": str(programs), "HOME": str(tmp_path)}
+        command = [programs / "jupyter", *words, "list"]
+        done = subprocess.run(command, cwd=tmp_path, env=clean, capture_output=True, text=True)
+        return re.sub(r"\x1b\[\d+m", "", done.stdout + done.stderr)
+
+    assert f"autodiff-workbench v{workbench.__version__} enabled OK" in listed("labextension")
+    assert re.search(r"workbench\.lab +OK", listed("server", "extension"))

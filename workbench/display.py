@@ -15,6 +15,7 @@ from workbench.record.findings import Finding
 from workbench.record.holders import Census
 from workbench.record.stored import Ranks
 from workbench.render.html import before_widget_html, finding_html, no_picture_html, summary_html
+from workbench.render.links import marks_of
 from workbench.render.memory_tables import holders_sheet
 from workbench.render.text import finding_text
 
@@ -59,8 +60,10 @@ def show(subject: Diagnosis, summary: str = "", ranks: Ranks | None = None) -> N
         with contained(), collector_paused():
             still, live = _panels_of(subject, ranks)
     # Two outputs: in one bundle with the widget, the finding would need a kernel to be read.
-    for bundle in filter(None, ({"text/plain": text, "text/html": html + still}, live)):
-        display(bundle, raw=True)  # type: ignore[no-untyped-call]
+    bundle = {"text/plain": text, "text/html": html + still}
+    display(bundle, raw=True, metadata=marks_of(findings))  # type: ignore[no-untyped-call]
+    if live:
+        display(live, raw=True)  # type: ignore[no-untyped-call]
 
 
 def _panels_of(subject: Diagnosis, ranks: Ranks | None) -> tuple[str, dict[str, Any] | None]:

@@ -1,5 +1,6 @@
 """The diagnoses that are particular to DDP, FSDP and DTensor, from one job of two ranks."""
 
+import inspect
 import json
 
 import pytest
@@ -10,7 +11,8 @@ import workbench
 from workbench.panels.explorer import Explorer
 from workbench.record.gradients import GradientState
 
-HIDES_THE_BROADCAST = torch.__version__ >= "2.14"
+SYNC_BUFFERS = inspect.getsource(torch.nn.parallel.DistributedDataParallel._sync_buffers)
+HIDES_THE_BROADCAST = "preserve_version_counter" in SYNC_BUFFERS
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +30,12 @@ def test_a_broadcast_over_a_saved_buffer_names_the_later_call(merged):
     assert not HIDES_THE_BROADCAST or finding.ranks == (1,)
     assert "_buffers=False" in finding.fix.message
     assert "self.scale.clone()" in finding.fix.rewrite.after
+
+
+def test_so_does_one_that_moves_the_version_as_in_older_torch(merged, level):
+    (finding,) = merged("counted_buffer", level).findings
+    assert_located(finding, "inplace-mutation")
+    assert "_buffers=False" in finding.fix.message
 
 
 def test_batch_norm_draws_a_finding_only_where_torch_raises(merged, level):

@@ -1,11 +1,17 @@
 import pytest
-from lab import running_chromium
+from lab import running_chromium, running_lab
 
 
 @pytest.fixture(scope="module")
 def browser():
     with running_chromium() as browser:
         yield browser
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    with running_lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from lab import running_lab
+from support import a_healthy_step, a_stale_result, save_ranks
 
 pytestmark = pytest.mark.browser
 
@@ -17,12 +17,6 @@ BUG = """scores = model(torch.ones(3, 4)).t().sigmoid()
 loss = scores.sum()
 scores *= 100  # costs $1 or $2
 loss.backward()"""
-
-
-@pytest.fixture(scope="module")
-def lab(browser, tmp_path_factory):
-    with running_lab(tmp_path_factory.mktemp("lab")) as lab:
-        yield lab
 
 
 @pytest.fixture
@@ -149,3 +143,19 @@ for _ in range(12):
     cell.get_by_role("combobox", name="Table").select_option("By line")
     cell.get_by_role("grid", name="By line").get_by_text("history.append").click()
     expect(cell.locator(".wb-code [aria-current]")).to_contain_text("history.append")
+
+
+def test_choosing_a_rank(lab, start, expect):
+    save_ranks(lab.folder, [a_healthy_step, a_stale_result, a_healthy_step])
+    cell = start('workbench.load("trace-{rank}.wbtrace")').run(1)
+    choice = cell.get_by_role("combobox", name="Rank")
+    expect(cell.locator(".workbench-finding")).to_contain_text("(rank 1)")
+    expect(choice.locator("option:checked")).to_have_text("rank 1: inplace-mutation")
+    choice.select_option("0")
+    expect(cell.locator(".wb-picture")).to_contain_text("TanhBackward0")
+    choice.select_option("1")
+    cell.get_by_role("tab", name="Mutation").click()
+    expect(cell.locator(".wb-chart .textpoint").last).to_have_text("needed v0, found v1")
+    (lab.folder / "trace-2.wbtrace").unlink()
+    choice.select_option("2")
+    expect(cell.locator(".wb-ranks")).to_contain_text("No such file")

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from support import a_healthy_step, a_stale_result, save_ranks
 from torch import nn
 
 import workbench
@@ -248,3 +249,15 @@ def test_the_memory_panel_leads_to_the_graph_and_follows_it(page, visit, failed_
     expect(node.locator(".wb-node-title")).not_to_have_text(before)
     page.get_by_role("tab", name="Graph").click()
     expect(page.locator(".wb-box[aria-pressed=true]")).to_have_count(1)
+
+
+def test_a_merged_trace_offers_the_ranks_with_a_finding_first(page, visit, expect, tmp_path):
+    pattern = save_ranks(tmp_path, [a_healthy_step] * 9 + [a_stale_result])
+    workbench.load(pattern).to_html(tmp_path / "page.html")
+    visit(tmp_path / "page.html")
+    choice = page.get_by_role("combobox", name="Rank")
+    expect(choice).to_have_value("9")
+    expect(choice.locator("option")).to_have_count(page_module.MOST_RANKS)
+    expect(page.locator(".wb-node-title")).to_contain_text("ExpBackward0")
+    choice.select_option("3")
+    expect(page.locator(".wb-picture")).to_contain_text("TanhBackward0")

@@ -52,6 +52,7 @@ class Extension:
         self._tracing.stop()
         tracing.notebook = sources.cell_lookup = None
         close_panels()
+        self._tell_the_level()
         if vars(shell).get("showtraceback") == self._explain_then_show_traceback:
             del shell.showtraceback
             if self._had_own_show_traceback:
@@ -197,6 +198,13 @@ class Extension:
             self._tracing.break_request = None
             self._tracing.start()
         self._tracing.end_cell()
+        self._tell_the_level()
+
+    def _tell_the_level(self) -> None:
+        """For the toolbar button. Only notebooks send a cell's id, and they pass this over."""
+        request = getattr(self._shell, "parent_header", None) or {}
+        if "cellId" in request.get("metadata", ()):
+            self._shell.payload_manager.write_payload({"source": "workbench", "level": level_now()})
 
     def _explain_then_show_traceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
         error = exc_tuple[1] if exc_tuple else sys.exception()
@@ -219,6 +227,11 @@ class Extension:
         for diagnosis in unshown:
             with contained():
                 show(diagnosis)
+
+
+def level_now() -> str:
+    """The toolbar button asks this of a kernel that it joins."""
+    return tracing.notebook.level if tracing.notebook and tracing.notebook.is_on else "off"
 
 
 def _inside_a_cell() -> bool:

@@ -14,6 +14,7 @@ from workbench.record import naming
 from workbench.record.events import Node, Op, Site, tensors_in
 from workbench.record.sizes import bytes_text
 from workbench.record.source import LINES_AROUND, Place
+from workbench.render.links import link_to
 from workbench.render.wording import badge_text, printable, shortened
 
 Answer = dict[str, Any]
@@ -193,6 +194,7 @@ def _frame(place: Place) -> Answer:
     indent = min((len(line) - len(line.lstrip()) for line in lines if line), default=0)
     return {
         "place": printable("/".join(str(place).split("/")[-2:])),
+        "link": link_to(place),
         "function": printable(place.function),
         "is_user": place.is_user,
         "line": place.line,

@@ -20,6 +20,7 @@ from workbench.record.tensors import TensorState
 from workbench.render import svg
 from workbench.render.cells_svg import Side, Walk, cells_svg
 from workbench.render.figures import timeline_figure
+from workbench.render.links import link_to
 from workbench.render.wording import printable, source_of, versions_text
 
 Answer = dict[str, Any]
@@ -187,8 +188,9 @@ class TensorAnswers:
 
 
 def _where(place: Place | None) -> Answer:
-    source = source_of(place.most_telling if place else None)
-    return {"place": printable(captions.short_place(place)), "source": printable(source)}
+    telling = place.most_telling if place else None
+    short, source = printable(captions.short_place(place)), printable(source_of(telling))
+    return {"place": short, "link": link_to(telling), "source": source}
 
 
 def _strided(tensor: TensorState) -> Strided | None:

@@ -11,6 +11,8 @@ import html
 from collections.abc import Iterable
 
 from workbench.record.findings import Evidence, Finding, Rewrite, Table
+from workbench.record.source import Place
+from workbench.render.links import link_to, link_to_fix
 from workbench.render.wording import diff_of, heading, library_line, printable, source_of, title
 
 _ACCENTS = {"error": "#d6403a", "warning": "#b57600", "note": "#3d7fd1"}
@@ -36,6 +38,8 @@ def finding_html(finding: Finding) -> str:
         parts.append(_tag("div", f"<b>Fix:</b> {_prose(finding.fix.message)}", "margin:4px 0"))
     if finding.fix and finding.fix.rewrite:
         parts += _diff_lines(finding.fix.rewrite)
+        fix = html.escape(link_to_fix(finding.fix.rewrite))
+        parts.append(f'<button data-workbench-fix="{fix}" style="display:none">Apply fix</button>')
     parts += [_tag("div", _prose(note), f"margin:4px 0;{_MUTED}") for note in finding.notes]
     if finding.table:
         parts.append(_table(_table_rows(finding.table)))
@@ -102,6 +106,11 @@ def _code(text: str) -> str:
     return _tag("span", _text(text), f"{_MONOSPACE};white-space:pre-wrap")
 
 
+def _place(place: Place | None) -> str:
+    code, link = _code(str(place or "")), link_to(place)
+    return f'<span data-workbench-place="{html.escape(link)}">{code}</span>' if link else code
+
+
 def _prose(text: str) -> str:
     pieces = text.split("`")
     if len(pieces) % 2 == 0:
@@ -123,7 +132,7 @@ def _evidence_row(item: Evidence) -> str:
         source += "\n" + _tag("div", _code(f"via {library}  {source_of(library)}"), _MUTED) + "\n"
     cells = [
         _tag("td", label, f"{_CELL};white-space:nowrap;text-align:right"),
-        _tag("td", _code(str(item.place or "")), f"{_CELL};white-space:nowrap;{_MUTED}"),
+        _tag("td", _place(item.place), f"{_CELL};white-space:nowrap;{_MUTED}"),
         _tag("td", source, _CELL),
         _tag("td", _text(item.detail), f"{_CELL};{_MUTED}"),
     ]

@@ -2,9 +2,9 @@
 
 Autograd compares version counters, not values. It misses a write through `.data`, NumPy, DLPack or
 a second tensor over the same storage, a fused optimizer's step, an update of running
-statistics, and from torch 2.14 on, DDP's buffer broadcast. It never checks a tensor that is stashed
-on `ctx`, or packed by saved-tensor hooks. Backward
-then runs on the new values, and the gradients are wrong.
+statistics, and in recent torch, DDP's buffer broadcast. It never checks a tensor that is stashed on
+`ctx`, or packed by saved-tensor hooks. Backward then runs on the new values, and the gradients are
+wrong.
 
 The full level takes a digest of each kept value, and another when backward reads it. The cause is
 the first write after which they differ. There is no finding if the values are as they were, if the

@@ -1,6 +1,7 @@
 """Programs that end alike on both ranks, so that one job can run them all."""
 
 import contextlib
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -56,6 +57,12 @@ def buffer():
     first = model(torch.randn(3, 4))
     second = model(torch.randn(3, 4))  # @cause
     (first + second).sum().backward()
+
+
+@scenario
+def counted_buffer():
+    with mock.patch("torch.autograd._unsafe_preserve_version_counter", contextlib.nullcontext):
+        batch_norm()
 
 
 @scenario

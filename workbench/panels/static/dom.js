@@ -23,6 +23,11 @@ export function badgeOf(tone, text) {
   return make("span", { class: `wb-badge wb-${tone}` }, text);
 }
 
+// The JupyterLab extension makes these clickable.
+export function placeOf({ place, link }) {
+  return link ? make("span", { "data-workbench-place": link, title: place }, place) : place;
+}
+
 export function uniqueId() {
   return `wb-${Math.random().toString(36).slice(2)}`;
 }

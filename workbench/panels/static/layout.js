@@ -1,12 +1,12 @@
 // The Layout panel: the selected tensor's chain of views, and the cells that its elements occupy.
-import { badgeOf, choiceTable, latestOnly, make, notesOf, parseSvg } from "./dom.js";
+import { badgeOf, choiceTable, latestOnly, make, notesOf, parseSvg, placeOf } from "./dom.js";
 
 const HOW_TO_READ_CELLS = "Memory is a row of numbered cells. Each box is an element, and shows its cell. A stride is how many cells one step along a dimension moves.";
 
 function stepRow(step) {
   const name = make("span", {}, step.name, " ", step.is_cause && badgeOf("cause", "▸ cause"));
   const strides = step.offset ? `${step.strides} from ${step.offset}` : step.strides;
-  return { cells: [name, step.shape, strides, step.order, step.memory, step.place, step.source] };
+  return { cells: [name, step.shape, strides, step.order, step.memory, placeOf(step), step.source] };
 }
 
 export function layoutPanel(app) {

@@ -1,11 +1,11 @@
 // The Mutation panel: the life of the selected tensor's storage.
 import { chart, selectionBand } from "./chart.js";
-import { choiceTable, latestOnly, make, notesOf } from "./dom.js";
+import { choiceTable, latestOnly, make, notesOf, placeOf } from "./dom.js";
 
 function happeningRow(happening) {
-  const { kind, count, is_fault, alias, versions, what, place, source } = happening;
+  const { kind, count, is_fault, alias, versions, what, source } = happening;
   const label = `${is_fault ? "× " : ""}${kind}${count > 1 ? `, ${count.toLocaleString("en")} times` : ""}`;
-  return { cells: [label, alias, versions, what, place, source], kind: is_fault ? "wb-fault" : null };
+  return { cells: [label, alias, versions, what, placeOf(happening), source], kind: is_fault ? "wb-fault" : null };
 }
 
 export function mutationPanel(app) {

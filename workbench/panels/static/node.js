@@ -1,5 +1,5 @@
 // The Node panel, which stays in view under the others.
-import { badgeOf, choiceTable, make, notesOf } from "./dom.js";
+import { badgeOf, choiceTable, make, notesOf, placeOf } from "./dom.js";
 
 const TENSOR_HEADINGS = ["", "tensor", "shape", "strides", "dtype", "device", "version", "now", "storage", "bytes"];
 
@@ -16,7 +16,7 @@ function tensorRow(row) {
 
 function sourceView({ frames, frame }) {
   const code = make("div", { class: "wb-code", role: "group", "aria-label": "Source", tabindex: 0 });
-  const rows = frames.map((each) => ({ cells: [each.place, each.function], kind: each.is_user ? null : "wb-library" }));
+  const rows = frames.map((each) => ({ cells: [placeOf(each), each.function], kind: each.is_user ? null : "wb-library" }));
   const stack = choiceTable("Call stack", ["call stack", ""], rows, showFrame);
 
   function showFrame(index) {

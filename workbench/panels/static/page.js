@@ -8,6 +8,19 @@ async function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
+// Inside JupyterLab's viewer, a place leads to its file, and the theme is Lab's.
+if (parent !== window) {
+  document.body.classList.add("wb-framed");
+  document.addEventListener("click", ({ target }) => {
+    const link = target.closest("[data-workbench-place]")?.dataset.workbenchPlace;
+    if (link) parent.postMessage(JSON.parse(link), "*");
+  });
+  addEventListener("message", ({ source, data }) => {
+    if (source !== parent) return;
+    for (const [name, value] of Object.entries(data?.theme ?? {})) document.documentElement.style.setProperty(name, value);
+  });
+}
+
 const firstAnswers = JSON.parse(await unpack("answers"));
 
 // A page has one view per group, each a single change away from the first view.

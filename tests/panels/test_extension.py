@@ -1,0 +1,213 @@
+"""The prebuilt extension, in JupyterLab and in Notebook 7."""
+
+import json
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+import pytest
+
+pytestmark = pytest.mark.browser
+both_apps = pytest.mark.parametrize("app", ["lab", "notebook"])
+
+SETUP = "%load_ext workbench\nimport torch"
+MODEL = """
+def gate(x):  # é 🙂
+    y = x.sigmoid()
+    y *= 2  # <b>twice</b> "it's"
+    return y"""
+STEP = """loss = gate(torch.ones(3, requires_grad=True)).sum()
+loss.backward()"""
+FIXED = MODEL.replace("y *= 2", "y = y * 2")
+
+
+@pytest.fixture
+def start(lab, page, request):
+    """Fails on any error of the extension's own scripts."""
+    errors = []
+    page.on("pageerror", lambda error: "autodiff" in (error.stack or "") and errors.append(error))
+    page.set_viewport_size({"width": 1500, "height": 1500})
+
+    def start(app, *cells):
+        name = f"{request.node.originalname}-{app}.ipynb"
+        lab.write(name, cells)
+        notebook = lab.open(page, name, app=app)
+        for index in range(len(cells)):
+            notebook.run(index)
+        return notebook
+
+    yield start
+    lab.stop_kernels()
+    assert errors == []
+
+
+def cursor_line(page):
+    return page.evaluate("getSelection().anchorNode.parentElement.closest('.cm-line').textContent")
+
+
+@both_apps
+def test_lines_are_marked_until_their_cell_is_edited_or_rerun(start, page, expect, app):
+    notebook = start(app, SETUP, MODEL, STEP)
+    model, step = (notebook.cell(index).locator(".workbench-mark") for index in (1, 2))
+    expect(model).to_contain_text(["y = x.sigmoid()", "y *= 2"])
+    expect(step).to_have_text("loss.backward()")
+    labels = [mark.get_attribute("data-workbench-label") for mark in (*model.all(), step)]
+    assert labels == ["saved", "changed", "needed"]
+    cause = page.locator(".workbench-mark-cause")
+    cause.hover(position={"x": 60, "y": 8})
+    expect(page.locator(".workbench-hover")).to_contain_text("y changed after the forward pass")
+    expect(page.locator(".workbench-hover")).to_contain_text("Fix: Write y = y * 2")
+
+    notebook.run(1)
+    expect(model).to_have_count(0)
+    notebook.run(2)
+    expect(model).to_have_count(2)
+    step.click()
+    page.keyboard.type("#")
+    expect(step).to_have_count(0)
+    expect(model).to_have_count(2)
+
+
+@both_apps
+def test_a_fix_is_one_undoable_edit_and_is_refused_on_a_changed_line(start, page, expect, app):
+    notebook = start(app, SETUP, MODEL, STEP)
+    apply = notebook.cell(2).get_by_role("button", name="Apply fix")
+    notebook.cell(1).locator(".cm-line").first.click()
+    page.keyboard.press("Enter")
+    apply.click()
+    expect(notebook.cell(1)).to_contain_text("y = y * 2")
+    assert notebook.source(1) == "\n" + FIXED
+    page.keyboard.press("Control+z")
+    assert notebook.source(1) == "\n" + MODEL
+
+    notebook.cell(1).locator(".cm-line", has_text="y *= 2").click()
+    page.keyboard.press("End")
+    page.keyboard.type("!")
+    edited = notebook.source(1)
+    apply.click()
+    expect(page.get_by_role("alert").filter(has_text="Not applied: In[2]:4")).to_be_visible()
+    assert notebook.source(1) == edited
+
+
+@both_apps
+def test_a_place_leads_to_its_line_from_a_finding_and_from_a_panel(start, page, expect, app):
+    notebook = start(app, SETUP, MODEL, STEP)
+    output = notebook.cell(2)
+    for place, line in [
+        (output.locator(".workbench-finding").get_by_text("In[2]:4", exact=True), "y *= 2"),
+        (output.get_by_role("grid", name="Call stack").get_by_text("In[2]:3"), "x.sigmoid()"),
+    ]:
+        notebook.cell(0).locator(".cm-line").first.click()
+        place.click()
+        expect(notebook.cell(1).locator(".cm-content")).to_be_focused()
+        assert line in cursor_line(page)
+    notebook.cell(0).locator(".cm-line").first.click()
+    notebook.pick_from_palette("Go to the Cause")
+    expect(notebook.cell(1).locator(".cm-content")).to_be_focused()
+    assert "y *= 2" in cursor_line(page)
+
+
+def test_a_place_in_a_file_opens_it_and_the_fix_edits_it(lab, start, page, expect):
+    (lab.folder / "modèles").mkdir()
+    file = lab.folder / "modèles" / "gates.py"
+    file.write_bytes(b"\xef\xbb\xbf" + MODEL.replace("\n", "\r\n").encode())
+    notebook = start("lab", SETUP, "from modèles.gates import gate", STEP)
+    notebook.cell(2).locator(".workbench-finding").get_by_text("modèles/gates.py:3").first.click()
+    editor = page.locator(".jp-FileEditor .cm-content")
+    expect(editor).to_be_focused()
+    assert "x.sigmoid()" in cursor_line(page)
+    page.get_by_role("tab", name=".ipynb").click()
+    page.get_by_role("button", name="Apply fix").click()
+    expect(editor).to_contain_text("y = y * 2")
+    expect(editor).to_contain_text("return y")
+
+
+@both_apps
+def test_the_toolbar_shows_and_switches_the_level(start, page, expect, app):
+    notebook = start(app, "%workbench status", "%workbench on")
+    button = page.get_by_role("button", name="Autograd:")
+    expect(button).to_have_text("Autograd: off")
+    for level in ("light", "full"):
+        button.click()
+        expect(button).to_have_text(f"Autograd: {level}")
+    expect(notebook.run(0)).to_contain_text("on, full level")
+    notebook.run(1)
+    expect(button).to_have_text("Autograd: light")
+    notebook.command("docmanager:save")
+    page.reload()
+    expect(button).to_have_text("Autograd: light")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(button).to_have_text("Autograd: off")
+
+
+@both_apps
+def test_the_side_area_follows_the_latest_finding_and_runs_commands(start, page, expect, app):
+    notebook = start(app, SETUP, MODEL, "w = torch.ones(2, 3).t()\nw.view(-1)", STEP)
+    side = page.locator(".workbench-side")
+    notebook.pick_from_palette("Follow the Latest Finding")
+    expect(side.locator(".wb-node-title")).to_contain_text("SigmoidBackward0")
+    notebook.run(2)
+    expect(side.locator(".workbench-finding")).to_contain_text("noncontiguous-view")
+    expect(side.locator(".wb-cells")).to_be_visible()
+
+    notebook.pick_from_palette("Show What Holds Memory")
+    expect(side.locator(".workbench-table").first).to_contain_text("cpu")
+    notebook.pick_from_palette("Show the Autograd Panels")
+    expect(side.locator(".wb-cells")).to_be_visible()
+    side.locator(".workbench-finding [data-workbench-place]").first.click()
+    expect(notebook.cell(2).locator(".cm-content")).to_be_focused()
+
+
+def test_exporting_a_reproduction_opens_it(lab, start, page, expect):
+    notebook = start("lab", SETUP, MODEL, STEP)
+    notebook.pick_from_palette("Export a Reproduction")
+    page.get_by_role("dialog").get_by_role("textbox").fill("it's #1 {x} $y.ipynb")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("tab", name="it's #1 {x} $y.ipynb")).to_be_visible(timeout=120_000)
+    context = "jupyterapp.shell.currentWidget.sessionContext"
+    page.wait_for_function(f"{context}.kernelDisplayStatus == 'idle'")
+    written = json.loads((lab.folder / "it's #1 {x} $y.ipynb").read_text("utf-8"))
+    assert written["metadata"]["workbench"]["reproduces"]
+
+
+@pytest.fixture(scope="module")
+def saved(lab):
+    (lab.folder / "train.py").write_text(f"import torch\n{MODEL}\n{STEP}\n", "utf-8")
+    command = [sys.executable, "-m", "workbench", "run", "--save", "bug.wbtrace", "train.py"]
+    subprocess.run(command, cwd=lab.folder, capture_output=True)
+    (lab.folder / "cut.wbtrace").write_bytes((lab.folder / "bug.wbtrace").read_bytes()[:-9])
+
+
+def test_a_double_click_opens_a_trace_with_no_kernel(lab, saved, page, expect):
+    window = lab.visit(page)
+    page.locator(".jp-DirListing-item", has_text="bug.wbtrace").dblclick()
+    frame = page.frame_locator(".workbench-viewer iframe")
+    expect(frame.locator(".workbench-finding")).to_contain_text("y *= 2  # <b>twice</b>")
+    frame.get_by_role("tab", name="Mutation").click()
+    expect(frame.locator(".wb-chart .textpoint").last).to_have_text("needed v0, found v1")
+    assert lab.request("kernels") == []
+
+    for theme, paper in [("Dark", "rgb(17, 17, 17)"), ("Light", "rgb(255, 255, 255)")]:
+        window.use_theme(theme)
+        expect(frame.locator(".wb")).to_have_css("background-color", paper)
+    frame.locator(".workbench-finding").get_by_text("train.py:5", exact=True).click()
+    expect(page.locator(".jp-FileEditor .cm-content")).to_be_focused()
+    assert "y *= 2" in cursor_line(page)
+
+    page.locator(".jp-DirListing-item", has_text="cut.wbtrace").dblclick()
+    expect(page.get_by_text("This file does not open: it is truncated.")).to_be_visible()
+
+
+def test_so_does_one_in_notebook_7(lab, saved, page, expect):
+    lab.visit(page, "tree")
+    with page.expect_popup() as opened:
+        page.locator(".jp-DirListing-item", has_text="bug.wbtrace").dblclick()
+    frame = opened.value.frame_locator(".workbench-viewer iframe")
+    expect(frame.locator(".wb-node-title")).to_contain_text("SigmoidBackward0")
+
+
+def test_the_server_makes_no_page_for_a_stranger(lab):
+    request = urllib.request.Request(f"{lab._address}/workbench/page", b'{"trace": ""}')
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
