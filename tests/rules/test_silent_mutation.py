@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 import sys
 from types import SimpleNamespace
@@ -405,3 +406,46 @@ def test_the_table_of_reads_is_what_torch_does(function, shapes):
         changed = tuple(i for i in range(len(inputs)) if not torch.equal(before[i], after[i]))
         claimed = reads.edges_reading(y.grad_fn, name)
         assert changed == (tuple(range(len(inputs))) if claimed is None else claimed), name
+
+
+def through_data(tensor):
+    tensor.data.add_(1)
+
+
+def through_numpy(tensor):
+    tensor.numpy()[0] += 1
+
+
+def through_an_address(tensor):
+    ctypes.c_float.from_address(tensor.data_ptr()).value += 1
+
+
+def refilled_as_it_was(tensor):
+    values, storage = tensor.clone(), tensor.untyped_storage()
+    storage.resize_(0)
+    storage.resize_(values.nbytes)
+    tensor.data.zero_().copy_(values)
+
+
+@pytest.mark.parametrize(
+    ("write", "steps", "count"),
+    [
+        (through_data, [21], 1),
+        (through_numpy, [21], 1),
+        (through_an_address, [7], 1),
+        (through_an_address, range(21, 36), 1),
+        (refilled_as_it_was, range(21, 36), 0),
+    ],
+)
+def test_a_write_that_starts_late_in_a_run(write, steps, count, readings):
+    def program():
+        x = leaf()
+        for step in range(36):
+            scale = torch.ones(4)
+            y = x * scale
+            if step in steps:
+                write(scale)
+            y.sum().backward()
+
+    findings = findings_of(program)
+    assert [finding.kind for finding in findings] == ["silent-mutation"] * count

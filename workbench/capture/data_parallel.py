@@ -59,16 +59,21 @@ def noting_resize(resize: Function) -> Function:
     """Wrap `UntypedStorage.resize_`, by which FSDP frees and refills its gathered weights."""
 
     def resize_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inspector = None
+        with contained():
+            recorder = None if is_dynamo_compiling() else recorder_in_use()
+            if recorder and recorder.inspector.reads_values:
+                inspector = recorder.inspector
+                with DisableTorchFunction():
+                    inspector.before_resize(self)
         try:
             result = resize(self, *args, **kwargs)
         except BaseException as error:
             drop_leading_frames(error)
             raise
-        if not is_dynamo_compiling():
-            with contained():
-                if (recorder := recorder_in_use()) and recorder.inspector.reads_values:
-                    with DisableTorchFunction():
-                        recorder.inspector.memory.allocations.resized(self)
+        if inspector:
+            with contained(), DisableTorchFunction():
+                inspector.memory.allocations.resized(self)
         return result
 
     return mode_stack.never_compiled(resize_)

@@ -33,7 +33,7 @@ def may_compute() -> bool:
     """Not where the user's own mode, a transform or a graph capture would see our ops."""
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return False
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
+    return not (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
 
 
 def is_at_hand(tensor: Tensor) -> bool:

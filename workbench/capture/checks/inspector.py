@@ -75,7 +75,7 @@ class Inspector:
 
     def renew(self) -> None:
         """At the start of a cell or a trace."""
-        self.saved.lines.renew()
+        self.saved.renew()
         self.gradients.renew()
         self.nonfinite.ongoing = None
         self.leaks.renew()
@@ -125,6 +125,10 @@ class Inspector:
         is_forward = not self._recorder.backwards.running
         before = self.nonfinite.before_write(targets) if is_forward else None
         return Write(targets, self.saved.before_write(call, targets), before)
+
+    def before_resize(self, storage: object) -> None:
+        if may_compute():
+            self.saved.before_resize(storage)
 
     def after_call(
         self, call: RawCall, args: Any, results: list[Tensor], write: Write | None

@@ -54,6 +54,8 @@ class Kept:
     digest: Reading = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     is_spent: bool = False
+    is_unread: bool = False
+    """Its digest is put off until something is seen to come near it."""
 
     def digest_of(self, tensor: Tensor | None, readings: Readings) -> Reading:
         if tensor is None or not is_readable(tensor):
@@ -65,6 +67,9 @@ class Kept:
     ) -> bool:
         """Note who has just had the chance to change it. False if it is known to be as it was."""
         digest = self.digest_of(tensor_over(self.state), readings)
+        if self.is_unread:
+            self.digest, self.is_unread = digest, False
+            return False
         if digest and digest == (self.changes[-1].digest if self.changes else self.digest):
             return False
         if digest and digest == self.digest:
@@ -154,7 +159,10 @@ class KeptIndex:
         self._added, self._next_sweep = 0, max(_LEAST_SWEPT, sum(map(len, live.values())))
 
     def on_storage_of(self, tensor: Tensor) -> list[Kept]:
-        references = self._by_storage.get(id(ref(tensor.untyped_storage())), [])
+        return self.on_storage(tensor.untyped_storage())
+
+    def on_storage(self, storage: object) -> list[Kept]:
+        references = self._by_storage.get(id(ref(storage)), [])
         return _live(references[-_SEARCHED_PER_WRITE:])
 
     def overlapping(self, tensor: Tensor) -> list[Kept]:

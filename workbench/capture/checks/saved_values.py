@@ -29,6 +29,7 @@ from workbench.record.incidents import ChangedValue, Keeping, Victim
 
 _KEPT = "workbench.values"
 _VICTIMS_DESCRIBED = 64
+_FIRST_PASSES_IN_FULL, _THEN_ONE_PASS_IN, _MOST_SITES = 8, 16, 20_000
 
 
 @dataclass
@@ -52,6 +53,12 @@ class SavedValues:
         self._suspects: set[Hashable] = set()
         self._entered: dict[int, list[_Use]] = {}
         self._uses: list[_Use] = []
+        self._passes = self._passes_before_the_cell = 0
+        self._first_passes: dict[Hashable, int] = {}
+
+    def renew(self) -> None:
+        self._passes_before_the_cell = self._passes
+        self.lines.renew()
 
     def node_made(self, node: LiveNode, record: NodeRecord) -> None:
         if record.saved and record.call and not isinstance(node, BackwardCFunction):
@@ -60,6 +67,18 @@ class SavedValues:
             visible = {id(state[STORAGE]) for state in operands}
             if any(state is None or id(state[STORAGE]) in visible for _, state in record.saved):
                 self._keep(node, record.name, (scope, offset), visible)
+
+    def _is_routine(self, site: Site) -> bool:
+        """Only a write that no call shows needs a digest in advance, and such bugs repeat."""
+        if len(self._first_passes) > _MOST_SITES:
+            self._first_passes.clear()
+        scope, offset = site
+        key = scope.module and scope.module.id, scope.code, offset, scope.caller_offset
+        age = self._passes - self._first_passes.setdefault(key, self._passes)
+        is_due = (self._passes - self._passes_before_the_cell) % _THEN_ONE_PASS_IN == 0
+        return age >= _FIRST_PASSES_IN_FULL and not (
+            is_due or self._suspects or self._breaks.is_armed
+        )
 
     def read_applied(self) -> None:
         # Forward-mode AD is off for as long as a Function's `forward` runs.
@@ -73,6 +92,7 @@ class SavedValues:
     def _keep(self, node: LiveNode, node_name: str, site: Site, visible: set[int] | None) -> None:
         """Only the `visible` storages can be written to; the others are the op's own."""
         values = []
+        is_routine = visible is not None and self._is_routine(site)
         for name, keeping, tensor in kept_tensors(node):
             if not is_readable(tensor):
                 continue
@@ -87,7 +107,9 @@ class SavedValues:
                 continue
             is_foreign = not tensor.untyped_storage().resizable()
             kept = Kept(node_name, site, name, keeping, state, span_of(tensor), is_foreign, edges)
-            kept.digest = kept.digest_of(tensor, self._readings)
+            kept.is_unread = is_routine and keeping is Keeping.SAVED and not is_foreign
+            if not kept.is_unread:
+                kept.digest = kept.digest_of(tensor, self._readings)
             values.append(kept)
             self._index.add(kept)
             # Weights that were mapped from a file look foreign too, and are large.
@@ -101,9 +123,16 @@ class SavedValues:
 
     def exported(self, tensor: Tensor) -> None:
         for kept in self._index.on_storage_of(tensor) if is_readable(tensor) else ():
+            if kept.is_unread:
+                kept.look(self._readings)
             if kept.digest and not kept.is_foreign:
                 self._index.mark_foreign(kept)
                 self.lines.watch(kept)
+
+    def before_resize(self, storage: object) -> None:
+        for kept in self._index.on_storage(storage):
+            if kept.is_unread:
+                kept.look(self._readings)
 
     def before_write(self, call: RawCall, targets: list[Tensor]) -> list[Kept]:
         threatened = [k for t in targets if is_readable(t) for k in self._index.overlapping(t)]
@@ -129,8 +158,10 @@ class SavedValues:
             self._breaks.at_write(kept, "has just changed", frame, kept.changes[-1].line)
 
     def entering(self, node: LiveNode, record: NodeRecord) -> None:
-        values = node.metadata.get(_KEPT)
-        if values and (uses := self._still_suspect(node, [_Use(record, k, []) for k in values])):
+        read = [
+            _Use(record, kept, []) for kept in node.metadata.get(_KEPT, ()) if not kept.is_unread
+        ]
+        if read and (uses := self._still_suspect(node, read)):
             self._entered[record.id] = uses
 
     def left(
@@ -188,6 +219,7 @@ class SavedValues:
             self._incidents.report(key, partial(_describe, backward, uses, change))
 
     def end_pass(self) -> None:
+        self._passes += 1
         self._entered.clear()
         self._uses.clear()
         self._index.sweep()
