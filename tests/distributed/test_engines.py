@@ -91,7 +91,7 @@ def test_a_nan_that_spread_is_named_where_it_was_born(merged, name):
     assert "another rank" in suffered.fix.message
 
 
-@pytest.mark.parametrize("name", ["healthy_variants", "fsdp"])
+@pytest.mark.parametrize("name", ["healthy_variants", "fsdp", "tensor_parallel_with_a_dead_shard"])
 def test_correct_code_draws_no_finding(merged, level, name):
     trace = merged(name, level)
     assert trace.findings == []
@@ -101,6 +101,12 @@ def test_correct_code_draws_no_finding(merged, level, name):
 def test_an_ordinary_bug_is_found_under_fsdp(merged, level):
     (finding,) = merged("fsdp_mutation", level).findings
     assert (finding.kind, finding.node.name) == ("inplace-mutation", "SigmoidBackward0")
+
+
+def test_stale_gradients_that_share_a_storage_are_all_counted(merged, level):
+    (finding,) = merged("fsdp_stale", level).findings
+    assert finding.kind == "stale-gradient"
+    assert "0.weight, 0.bias, 1.weight, 1.bias and 2 more" in repr(finding)
 
 
 def test_a_dtensor_shows_both_shapes_and_its_placements(merged, level):

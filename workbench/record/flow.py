@@ -182,6 +182,9 @@ class Flow:
                 return None
             return Cutting.FUNCTION if op.grad_enabled or op.in_function else Cutting.GRAD_OFF
         keeps_graph = any(output.requires_grad for output in op.outputs)
+        is_local_part = tensor and not tensor.shard and any(output.shard for output in op.outputs)
+        if keeps_graph and is_local_part and reader and reader.in_function:
+            return None  # A DTensor's own Functions carry the graph across.
         # A write with gradients off keeps its target's graph, and drops that of the rest.
         is_recorded = op.grad_enabled or (op.writes and not any(map(any_gradient, op.inputs[1:])))
         if arrives and keeps_graph and is_recorded and op.name != "set_data":

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -229,6 +230,24 @@ def fsdp_nan():
 @scenario
 def fsdp_mutation():
     train(sharded(inplace=True))
+
+
+@scenario
+def fsdp_stale():
+    model = sharded()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(2):
+        model(torch.randn(3, 4)).sum().backward()
+        optimizer.step()
+
+
+@scenario
+def tensor_parallel_with_a_dead_shard():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+    with torch.no_grad():
+        model[0].bias.copy_(torch.tensor([-100] * 4 + [100] * 4))
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    train(parallelize_module(model, init_device_mesh("cpu", (2,)), plan))
 
 
 @scenario

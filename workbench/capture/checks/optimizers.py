@@ -18,10 +18,10 @@ from workbench.capture.log import BackwardRecord, CallFields, Log
 from workbench.capture.modules import forgetting
 from workbench.capture.scopes import Site, users_site
 from workbench.capture.states import (
-    IDENTITY,
     STORAGE,
     VERSION,
     RawState,
+    StateFields,
     read_state,
     states_in,
     tensors_in,
@@ -119,11 +119,10 @@ class Optimizers:
         book.last_site, book.last_step, book.next_pass = site, tick(), None
 
     def _reused(self, optimizer: Any, book: _Book) -> list[RawState]:
-        held = {
-            id(old[STORAGE]): parameter
-            for parameter, old, now in _still_held(optimizer, book)
-            if book.next_pass or old[VERSION] == now[VERSION]
-        }
+        held: dict[int, list[Tensor]] = {}  # DDP and FSDP put many gradients in one storage.
+        for parameter, old, now in _still_held(optimizer, book):
+            if book.next_pass or old[VERSION] == now[VERSION]:
+                held.setdefault(id(old[STORAGE]), []).append(parameter)
         if not held:
             return []
         calls = self._log.calls_since(book.fresh_since)
@@ -141,15 +140,16 @@ class Optimizers:
             ):
                 for state in states_in(call.args[:1]):
                     held.pop(id(state[STORAGE]), None)
-        states = [(read_state(p), read_state(p.grad)) for p in held.values() if p.grad is not None]
-        return [parameter for parameter, gradient in states if id(gradient[STORAGE]) in held]
+        return [read_state(parameter) for own in held.values() for parameter in own]
 
     def _with_zero_gradient(self, book: _Book) -> set[int]:
         if not self._log.steps or self._log.steps[-1].id < book.last_step:
             return set()
         latest = self._log.steps[-1]
         peaks = zip(latest.leaves, latest.sizes[1::2], strict=True)
-        return {state[IDENTITY] for (state, _), peak in peaks if peak == 0}
+        # One rank's shard of a gradient may well be zero.
+        zeros = (StateFields(*state) for (state, _), peak in peaks if peak == 0)
+        return {state.identity for state in zeros if not state.shard}
 
     def _look_for_starved(
         self, book: _Book, parameters: list[Tensor], step: Any, passes: list[BackwardRecord]
