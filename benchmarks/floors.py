@@ -1,21 +1,30 @@
-"""Print what the RNN costs under bare tracers, each of which does one thing more than the last.
+"""Print what a step costs under bare tracers, each of which does one thing more than the last.
 
 They diagnose nothing and guard against nothing, so they show how low a level's cost could go.
+They are off during `optimizer.step()`.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import ctypes
 import sys
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import xxhash
 from interleaving import ratios_of
 from torch import Tensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.overrides import TorchFunctionMode
+from workloads import WORKLOADS
 
 CALLS_KEPT = 40_000
 
@@ -96,14 +105,25 @@ class Values(Gradients):
                 gradient.sum().item()
 
 
+@contextlib.contextmanager
+def outside_the_optimizer(mode: TorchFunctionMode) -> Iterator[None]:
+    with (
+        mode,
+        register_optimizer_step_pre_hook(lambda *_: mode.__exit__(None, None, None)),
+        register_optimizer_step_post_hook(lambda *_: mode.__enter__()),
+    ):
+        yield
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
     rounds = parser.parse_args().rounds
-    for tracer in (Empty, Calls, Nodes, Gradients, Values):
-        mode = tracer()
-        ratio = ratios_of("RNN", {"traced": lambda mode=mode: mode}, rounds)["traced"]
-        print(f"{ratio:5.2f}  {tracer.__doc__}", flush=True)
+    for name in WORKLOADS:
+        tracers = (Empty, Calls, Nodes, Gradients, Values) if name == "RNN" else (Empty, Nodes)
+        ways = {each.__doc__: partial(outside_the_optimizer, each()) for each in tracers}
+        ratios = ratios_of(name, ways, rounds)
+        print(name, *(f"  {ratios[way]:5.2f}  {way}" for way in ways), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
