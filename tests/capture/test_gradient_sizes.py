@@ -118,3 +118,14 @@ def test_a_model_that_ran_before_the_trace_is_not_listed_as_missing():
             model(torch.ones(2)).sum().backward()
     (step,) = trace._tracing.recording().gradient_steps.values()
     assert [leaf.tensor.shape for leaf in step.leaves] == [(1, 2), (1,)]
+
+
+def test_the_norm_is_of_all_that_went_into_grad():
+    once, twice, hooked, kept = leaves = [torch.ones(4, requires_grad=True) for _ in range(4)]
+    hooked.register_hook(lambda gradient: gradient * 10)
+    kept.grad = torch.ones(4)
+    with workbench.trace() as trace:
+        (once * 2 + twice * 3 + twice.exp() + hooked * 4 + kept * 5).sum().backward()
+    (step,) = steps_of(trace)
+    norms = sorted(norm for _, norm in step.gradients)
+    assert norms == pytest.approx(sorted(leaf.grad.norm().item() for leaf in leaves))

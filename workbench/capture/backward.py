@@ -128,7 +128,8 @@ class Backwards:
                 if current is outermost or isinstance(leaf, torch.nn.Parameter):
                     outermost.reached[id(leaf)] = (leaf, arrived)
         if current is outermost and current.reached:
-            self._sizes.measure(current.reached, self.measured_until)
+            norms = self._inspector.arrivals.norms()
+            self._sizes.measure(current.reached, self.measured_until, norms)
             self.measured_until = tick()
 
     def fail(self, current: Pass, error: Exception) -> None:

@@ -18,7 +18,6 @@ from workbench.record.gradients import Gradient, GradientState, Owner
 
 # Stand-ins for the largest magnitude, which is never negative.
 _MISSING, _UNMEASURED = -1.0, -2.0
-_LEAST_FLOAT32_ROOT = 1e-18
 _LAYOUTS = (torch.strided, torch.sparse_coo)
 
 Reached = dict[int, tuple[Tensor, bool]]
@@ -30,7 +29,7 @@ class GradientSizes:
         self._log, self._readings = log, reader
         self._count = 0
 
-    def measure(self, reached: Reached, previous_pass: int) -> None:
+    def measure(self, reached: Reached, previous_pass: int, norms: dict[int, float]) -> None:
         """Also lists the parameters that got nothing, in the models that took part."""
         if not reached or not may_compute():
             return
@@ -47,7 +46,9 @@ class GradientSizes:
         for index, (tensor, _) in enumerate(leaves):
             if reached.get(id(tensor), (None, False))[1]:
                 sizes[2 * index + 1] = _UNMEASURED
-                if (summary := _summary(tensor.grad)) is not None:
+                if id(tensor) in norms and tensor.grad is not None:
+                    taken[index] = [norms[id(tensor)]] * 3
+                elif (summary := _summary(tensor.grad)) is not None:
                     taken[index] = self._readings.of(summary)
         self._readings.fetch()
         for index, reading in taken.items():
@@ -72,7 +73,7 @@ def gradient_of(norm: float, peak: float) -> Gradient:
         return Gradient(GradientState.NONFINITE)
     if peak == 0:
         return Gradient(GradientState.ZERO)
-    if math.isinf(norm) or (peak < _LEAST_FLOAT32_ROOT and norm < peak):
+    if math.isinf(norm) or (peak < readings.LEAST_FLOAT32_ROOT and norm < peak):
         return Gradient(GradientState.BEYOND_RANGE, peak)
     return Gradient(GradientState.MEASURED, norm)
 
@@ -121,7 +122,7 @@ def _summary(gradient: Tensor | None) -> Tensor | None:
             values = torch.view_as_real(values.resolve_conj())
         dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
         norm: Tensor = torch.linalg.vector_norm(values, dtype=dtype)
-        if readings.is_at_hand(norm) and _LEAST_FLOAT32_ROOT < norm.item() < math.inf:
+        if readings.is_at_hand(norm) and readings.LEAST_FLOAT32_ROOT < norm.item() < math.inf:
             return norm.expand(3)  # Neither zero nor out of range, so the extremes add nothing.
         return torch.stack([norm, *(extreme.to(dtype) for extreme in values.aminmax())])
     except (RuntimeError, IndexError):  # Empty, nested, or no memory to spare.

@@ -25,6 +25,8 @@ LAZY_DEVICES = ("meta", "xla", "lazy")
 _ORDERED = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _SUMMED = _ORDERED - {torch.float16}
+_NORMED = (torch.float32, torch.float64)
+LEAST_FLOAT32_ROOT = 1e-18
 _ROW = 1021  # A prime, so that rows do not line up with a tensor's own dimensions.
 _BATCH, _BATCHES_KEPT = 1024, 256
 
@@ -99,6 +101,13 @@ class Readings:
             except RuntimeError:  # It has no storage.
                 return None
         return self.extremes(tensor)
+
+    def norm(self, tensor: Tensor) -> float | None:
+        """Only where it is had at once, and shows that the tensor is finite and not zero."""
+        if is_readable(tensor) and is_at_hand(tensor) and tensor.dtype in _NORMED:
+            norm: float = torch.linalg.vector_norm(tensor.detach()).item()
+            return norm if LEAST_FLOAT32_ROOT < norm < math.inf else None
+        return None
 
     def extremes(self, tensor: Tensor) -> Reading | None:
         """The least and greatest element, which are NaN if any is. None if it has no floats."""

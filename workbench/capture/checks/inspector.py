@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from workbench.capture import mode_stack
+from workbench.capture.arrivals import Arrivals
 from workbench.capture.checks.breaks import Breaks
 from workbench.capture.checks.gradient_check import GradientCheck
 from workbench.capture.checks.incidents import Describe, Incidents
@@ -68,6 +69,7 @@ class Inspector:
         self.losses = Losses(self.incidents)
         self.suspicions = Suspicions(self.incidents)
         self.summariser = Summariser(log, self.readings)
+        self.arrivals = Arrivals(self.readings)
         self.memory = MemoryTracker()
         log.memory = self.memory.snapshot
         self.leaks = Leaks(log, self.memory.allocations, self.incidents)
@@ -217,6 +219,7 @@ class Inspector:
             self.saved.entering(node, record)
         else:
             is_nested = len(self._recorder.backwards.running) > 1
+            self.arrivals.reached(node, record)
             self.nonfinite.reached_leaf(node, record, received, is_nested)
             if self.summariser.is_on:
                 self.summariser.flowed(record, received)
@@ -227,7 +230,8 @@ class Inspector:
         self.memory.left(record, frees)
         if may_compute():
             self.saved.left(node, record, sent, frees)
-            self.nonfinite.left(node, record, sent, received)
+            finite = self.arrivals.sent(record, sent) if record.leaves else ()
+            self.nonfinite.left(node, record, sent, received, finite)
             if self.summariser.is_on:
                 self.summariser.flowed(record, sent)
 
@@ -268,6 +272,7 @@ class Inspector:
 
     def ended(self, backward: BackwardRecord) -> None:
         """For an outermost pass, however it went."""
+        self.arrivals.end_pass()
         self.saved.end_pass()
         self.nonfinite.end_pass()
         self.recomputations.end_pass()

@@ -126,12 +126,22 @@ class NonfiniteCheck:
             # Not a loss, but a masked tensor whose gradient is asked for.
             self._in_loss = None if origin.onset is Onset.MASK else origin
 
-    def left(self, node: LiveNode, record: NodeRecord, sent: Gradients, got: Gradients) -> None:
+    def left(
+        self,
+        node: LiveNode,
+        record: NodeRecord,
+        sent: Gradients,
+        got: Gradients,
+        finite: Sequence[int],
+    ) -> None:
+        """`finite` are the edges that need no reading."""
         read: list[Reading | None] = []
         last = extremes = None
         is_news = bool(self._waiting)
-        for gradient in sent:
-            if gradient is not last:
+        for edge, gradient in enumerate(sent):
+            if edge in finite:
+                last, extremes = gradient, FINITE
+            elif gradient is not last:
                 last = gradient
                 extremes = None if gradient is None else self._readings.finiteness(gradient)
                 is_news = is_news or extremes == [] or is_flawed(extremes)
