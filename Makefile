@@ -7,17 +7,21 @@ KINDS = bad-backward checkpoint-mismatch detached-graph double-backward freed-gr
 	healthy inference-tensor inplace-mutation memory-leak noncontiguous-view nonfinite op-error \
 	out-of-memory silent-mutation stale-gradient transform-mutation wrong-gradient
 
+IN_PARALLEL = --numprocesses 2 --dist loadfile --durations 15
+# What leans on torch's private API and on the words of its errors.
+NEAR_TORCH = tests/capture tests/rules tests/distributed/test_engines.py tests/memory/test_ledger.py
+
 BIN = $(VENV)/bin
 OTHER = .venv-torch-$(OTHER_TORCH)
 
 .PHONY: lab test test-other-torch test-gpu test-exhaustive lint score score-repro bench docs \
-	extension check-extension
+	extension check-extension test-other-torch-all
 
 lab: $(VENV)/installed
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/tour.ipynb
 
 test: $(VENV)/installed
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 	$(BIN)/pytest --nbval --nbval-current-env notebooks/
 
 test-gpu: $(VENV)/installed
@@ -28,7 +32,10 @@ test-exhaustive: $(VENV)/installed
 	$(BIN)/python tests/databases.py
 
 test-other-torch: $(OTHER)/installed
-	$(OTHER)/bin/pytest -p no:cacheprovider -m "not models and not browser and not install"
+	$(OTHER)/bin/pytest $(IN_PARALLEL) -m "not models" $(NEAR_TORCH)
+
+test-other-torch-all: $(OTHER)/installed
+	$(OTHER)/bin/pytest $(IN_PARALLEL) -m "not models and not browser and not install"
 	$(OTHER)/bin/pytest --nbval --nbval-current-env $(shell grep -L torchvision notebooks/*.ipynb)
 
 lint: $(VENV)/installed

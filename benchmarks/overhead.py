@@ -62,7 +62,7 @@ def measure_in_ipykernel(name: str, rounds: int) -> dict[str, float]:
 def main() -> int:
     places = {"script": measure_in_script, "ipykernel": measure_in_ipykernel}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     parser.add_argument("--place", choices=places, nargs="+", default=list(places))
     options = parser.parse_args()

@@ -193,7 +193,11 @@ def test_a_step_that_fails_after_a_state_was_loaded_has_its_operands(level):
     assert "lerp_" in repr(finding)
 
 
-def test_ctrl_c_in_the_middle_of_backward(level):
+def test_ctrl_c_in_the_middle_of_backward(level, request):
+    # A shell starts its background jobs with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def program():
         early, late = leaf(), leaf()
         y = early.exp()
