@@ -54,10 +54,9 @@ score-repro: $(VENV)/installed
 	$(BIN)/python benchmarks/reproductions.py $(CASES)
 
 bench: $(VENV)/installed
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/floors.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/panels.py
+	status=0; for name in overhead floors scale panels; do \
+		$(BIN)/python benchmarks/$$name.py || status=1; \
+	done; exit $$status
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate.py

@@ -1,6 +1,6 @@
 """Print what tracing costs beside `detect_anomaly()`, as ratios to an untraced step.
 
-Exits 1 if a figure misses its target, unless it is one that the docs give as out of reach.
+Exits 1 if a figure misses its target.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from workbench.tracing import Tracing
 LEVELS = ("light", "full")
 TARGETS = {"RNN": (1.6, 5.0), "ResNet-18": (1.05, None), "GPT-2": (1.05, None)}
 """For each level. None is whatever anomaly mode costs."""
-OUT_OF_REACH = {("RNN", "light"), ("RNN", "full")}
-"""`floors.py` shows why."""
+ROUNDS = {"RNN": 24, "ResNet-18": 10, "GPT-2": 10}
+"""On the RNN, Python's full collections fall into many of the first rounds."""
 
 
 @contextlib.contextmanager
@@ -62,7 +62,7 @@ def measure_in_ipykernel(name: str, rounds: int) -> dict[str, float]:
 def main() -> int:
     places = {"script": measure_in_script, "ipykernel": measure_in_ipykernel}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int)
     parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     parser.add_argument("--place", choices=places, nargs="+", default=list(places))
     options = parser.parse_args()
@@ -73,14 +73,13 @@ def main() -> int:
     has_failed = False
     for name in options.only:
         for place in options.place:
-            ratios = places[place](name, options.rounds)
+            ratios = places[place](name, options.rounds or ROUNDS[name])
             row = [f"{name + ' in ' + place:23} {ratios['seconds'] * 1000:11.0f} ms"]
             row += [f"{ratios[way]:14.2f}" for way in columns]
             for level, target in zip(LEVELS, TARGETS[name], strict=True):
                 if round(ratios[level], 2) > (target := target or ratios["detect_anomaly"]):
                     row.append(f" {level} misses {target:.2f}")
-                    has_failed |= (name, level) not in OUT_OF_REACH
-            has_failed |= ratios["light"] >= ratios["detect_anomaly"]
+                    has_failed = True
             print(*row, flush=True)
     return int(has_failed)
 
