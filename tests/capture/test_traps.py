@@ -273,3 +273,15 @@ def test_a_long_run_is_diagnosed_like_a_short_one(steps, level):
     assert_located(finding, "inplace-mutation", node=True)
     assert finding.node.module.path == "1"
     assert finding.fix.rewrite.after.strip().startswith("y = y * 2")
+
+
+def test_a_write_that_is_part_of_the_graph_outlives_the_buffer(level):
+    def program():
+        y = leaf().tanh()  # @node
+        y[0] = 0  # @cause
+        for _ in range(1000):
+            y = y + 1
+        y.sum().backward()
+
+    workbench.configure(buffer_mb=1)
+    assert_located(finding_of(program, level), "inplace-mutation", node=True)

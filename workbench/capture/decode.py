@@ -95,7 +95,7 @@ class Decoder:
         self,
         log: Log,
         since: int = 0,
-        extra_nodes: Iterable[NodeRecord] = (),
+        extra_nodes: Sequence[NodeRecord] = (),
         failed_call: RawCall | None = None,
     ) -> None:
         calls = list(filter(None, log.calls))
@@ -103,6 +103,10 @@ class Decoder:
         self._nodes = [node for node in (*log.nodes, *extra_nodes) if node and node.id >= since]
         self._backwards = [record for record in list(log.backwards) if record.id >= since]
         self._evicted = log.evicted and bool(calls) and calls[0][0] > since
+        if self._evicted:
+            # A write that the failed graph itself remembers outlives the buffer.
+            older = {n.call[0]: n.call for n in extra_nodes if n.call and n.call[0] < calls[0][0]}
+            self._calls[:0] = [call for call in older.values() if call[1].writes_first_argument]
         self._steps = [step for step in list(log.steps) if step.id >= since]
         self._switches = list(log.switches)
         self._summaries = [entry for entry in list(log.summaries) if entry[0] >= since]
