@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -95,7 +95,7 @@ class Decoder:
         self,
         log: Log,
         since: int = 0,
-        extra_nodes: Sequence[NodeRecord] = (),
+        extra_nodes: Collection[NodeRecord] = (),
         failed_call: RawCall | None = None,
     ) -> None:
         calls = list(filter(None, log.calls))
