@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -65,8 +65,8 @@ class MergedTracing(LoadedTracing):
         self._merged = _telling([self._finished(each) for each in self._common.values()])
         self._lead = self._merged[0].ranks[0] if self._merged else min(self._numbers)
         lead = self.of_rank(self._lead)
-        self._environment = {k: v for k, v in lead.environment().items() if k != "rank"}
-        super().__init__(Stored(lead.level, self._environment, Recording(), (), None))
+        environment = {k: v for k, v in lead.environment().items() if k != "rank"}
+        super().__init__(Stored(lead.level, environment, Recording(), (), None))
 
     def _take_in(self, index: int) -> int | None:
         stored = load(self._files[index])
@@ -129,15 +129,12 @@ class MergedTracing(LoadedTracing):
     def stored(self) -> Stored:
         raise ValueError("a file holds one rank, so pick one first: `trace.rank(0).save(path)`")
 
-    def environment(self) -> Mapping[str, str]:
-        return self._environment
-
     def summary(self) -> str:
         kinds = ", ".join(dict.fromkeys(each.kind for each in self._merged)) or "no findings"
         ranks = ranks_text(self.rank_numbers)
         if not self._are_stated:
             ranks += " by the order of the files, which state no distinct ranks"
-        elif (size := self._environment.get("ranks")) != str(len(self._numbers)):
+        elif (size := self.environment().get("ranks")) != str(len(self._numbers)):
             ranks += f" of {size}"
         return f"<Trace, {self.level}: {ranks}, {kinds}>"
 

@@ -62,14 +62,18 @@ class Kept:
             return []
         return readings.digest(tensor, reads.reads_only_signs(self.node_name))
 
+    def read_if_unread(self, readings: Readings) -> None:
+        if self.is_unread:
+            self.digest, self.is_unread = self.digest_of(tensor_over(self.state), readings), False
+
     def look(
         self, readings: Readings, call: RawCall | None = None, line: Line | None = None
     ) -> bool:
         """Note who has just had the chance to change it. False if it is known to be as it was."""
-        digest = self.digest_of(tensor_over(self.state), readings)
         if self.is_unread:
-            self.digest, self.is_unread = digest, False
+            self.read_if_unread(readings)
             return False
+        digest = self.digest_of(tensor_over(self.state), readings)
         if digest and digest == (self.changes[-1].digest if self.changes else self.digest):
             return False
         if digest and digest == self.digest:

@@ -123,16 +123,14 @@ class SavedValues:
 
     def exported(self, tensor: Tensor) -> None:
         for kept in self._index.on_storage_of(tensor) if is_readable(tensor) else ():
-            if kept.is_unread:
-                kept.look(self._readings)
+            kept.read_if_unread(self._readings)
             if kept.digest and not kept.is_foreign:
                 self._index.mark_foreign(kept)
                 self.lines.watch(kept)
 
     def before_resize(self, storage: object) -> None:
         for kept in self._index.on_storage(storage):
-            if kept.is_unread:
-                kept.look(self._readings)
+            kept.read_if_unread(self._readings)
 
     def before_write(self, call: RawCall, targets: list[Tensor]) -> list[Kept]:
         threatened = [k for t in targets if is_readable(t) for k in self._index.overlapping(t)]
