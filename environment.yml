@@ -8,6 +8,7 @@ dependencies:
   - torchvision
   - jupyterlab>=4.4
   - ipykernel
+  - msgspec>=0.19
   - nbclient
   - nbval>=0.11
   - anywidget>=0.9.18

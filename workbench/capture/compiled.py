@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from workbench.capture import mode_stack
 from workbench.capture.blame import drop_leading_frames
 from workbench.capture.faults import contained
-from workbench.capture.log import CallFields
+from workbench.capture.log import RawCall
 from workbench.capture.recorder import Recorder, recorder_in_use
 from workbench.capture.states import encode, read_state, states_in, tensors_in
 from workbench.capture.whole_calls import WholeWrite
@@ -36,18 +36,18 @@ def follow_forward(function: Any) -> None:
         with contained():
             recorder = recorder_in_use()
             if recorder and (call := recorder.graph.expected_call(node)):
-                CallFields(*call).args.extend(map(encode, inputs))
+                call.args = tuple(map(encode, inputs))
                 position = mode_stack.remove(recorder)
         try:
             result = forward(node, *inputs)
             if recorder and call:
                 with contained(), DisableTorchFunction(), beneath_torchs_check():
-                    _finish(recorder, CallFields(*call), inputs, tensors_in(result))
+                    _finish(recorder, call, inputs, tensors_in(result))
             return result
         except BaseException as error:
             if recorder and call and isinstance(error, Exception):
                 with contained():
-                    recorder.failures.open(error, since=call[0]).call = call
+                    recorder.failures.open(error, since=call.id).call = call
             drop_leading_frames(error)
             raise
         finally:
@@ -64,11 +64,11 @@ def beneath_torchs_check() -> AbstractContextManager[object]:
     return _pop_mode_temporarily() if is_torchs else nullcontext()
 
 
-def _finish(recorder: Recorder, call: CallFields, inputs: Any, results: list[Tensor]) -> None:
-    call.outputs.extend(map(read_state, results))
-    recorder.log.pad_for(len(results) + sum(1 for _ in states_in(call.args)))
+def _finish(recorder: Recorder, call: RawCall, inputs: Any, results: list[Tensor]) -> None:
+    call.outputs = tuple(map(read_state, results))
+    recorder.log.pad_for(len(results) + len(states_in(call.args)))
     if recorder.inspector.reads_values:
-        recorder.inspector.after_call(tuple(call), inputs, results, None)
+        recorder.inspector.after_call(call, inputs, results, None)
 
 
 def noting_declared_writes(increment_version: Function) -> Function:

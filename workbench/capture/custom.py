@@ -19,7 +19,7 @@ from workbench.capture.graph import GraphReader, LiveNode
 from workbench.capture.log import Log, NodeRecord, RawCall
 from workbench.capture.operations import Operation, autocast_dtype, is_in_torch
 from workbench.capture.scopes import Role, Scope, ScopeCode, code_of
-from workbench.capture.states import RawState, encode, read_gradients
+from workbench.capture.states import RawGradients, encode, read_gradients
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class CustomRun:
     function: str
     is_torchs: bool
     code: ScopeCode | None
-    received: list[RawState | None]
+    received: RawGradients
     id: int = field(default_factory=tick)
     returned: list[Any] | None = None
     return_offset: int | None = None
@@ -80,16 +80,14 @@ class CustomFunctions:
         function = node._forward_cls
         code = None if is_compiled(node) else _followed(function.forward)
         arguments: dict[str, Any] = {}
-        call: RawCall = (
+        call = RawCall(
             tick(),
             Operation(f"{function.__name__}.apply", forward=code),
             scope,
             offset,
             torch.is_grad_enabled(),
             autocast_dtype(()),
-            [],
-            arguments,
-            [],
+            kwargs=arguments,
         )
         self._log.calls.append(call)
         self._graph.expect_custom_node(node, call)

@@ -1,11 +1,11 @@
-"""From the log's raw tuples to the records that rules read, each only when it is asked for."""
+"""From the log's raw records to the records that rules read, each only when it is asked for."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,7 +13,6 @@ import torch
 from workbench.capture.gradient_sizes import gradient_of
 from workbench.capture.log import (
     BackwardRecord,
-    CallFields,
     Log,
     NodeRecord,
     RawCall,
@@ -27,15 +26,7 @@ from workbench.capture.operations import dtype_name, parameter_names, public_pat
 from workbench.capture.readings import tensor_over
 from workbench.capture.sites import SiteReader
 from workbench.capture.stacks import StackReader
-from workbench.capture.states import (
-    OFFSET,
-    SHAPE,
-    STORAGE,
-    STRIDES,
-    RawState,
-    StateFields,
-    states_in,
-)
+from workbench.capture.states import RawState, states_in
 from workbench.record.events import (
     Argument,
     Backward,
@@ -99,14 +90,16 @@ class Decoder:
         failed_call: RawCall | None = None,
     ) -> None:
         calls = list(filter(None, log.calls))
-        self._calls = [call for call in calls if call[0] >= since]
+        self._calls = [call for call in calls if call.id >= since]
         self._nodes = [node for node in (*log.nodes, *extra_nodes) if node and node.id >= since]
         self._backwards = [record for record in list(log.backwards) if record.id >= since]
-        self._evicted = log.evicted and bool(calls) and calls[0][0] > since
+        self._evicted = log.evicted and bool(calls) and calls[0].id > since
         if self._evicted:
             # A write that the failed graph itself remembers outlives the buffer.
-            older = {n.call[0]: n.call for n in extra_nodes if n.call and n.call[0] < calls[0][0]}
-            self._calls[:0] = [call for call in older.values() if call[1].writes_first_argument]
+            older = {n.call.id: n.call for n in extra_nodes if n.call and n.call.id < calls[0].id}
+            self._calls[:0] = [
+                call for call in older.values() if call.operation.writes_first_argument
+            ]
         self._steps = [step for step in list(log.steps) if step.id >= since]
         self._switches = list(log.switches)
         self._summaries = [entry for entry in list(log.summaries) if entry[0] >= since]
@@ -119,7 +112,9 @@ class Decoder:
         self.stacks = StackReader()
 
     def recording(self) -> Recording:
-        calls = functools.cache(lambda: {c[0]: c for c in sorted(self._calls, key=itemgetter(0))})
+        calls = functools.cache(
+            lambda: {c.id: c for c in sorted(self._calls, key=attrgetter("id"))}
+        )
         nodes = functools.cache(self._nodes_by_id)
 
         memory = self._memory
@@ -128,7 +123,7 @@ class Decoder:
         def all_calls() -> dict[int, RawCall]:
             unlogged = [*(node.call for node in self._nodes), self._failed_call]
             unlogged += memory.calls() if memory else ()
-            return {call[0]: call for call in unlogged if call} | calls()
+            return {call.id: call for call in unlogged if call} | calls()
 
         return Recording(
             ops=OnDemand(calls, self.op),
@@ -137,8 +132,10 @@ class Decoder:
                 lambda: {key: _outline_of(node) for key, node in nodes().items()}, _as_is
             ),
             ops_taking=OnDemand(lambda: _index(calls(), _inputs_of, _storage_of), list),
-            ops_giving=OnDemand(lambda: _index(calls(), itemgetter(-1), _storage_of), list),
-            ops_laying_out=OnDemand(lambda: _index(calls(), itemgetter(-1), _footprint_of), list),
+            ops_giving=OnDemand(lambda: _index(calls(), attrgetter("outputs"), _storage_of), list),
+            ops_laying_out=OnDemand(
+                lambda: _index(calls(), attrgetter("outputs"), _footprint_of), list
+            ),
             sites=OnDemand(all_calls, SiteReader(self.module).site_of),
             backwards=OnDemand(lambda: {b.id: b for b in self._backwards}, self.backward),
             gradient_steps=OnDemand(lambda: {s.id: s for s in self._steps}, self._gradient_step),
@@ -158,7 +155,7 @@ class Decoder:
 
     def _values_of(self, tensor: TensorState) -> object:
         calls = filter(None, (self._failed_call, *reversed(self._calls)))
-        states = (state for call in calls for state in (*_inputs_of(call), *call[-1]))
+        states = (state for call in calls for state in (*_inputs_of(call), *call.outputs))
         raw = next((s for s in states if _footprint_of(s) == tensor.footprint), None)
         with torch._C.DisableTorchFunction():
             live = tensor_over(raw) if raw else None
@@ -168,12 +165,12 @@ class Decoder:
         leaves = [leaf for node in self._nodes for leaf in node.leaves]
         return {node.id: node for node in sorted([*self._nodes, *leaves], key=attrgetter("id"))}
 
-    def op(self, raw: RawCall) -> Op:
-        if raw[0] not in self._ops:
-            self._ops[raw[0]] = self._decode_op(CallFields(*raw))
-        return self._ops[raw[0]]
+    def op(self, call: RawCall) -> Op:
+        if call.id not in self._ops:
+            self._ops[call.id] = self._decode_op(call)
+        return self._ops[call.id]
 
-    def _decode_op(self, call: CallFields) -> Op:
+    def _decode_op(self, call: RawCall) -> Op:
         forward = call.operation.forward
         names = parameter_names(call.operation.function)
         arguments = [
@@ -276,12 +273,12 @@ def _as_is(outline: Outline) -> Outline:
 
 def _outline_of(record: NodeRecord) -> Outline:
     run, call = record.run, record.call
-    run_id, op_id = run.id if run else None, call[0] if call else None
+    run_id, op_id = run.id if run else None, call.id if call else None
     return Outline._make((record.name, record.edges[::2], run_id, op_id, record.leaf is not None))
 
 
 def _inputs_of(call: RawCall) -> Iterable[RawState]:
-    return states_in(CallFields(*call).given)
+    return states_in(call.given)
 
 
 def _index(
@@ -297,11 +294,11 @@ def _index(
 
 
 def _storage_of(state: RawState) -> int:
-    return _storage_key(state[STORAGE])
+    return _storage_key(state.storage)
 
 
 def _footprint_of(state: RawState) -> Footprint:
-    return _storage_key(state[STORAGE]), state[SHAPE], state[STRIDES], state[OFFSET]
+    return _storage_key(state.storage), state.shape, state.strides, state.offset
 
 
 def _version_in(op: Op | None, name: str, tensor: TensorState | None) -> int | None:
@@ -316,8 +313,7 @@ def _storage_key(storage: object) -> int:
     return storage if type(storage) is int else id(storage)
 
 
-def state_of(raw: RawState) -> TensorState:
-    state = StateFields(*raw)
+def state_of(state: RawState) -> TensorState:
     return TensorState(
         shape=None if state.shape is None else tuple(state.shape),
         strides=state.strides,
@@ -339,9 +335,9 @@ def gradients_of(raw: Sequence[RawState | None]) -> Gradients:
 
 
 def value_of(encoded: Any) -> Value:
-    if type(encoded) is tuple:
+    if type(encoded) is RawState:
         return state_of(encoded)
-    if type(encoded) is list:
+    if type(encoded) is tuple:
         return tuple(map(value_of, encoded))
     if encoded is None or isinstance(encoded, (int, float, complex, str)):
         return encoded

@@ -14,7 +14,6 @@ from workbench.capture.data_parallel import refusal_behind
 from workbench.capture.decode import Decoder, gradients_of, state_of, value_of
 from workbench.capture.failures import FailureRecord, fingerprint, message_of, underlying_errors
 from workbench.capture.faults import contained
-from workbench.capture.log import CallFields
 from workbench.capture.memory.census import take_census
 from workbench.capture.names import names_at
 from workbench.capture.operations import dtype_name
@@ -65,7 +64,7 @@ def _refused_by_a_distribution(recorder: Recorder, error: BaseException) -> Fail
     if not (raised_in or "").startswith("torch/distributions/"):
         return None
     calls = list(filter(None, recorder.log.calls))[-_CALLS_OF_A_CHECK:]
-    own = [call for call in calls if CallFields(*call).scope.code.installed_in]
+    own = [call for call in calls if call.scope.code.installed_in]
     incident = recorder.inspector.nonfinite_behind(message_of(error), own[::-1])
     return FailureRecord(fingerprint(error), incident=incident) if incident else None
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from workbench.capture.blame import entries_of
 from workbench.capture.clock import tick
-from workbench.capture.log import CallFields
+from workbench.capture.log import RawCall
 from workbench.capture.scopes import Scope, code_of
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class FailureRecord:
     def lies_on_traceback_of(self, error: BaseException) -> bool:
         """A later error can have the same address, type and message as one that was handled."""
         if self.call is not None:
-            call = CallFields(*self.call)
+            call = self.call
             scope, offset = call.scope, call.offset
         elif self.backward is not None:
             scope, offset = self.backward.scope, self.backward.offset
@@ -96,7 +96,7 @@ class Failures:
         for record in reversed(list(self._recent)):
             opening = record.message[:_QUOTED_LENGTH]
             if record.call and len(opening) == _QUOTED_LENGTH and opening in message:
-                scope: Scope | None = CallFields(*record.call).scope
+                scope: Scope | None = record.call.scope
                 while scope is not None and scope.code is not raised_in:
                     scope = scope.caller
                 if scope is not None:

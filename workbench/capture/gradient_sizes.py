@@ -13,7 +13,7 @@ from workbench.capture import modules, readings
 from workbench.capture.clock import tick
 from workbench.capture.log import Log, RawLeaf, StepRecord
 from workbench.capture.readings import LAZY_DEVICES, Reading, Readings, may_compute
-from workbench.capture.states import IDENTITY, PLAIN_TENSORS, STORAGE, local_part, read_state
+from workbench.capture.states import PLAIN_TENSORS, local_part, read_state
 from workbench.record.gradients import Gradient, GradientState, Owner
 
 # Stand-ins for the largest magnitude, which is never negative.
@@ -79,7 +79,7 @@ def gradient_of(norm: float, peak: float) -> Gradient:
 
 
 def _keys(leaves: Iterable[RawLeaf]) -> list[object]:
-    return [(state[IDENTITY], id(state[STORAGE]), owner) for state, owner in leaves]
+    return [(state.identity, id(state.storage), owner) for state, owner in leaves]
 
 
 def _parameters_of_models(

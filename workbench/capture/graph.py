@@ -11,8 +11,8 @@ from torch.autograd.function import BackwardCFunction
 
 from workbench.capture.blame import restore_formatted_stack
 from workbench.capture.clock import tick
-from workbench.capture.log import CallFields, Log, NodeRecord, RawCall, RawSaved
-from workbench.capture.states import IDENTITY, read_state
+from workbench.capture.log import Log, NodeRecord, RawCall, RawSaved
+from workbench.capture.states import RawState, read_state
 
 LiveNode = Any
 TAG = "workbench"
@@ -147,12 +147,11 @@ class GraphReader:
         call = self._custom_calls.pop((id(node), id(type(node))), None)
         if call is not None:
             # `apply` returns out of our sight, so its outputs are read where they are first used.
-            outputs = CallFields(*call).outputs
             for operand in operands:
                 if isinstance(operand, torch.Tensor) and _is_output_of(operand, node):
                     # Those of a compiled region were read before they had a graph.
-                    outputs[:] = [state for state in outputs if state[IDENTITY] != id(operand)]
-                    outputs.append(read_state(operand))
+                    others = [state for state in call.outputs if state.identity != id(operand)]
+                    call.outputs = (*others, read_state(operand))
         return call
 
 
@@ -211,13 +210,13 @@ def saved_slots(node: LiveNode) -> list[tuple[str, Any]]:
 
 
 def read_saved(node: LiveNode) -> RawSaved:
-    saved: RawSaved = []
+    saved: list[tuple[str, RawState | None]] = []
     for name, slot in saved_slots(node):
         if slot.unpack_hook is not None:
             saved.append((name, None))
         elif (tensor := slot.data) is not None:
             saved.append((name, read_state(tensor)))
-    return saved
+    return tuple(saved)
 
 
 def unpack_error(node: LiveNode) -> str | None:

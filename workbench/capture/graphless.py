@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import starmap
 
 from torch import Tensor
 
 from workbench.capture.graph import LiveNode, read_saved
-from workbench.capture.log import CallFields, Log, NodeRecord
-from workbench.capture.states import STORAGE, StateFields, states_in
+from workbench.capture.log import Log, NodeRecord
+from workbench.capture.states import states_in
 
 _LOSES_THE_SLOPE = ("sign", "round", "floor", "ceil", "trunc", "bernoulli", "new_")
 
@@ -39,9 +38,9 @@ def uses_an_intermediate(log: Log, record: NodeRecord) -> bool:
     """What `forward` computes on the way has no graph, unless it is also returned."""
     if record.call is None or record.run is None:
         return False
-    applied = CallFields(*record.call)
-    calls = [CallFields(*call) for call in log.calls_since(applied.id + 1)]
-    given = starmap(StateFields, states_in(list((applied.kwargs or {}).values())))
+    applied = record.call
+    calls = log.calls_since(applied.id + 1)
+    given = states_in(list((applied.kwargs or {}).values()))
     inputs = {id(state.storage) for state in given if state.requires_grad}
     computed: set[int] = set()
     for call in calls:
@@ -50,12 +49,12 @@ def uses_an_intermediate(log: Log, record: NodeRecord) -> bool:
         name = call.operation.name
         is_smooth = not (name.startswith(_LOSES_THE_SLOPE) or name.endswith("_like"))
         operands = states_in(call.args[:1] if name in ("to", "type_as") else call.args)
-        if is_smooth and any(id(state[STORAGE]) in inputs | computed for state in operands):
-            results = starmap(StateFields, call.outputs)
+        if is_smooth and any(id(state.storage) in inputs | computed for state in operands):
+            results = call.outputs
             computed |= {id(state.storage) for state in results if state.dtype.is_floating_point}
     return any(
         id(state.storage) in computed - inputs and not state.requires_grad
         for call in calls
         if call.id > record.run.id and call.grad_enabled
-        for state in starmap(StateFields, states_in(call.args))
+        for state in states_in(call.args)
     )

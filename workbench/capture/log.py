@@ -1,4 +1,9 @@
-"""The bounded buffer, and the raw records in it."""
+"""The bounded buffer, and the raw records in it.
+
+Those that come with every op are hidden from Python's collector, whose scans of a full buffer
+would cost as much as recording does. So they must form no cycle, and they hold tuples, which the
+collector drops at its first look, rather than lists.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +12,18 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 if TYPE_CHECKING:
     from workbench.capture.memory.snapshot import Snapshot
     from workbench.capture.operations import Operation
     from workbench.capture.scopes import Scope
-    from workbench.capture.states import RawState
+    from workbench.capture.states import RawGradients, RawState
     from workbench.record.gradients import Owner
 
-RawCall = tuple[Any, ...]
-RawSaved = list[tuple[str, "RawState | None"]]
+RawSaved = tuple[tuple[str, "RawState | None"], ...]
 RawLeaf = tuple["RawState", "Owner | None"]
 
 # Measured with tracemalloc on calls made through nested modules; a test holds the bound.
@@ -28,27 +34,24 @@ _STEPS_KEPT, _STEPS_SHARE_OF_BUFFER = 500, 0.05
 _BYTES_PER_LEAF, _BYTES_PER_SIZE = 700, 8
 
 
-class CallFields(NamedTuple):
-    """The layout of a RawCall."""
-
+class RawCall(Struct, gc=False, eq=False):
     id: int
     operation: Operation
     scope: Scope
     offset: int
     grad_enabled: bool
-    autocast: str | None
-    args: list[Any]
-    kwargs: dict[str, Any] | None
-    outputs: list[RawState]
+    autocast: str | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] | None = None
+    outputs: tuple[RawState, ...] = ()
 
     @property
-    def given(self) -> list[Any]:
+    def given(self) -> tuple[Any, ...]:
         """Every argument, positional or not."""
-        return [*self.args, *self.kwargs.values()] if self.kwargs else self.args
+        return (*self.args, *self.kwargs.values()) if self.kwargs else self.args
 
 
-@dataclass(slots=True, eq=False)
-class NodeRecord:
+class NodeRecord(Struct, gc=False, eq=False):
     """Lives in the log, and in `node.metadata` for as long as the node does."""
 
     id: int
@@ -72,11 +75,10 @@ class NodeRecord:
         return filter(None, self.edges[::2])
 
 
-@dataclass(slots=True)
-class RunRecord:
+class RunRecord(Struct, gc=False, eq=False):
     id: int
-    received: list[RawState | None]
-    sent: list[RawState | None] | None = None
+    received: RawGradients
+    sent: RawGradients | None = None
 
 
 @dataclass(slots=True)
@@ -152,8 +154,8 @@ class Log:
             # Sliced in one go, since another thread may be adding to it.
             latest = list(itertools.islice(reversed(self.calls), count))
             calls = list(filter(None, latest))
-            if len(latest) < count or (calls and calls[-1][0] < moment):
-                return [call for call in reversed(calls) if call[0] >= moment]
+            if len(latest) < count or (calls and calls[-1].id < moment):
+                return [call for call in reversed(calls) if call.id >= moment]
             count *= 4
 
     def add_step(self, step: StepRecord) -> None:

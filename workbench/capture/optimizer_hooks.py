@@ -20,7 +20,7 @@ from workbench.capture.blame import drop_leading_frames
 from workbench.capture.checks.losses import lost_leaf, maker_of
 from workbench.capture.clock import tick
 from workbench.capture.faults import contained
-from workbench.capture.log import CallFields
+from workbench.capture.log import RawCall
 from workbench.capture.operations import Operation
 from workbench.capture.recorder import Recorder, recorder_in_use
 from workbench.capture.scopes import Site
@@ -135,6 +135,6 @@ def noting_parameters(add_group: Callable[..., Any]) -> Callable[..., Any]:
 def _explain_refusal(recorder: Recorder, error: BaseException, given: Any, site: Site) -> None:
     tensors = [each for each in given if isinstance(each, Tensor)]
     if maker := next(filter(None, map(maker_of, tensors)), None):
-        call = CallFields(tick(), Operation("add_param_group"), *site, True, None, [], None, [])
+        call = RawCall(tick(), Operation("add_param_group"), *site, True)
         failure = recorder.failures.open(error, since=call.id)
-        failure.call, failure.incident = tuple(call), partial(lost_leaf, maker, site, "optimizer")
+        failure.call, failure.incident = call, partial(lost_leaf, maker, site, "optimizer")

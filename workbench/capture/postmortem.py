@@ -16,7 +16,6 @@ from workbench.capture.graph import (
     unpack_error,
 )
 from workbench.capture.log import NodeRecord
-from workbench.capture.states import VERSION
 from workbench.record.messages import is_freed_graph, stale_version
 
 # These only rearrange, add up or cast a gradient whose shape the engine has already checked.
@@ -93,7 +92,7 @@ def _with_stale_tensor(message: str, version: int, in_order: list[LiveNode]) -> 
     for node in in_order:
         if type(saving_node(node)).__name__ == "CopySlices":
             sealed.append(node)  # Before torch 2.14, its saved tensors cannot be read.
-        elif any(state and state[VERSION] == version for _, state in read_saved(node)):
+        elif any(state and state.version == version for _, state in read_saved(node)):
             refusal = unpack_error(node)
             if refusal is not None and stale_version(refusal) == stale_version(message):
                 return [node]

@@ -5,15 +5,20 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import sys
 from collections import defaultdict, deque
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
-from torch._C import _data_address  # type: ignore[attr-defined]
+from torch._C import (  # type: ignore[attr-defined]
+    _are_functorch_transforms_active,
+    _data_address,
+    _len_torch_dispatch_stack,
+)
 
-from workbench.capture.states import PLAIN_TENSORS, RawState, StateFields, extent_of
+from workbench.capture.states import PLAIN_TENSORS, RawState, extent_of
 
 Reading = list[Any]
 """Empty until it has been fetched from its device, and for good if it could not be taken."""
@@ -28,12 +33,14 @@ _SUMMED = _ORDERED - {torch.float16}
 _NORMED = (torch.float32, torch.float64)
 LEAST_FLOAT32_ROOT = 1e-18
 _ROW = 1021  # A prime, so that rows do not line up with a tensor's own dimensions.
+_MOST_SCANNED = 4096
+"""Past this many elements, a sum is quicker than a look at their bytes."""
 _BATCH, _BATCHES_KEPT = 1024, 256
 
 
 def may_compute() -> bool:
     """Not where the user's own mode, a transform or a graph capture would see our ops."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+    if _len_torch_dispatch_stack() or _are_functorch_transforms_active():
         return False
     return not (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
 
@@ -58,10 +65,11 @@ def is_readable(tensor: Any) -> bool:
 
 def span_of(tensor: Tensor) -> tuple[int, int]:
     """The addresses that its elements lie between."""
-    start = _data_address(tensor) + tensor.storage_offset() * tensor.itemsize
+    size = tensor.itemsize
+    start = _data_address(tensor) + tensor.storage_offset() * size
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
-    return start, start + extent_of(tensor.shape, tensor.stride()) * tensor.itemsize
+    return start, start + extent_of(tensor.shape, tensor.stride()) * size
 
 
 def is_within_storage(tensor: Tensor) -> bool:
@@ -69,9 +77,8 @@ def is_within_storage(tensor: Tensor) -> bool:
     return bool(span_of(tensor)[1] - _data_address(tensor) <= tensor.untyped_storage().nbytes())
 
 
-def tensor_over(raw: RawState) -> Tensor | None:
+def tensor_over(state: RawState) -> Tensor | None:
     """A new tensor over the memory that a state tells of, if that is still there."""
-    state = StateFields(*raw)
     storage = state.storage() if callable(state.storage) and not state.shard else None
     if storage is None or state.shape is None or state.strides is None or 0 in state.shape:
         return None
@@ -92,11 +99,10 @@ class Readings:
         self._batches: deque[tuple[list[Reading], Tensor]] = deque(maxlen=_BATCHES_KEPT)
 
     def finiteness(self, tensor: Tensor) -> Reading | None:
-        """The extremes, unless a sum, which is quicker, shows at once that they are `FINITE`."""
+        """The extremes, unless a quicker look shows at once that they are `FINITE`."""
         if type(tensor) in PLAIN_TENSORS and tensor.dtype in _SUMMED and is_at_hand(tensor):
             try:
-                is_plain = _data_address(tensor) and not tensor.is_nested
-                if is_plain and math.isfinite(tensor.detach().sum().item()):
+                if _data_address(tensor) and not tensor.is_nested and _is_surely_finite(tensor):
                     return FINITE
             except RuntimeError:  # It has no storage.
                 return None
@@ -198,6 +204,16 @@ class Readings:
         as_bytes = [table.view(torch.uint8).flatten() for table in tables]
         parts = torch.split(torch.cat(as_bytes).cpu(), [len(each) for each in as_bytes])
         return [p.clone().view(t.dtype).view(t.shape) for p, t in zip(parts, tables, strict=True)]
+
+
+def _is_surely_finite(tensor: Tensor) -> bool:
+    start, end = span_of(tensor)
+    size = tensor.itemsize
+    if not 0 < end - start <= _MOST_SCANNED * size or sys.byteorder != "little":
+        return math.isfinite(tensor.detach().sum().item())
+    # A NaN or an infinity has every bit of its exponent set, and its last byte holds seven.
+    last_bytes = (ctypes.c_char * (end - start)).from_address(start)[size - 1 :: size]
+    return 0x7F not in last_bytes and 0xFF not in last_bytes
 
 
 def is_flawed(extremes: Reading | None) -> bool:

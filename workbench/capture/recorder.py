@@ -32,11 +32,8 @@ from workbench.capture.log import Log, RawCall
 from workbench.capture.operations import KNOWN, Operation, autocast_dtype, classify
 from workbench.capture.scopes import Scope, scope_of
 from workbench.capture.states import (
-    IDENTITY,
     KEPT_AS_IS,
     PLAIN_TENSORS,
-    STORAGE,
-    VERSION,
     RawState,
     Reader,
     encode,
@@ -175,20 +172,19 @@ class Recorder(TorchFunctionMode):
                 encoded.append(read(value))
             else:
                 encoded.append(value if kind in KEPT_AS_IS else encode(value, read))
-        return (
+        return RawCall(
             tick(),
             operation,
             scope,
             caller.f_lasti,
             grad_enabled,
             autocast_dtype(args) if _is_any_autocast_enabled() else None,
-            encoded,
+            tuple(encoded),
             {name: encode(value, read) for name, value in kwargs.items()} if kwargs else None,
-            [],
         )
 
     def _bare_call(self, operation: Operation, caller: FrameType) -> RawCall:
-        return tick(), operation, self.scope_of(caller), caller.f_lasti, False, None, [], None, []
+        return RawCall(tick(), operation, self.scope_of(caller), caller.f_lasti, False)
 
     def _finish(
         self,
@@ -199,14 +195,14 @@ class Recorder(TorchFunctionMode):
         result: Any,
         write: Write | None,
     ) -> None:
-        _, operation, scope, _, grad_enabled, _, encoded, _, outputs = call
+        operation, grad_enabled = call.operation, call.grad_enabled
         read = read_state if grad_enabled or not is_inference_mode_enabled() else read_unusual_state
         if type(result) is Tensor:
             results = [result]
-            outputs.append(read(result))
+            call.outputs = (read(result),)
         else:
             results = tensors_in(result)
-            outputs += map(read, results)
+            call.outputs = tuple(map(read, results))
             self.log.pad_for(len(results))
         inspector = self.inspector
         if operation.is_noted and not inspector.reads_values:
@@ -218,10 +214,10 @@ class Recorder(TorchFunctionMode):
                 inspector.suspicions.wrote(call)
             if operation.registers_hook:
                 self.backwards.hook_was_registered = True
-        if encoded and type(encoded[0]) is list:
-            self.log.pad_for(sum(1 for _ in states_in(encoded)))
+        if args and type(call.args[0]) is tuple:
+            self.log.pad_for(len(states_in(call.args)))
         self.log.calls.append(call)
-        if inspector.reads_values or scope.region is not None:
+        if inspector.reads_values or call.scope.region is not None:
             inspector.after_call(call, args, [*results, *written], write)
         if written:
             # Asking a view for its node would rebuild it early, and so reorder the backward pass.
@@ -250,7 +246,7 @@ class Recorder(TorchFunctionMode):
         return self._begin(operation, _past_dispatcher(caller), args, kwargs, always=True)
 
     def _fail(self, error: Exception, call: RawCall, args: Args, kwargs: Kwargs) -> None:
-        failure = self.failures.open(error, since=call[0])
+        failure = self.failures.open(error, since=call.id)
         if failure.call is None and (failure.backward is None or failure.outside_any_node):
             failure.call = call
             if self.graph.reads_saved:
@@ -278,20 +274,19 @@ def _is_new_and_differentiable(tensor: Tensor, args: Args) -> bool:
 
 def _note_writes(call: RawCall, args: Args, kwargs: Kwargs, read: Reader) -> list[Tensor]:
     """Add what the call wrote to but did not return, and give those tensors."""
-    _, operation, _, _, _, _, encoded, encoded_kwargs, outputs = call
-    if operation.writes_first_argument and args:
-        returned = {state[IDENTITY] for state in outputs}
+    if call.operation.writes_first_argument and args:
+        returned = {state.identity for state in call.outputs}
         written = [tensor for tensor in tensors_in(args[0]) if id(tensor) not in returned]
-        outputs += map(read, written)
+        call.outputs += tuple(map(read, written))
         return written
-    changed = _changed(args, encoded)
-    if encoded_kwargs:
-        changed += _changed(kwargs.values(), encoded_kwargs.values())
+    changed = _changed(args, call.args)
+    if call.kwargs:
+        changed += _changed(kwargs.values(), call.kwargs.values())
     written = []
     for tensor in changed:
-        after: RawState = read(tensor)
-        if all(after[STORAGE] is not state[STORAGE] for state in outputs):
-            outputs.append(after)
+        after = read(tensor)
+        if all(after.storage is not state.storage for state in call.outputs):
+            call.outputs += (after,)
             written.append(tensor)
     return written
 
@@ -299,11 +294,11 @@ def _note_writes(call: RawCall, args: Args, kwargs: Kwargs, read: Reader) -> lis
 def _changed(values: Iterable[Any], encoded: Iterable[Any]) -> list[Tensor]:
     changed = []
     for value, old in zip(values, encoded, strict=False):
-        if type(old) is tuple:
-            is_same = id(value) == old[IDENTITY] and old[VERSION] is not None
-            if is_same and old[VERSION] != value._version:
+        if type(old) is RawState:
+            is_same = id(value) == old.identity and old.version is not None
+            if is_same and old.version != value._version:
                 changed.append(value)
-        elif type(old) is list:
+        elif type(old) is tuple:
             changed += _changed(value, old)
     return changed
 

@@ -42,7 +42,7 @@ def once_differentiable_nodes(
         recorder.inspector.incidents.listeners = listeners
         rewind()
     decoder = Decoder(recorder.log)
-    in_order = sorted(found, key=lambda record: record.call[0] if record.call else record.id)
+    in_order = sorted(found, key=lambda record: record.call.id if record.call else record.id)
     return [(decoder.node(record), found[record]) for record in in_order]
 
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from workbench.capture.log import CallFields, RawCall
+from workbench.capture.log import RawCall
 from workbench.capture.modules import ModuleRecord
 from workbench.capture.scopes import Role, Scope
 from workbench.record.events import Module, ModuleCall, Site
-
-_SCOPE, _OFFSET = map(CallFields._fields.index, ("scope", "offset"))
 
 
 class SiteReader:
@@ -20,8 +18,8 @@ class SiteReader:
         self._sites: dict[tuple[object, ...], Site] = {}
 
     def site_of(self, call: RawCall) -> Site:
-        entry = self._entries.get(call[_SCOPE]) or self._entry_of(call[_SCOPE])
-        key = (entry, call[_SCOPE].code.spot(call[_OFFSET]))
+        entry = self._entries.get(call.scope) or self._entry_of(call.scope)
+        key = (entry, call.scope.code.spot(call.offset))
         return self._sites.get(key) or self._sites.setdefault(key, Site(entry.inside))
 
     def _entry_of(self, innermost: Scope) -> Site:

@@ -1,25 +1,20 @@
-"""The one reader of tensor state. It keeps no tensor, reads no value and never raises.
-
-States are plain tuples, because they are made several times per op.
-"""
+"""The one reader of tensor state. It keeps no tensor, reads no value and never raises."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 from torch._C import DisableTorchFunction, _functorch, _storage_id  # type: ignore[attr-defined]
 
 from workbench.record.tensors import Shard
-
-RawState = tuple[Any, ...]
-Reader = Callable[[Tensor], RawState]
 
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 KEPT_AS_IS = frozenset(
@@ -29,9 +24,7 @@ KEPT_AS_IS = frozenset(
 _LONGEST_LIST, _LONGEST_TEXT, _DEEPEST_LIST = 16, 200, 2
 
 
-class StateFields(NamedTuple):
-    """The layout of a RawState."""
-
+class RawState(Struct, gc=False, eq=False):
     identity: int
     storage: Any
     """A weak reference. There is one per storage, so unlike an address it is never reused."""
@@ -45,10 +38,10 @@ class StateFields(NamedTuple):
     requires_grad: bool
     storage_nbytes: int
     shard: Shard | None = None
-    """Only a DTensor's state is long enough to have it."""
 
 
-IDENTITY, STORAGE, VERSION, SHAPE, STRIDES, OFFSET, DTYPE, DEVICE, _, STORAGE_NBYTES = range(10)
+Reader = Callable[[Tensor], RawState]
+RawGradients = tuple[RawState | None, ...]
 
 
 @lru_cache(maxsize=1024)
@@ -66,13 +59,13 @@ def read_state(tensor: Tensor) -> RawState:
         try:
             storage = tensor.untyped_storage()
             shape, strides, nbytes = _shared(tensor.shape, tensor.stride(), storage.nbytes())
-            return (
+            return RawState(
                 id(tensor),
                 ref(storage),
                 tensor._version,
                 shape,
                 strides,
-                tensor.storage_offset(),
+                tensor.storage_offset(),  # type: ignore[arg-type]
                 tensor.dtype,
                 None if tensor.is_cpu else tensor.device,
                 tensor.requires_grad,
@@ -112,13 +105,13 @@ def _shard(shape: tuple[int, ...], placements: tuple[object, ...]) -> Shard:
     return Shard(tuple(shape), tuple(map(repr, placements)))
 
 
-def _shard_of(tensor: Any) -> tuple[Shard, ...]:
+def _shard_of(tensor: Any) -> Shard | None:
     local = local_part(tensor)
     shape = None if local is None else _concrete(local.shape)
-    return () if shape is None else (_shard(shape, tuple(tensor.placements)),)
+    return None if shape is None else _shard(shape, tuple(tensor.placements))
 
 
-def read_gradients(gradients: Iterable[Tensor | None]) -> list[RawState | None]:
+def read_gradients(gradients: Iterable[Tensor | None]) -> RawGradients:
     """Call with torch functions disabled."""
     states: list[RawState | None] = []
     last = state = None
@@ -126,7 +119,7 @@ def read_gradients(gradients: Iterable[Tensor | None]) -> list[RawState | None]:
         if gradient is not last:  # A sum sends the same one both ways.
             last, state = gradient, None if gradient is None else _read_gradient(gradient)
         states.append(state)
-    return states
+    return tuple(states)
 
 
 def _read_gradient(gradient: Tensor) -> RawState:
@@ -137,13 +130,13 @@ def _read_gradient(gradient: Tensor) -> RawState:
     if type(gradient) is Tensor:
         try:
             shape, strides = _shared(gradient.shape, gradient.stride())
-            return (
+            return RawState(
                 id(gradient),
                 -_storage_id(gradient),
                 gradient._version,
                 shape,
                 strides,
-                gradient.storage_offset(),
+                gradient.storage_offset(),  # type: ignore[arg-type]
                 gradient.dtype,
                 None if gradient.is_cpu else gradient.device,
                 gradient.requires_grad,
@@ -157,7 +150,7 @@ def _read_gradient(gradient: Tensor) -> RawState:
 def _state_with(tensor: Tensor, storage: object, storage_nbytes: int) -> RawState:
     regular = not tensor.is_nested
     strided = regular and tensor.layout == torch.strided
-    return (
+    return RawState(
         id(tensor),
         storage,
         None if tensor.is_inference() else _attempt(lambda: tensor._version),
@@ -168,7 +161,7 @@ def _state_with(tensor: Tensor, storage: object, storage_nbytes: int) -> RawStat
         tensor.device,
         tensor.requires_grad,
         storage_nbytes,
-        *_shard_of(tensor),
+        _shard_of(tensor),
     )
 
 
@@ -187,13 +180,14 @@ def _concrete_int(number: object) -> int:
     return number if type(number) is int else 0
 
 
+@lru_cache(maxsize=1024)
 def extent_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """How many cells lie from the first element to the last, both included."""
     return 1 + sum(map(mul, shape, strides)) - sum(strides)
 
 
 def encode(value: Any, read: Reader = read_state, depth: int = 0) -> Any:
-    """An argument in a form that is safe to keep: a state, a list, a scalar or text."""
+    """An argument in a form that is safe to keep: a state, a tuple, a scalar or text."""
     kind = type(value)
     if kind in KEPT_AS_IS:
         return value
@@ -202,7 +196,7 @@ def encode(value: Any, read: Reader = read_state, depth: int = 0) -> Any:
     if issubclass(kind, (list, tuple)):
         holds_tensors = len(value) > 0 and issubclass(type(value[0]), Tensor)
         if depth < _DEEPEST_LIST and (holds_tensors or len(value) <= _LONGEST_LIST):
-            return [encode(item, read, depth + 1) for item in value]
+            return tuple([encode(item, read, depth + 1) for item in value])
         return f"<{kind.__name__} of {len(value)}>"
     if kind is slice:
         bounds = (value.start, value.stop) + (() if value.step is None else (value.step,))
@@ -214,15 +208,17 @@ def encode(value: Any, read: Reader = read_state, depth: int = 0) -> Any:
     return f"<{kind.__name__}>"
 
 
-def states_in(encoded: Any) -> Iterator[RawState]:
-    if type(encoded) is tuple:
-        yield encoded
-    elif type(encoded) is list:
-        for item in encoded:
-            if type(item) is tuple:
-                yield item
-            elif type(item) is list:
-                yield from states_in(item)
+def states_in(encoded: Any) -> list[RawState]:
+    """In one encoded argument, or in several."""
+    if not isinstance(encoded, (tuple, list)):
+        return [encoded] if type(encoded) is RawState else []
+    states = []
+    for item in encoded:
+        if type(item) is RawState:
+            states.append(item)
+        elif type(item) is tuple:
+            states += states_in(item)
+    return states
 
 
 def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from workbench.capture.clock import tick
-from workbench.capture.log import CallFields, Log, NodeRecord, RawCall
+from workbench.capture.log import Log, NodeRecord, RawCall
 from workbench.capture.readings import Reading, Readings, is_readable, is_within_storage
-from workbench.capture.states import STORAGE, states_in
+from workbench.capture.states import states_in
 
 _UNINITIALISED = ("empty", "new_empty", "resize", "set_")
 _WRITES_A_PART = ("__setitem__", "index_", "scatter", "masked_", "put_", "fill_diagonal")
@@ -23,17 +23,16 @@ class Summariser:
         self._unwritten: dict[int, object] = {}
         """Storages that may hold whatever was there before, which no two runs agree on."""
 
-    def after_call(self, raw: RawCall, results: list[Tensor], is_write: bool) -> None:
-        call = CallFields(*raw)
+    def after_call(self, call: RawCall, results: list[Tensor], is_write: bool) -> None:
         name = call.operation.name
-        taken = {id(state[STORAGE]) for state in states_in(call.given)}
+        taken = {id(state.storage) for state in states_in(call.given)}
         readings: list[Reading | None] = []
         for tensor, state in zip(results, call.outputs, strict=False):
-            key = id(state[STORAGE])
+            key = id(state.storage)
             if name.startswith(_UNINITIALISED) and not name.startswith("set_data"):
                 if len(self._unwritten) >= _MOST_REMEMBERED:
                     del self._unwritten[next(iter(self._unwritten))]
-                self._unwritten[key] = state[STORAGE]
+                self._unwritten[key] = state.storage
             is_doubtful = key in self._unwritten and (
                 not is_write or name.startswith(_WRITES_A_PART + _UNINITIALISED)
             )

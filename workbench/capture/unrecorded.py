@@ -13,6 +13,7 @@ from workbench.capture import modules
 from workbench.capture.blame import entries_of
 from workbench.capture.clock import tick
 from workbench.capture.failures import FailureRecord, fingerprint
+from workbench.capture.log import RawCall
 from workbench.capture.operations import Operation, is_in_torch
 from workbench.capture.scopes import Role, Scope, code_of
 from workbench.capture.states import encode
@@ -52,16 +53,8 @@ def failure_outside_the_mode(error: BaseException) -> FailureRecord | None:
     scope, offset = _site_of(entries)
     encoded = {parameter: encode(value) for parameter, value in arguments.items()}
     grad_enabled = torch.is_grad_enabled()
-    failure.call = (
-        tick(),
-        Operation(name or ""),
-        scope,
-        offset,
-        grad_enabled,
-        None,
-        [],
-        encoded,
-        [],
+    failure.call = RawCall(
+        tick(), Operation(name or ""), scope, offset, grad_enabled, kwargs=encoded
     )
     failure.id = tick()
     return failure

@@ -36,7 +36,11 @@ def following_backward(run_engine: Function) -> Function:
             recorder = on_stack or recorder
             if recorder is not None:
                 caller = sys._getframe(1)
-                site = call[2:4] if call else (recorder.scope_of(caller), caller.f_lasti)
+                site = (
+                    (call.scope, call.offset)
+                    if call
+                    else (recorder.scope_of(caller), caller.f_lasti)
+                )
                 with DisableTorchFunction(), collector_paused():
                     current = recorder.backwards.begin(site, call, outputs, args)
                 puts_mode_back = on_stack is None

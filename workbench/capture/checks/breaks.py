@@ -12,7 +12,7 @@ from torch._C import DisableTorchFunction
 
 from workbench.capture.checks.kept import Kept, Line, kept_tensors
 from workbench.capture.graph import LiveNode
-from workbench.capture.log import CallFields, RawCall
+from workbench.capture.log import RawCall
 from workbench.capture.scopes import code_of, users_site
 from workbench.capture.settings import BreakRequest
 from workbench.record.source import Place
@@ -87,8 +87,7 @@ class Breaks:
 
 
 def _place_of(call: RawCall) -> Place:
-    fields = CallFields(*call)
-    code, offset = users_site(fields.scope, fields.offset)
+    code, offset = users_site(call.scope, call.offset)
     return code.place(offset)
 
 

@@ -30,7 +30,7 @@ from workbench.capture.checks.writes import targets_of
 from workbench.capture.failures import FailureRecord
 from workbench.capture.grad_mode import GradMode
 from workbench.capture.graph import LiveNode
-from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCall
+from workbench.capture.log import BackwardRecord, NodeRecord, RawCall
 from workbench.capture.memory.tracker import MemoryTracker
 from workbench.capture.modules import ModuleRecord
 from workbench.capture.operations import Operation
@@ -121,7 +121,7 @@ class Inspector:
             self.saved.read_applied()
         if self.breaks.is_armed:
             self.breaks.at_call(call)
-        targets = targets_of(call[1], args, kwargs)
+        targets = targets_of(call.operation, args, kwargs)
         if not targets:
             return None
         is_forward = not self._recorder.backwards.running
@@ -136,11 +136,11 @@ class Inspector:
         self, call: RawCall, args: Any, results: list[Tensor], write: Write | None
     ) -> None:
         """At the full level, and inside a checkpoint."""
-        _, operation, scope, _, _, _, encoded, _, _ = call
+        operation, scope = call.operation, call.scope
         if self.reads_values:
             self.memory.after_call(call)
             if operation.name in EXPORTS:
-                self.memory.allocations.exported(encoded[0])
+                self.memory.allocations.exported(call.args[0])
         reads_values = self.reads_values and may_compute()
         if scope.region is not None:
             self.recomputations.after_call(call, results, reads_values)
@@ -167,7 +167,7 @@ class Inspector:
                 self.readings.fetch()
 
     def call_failed(self, call: RawCall, failure: FailureRecord) -> None:
-        if CallFields(*call).scope.region is not None:
+        if call.scope.region is not None:
             self.recomputations.after_call(call, None, self.reads_values and may_compute())
         if failure.call is call:
             failure.incident = self.nonfinite_behind(failure.message, [call])
@@ -261,7 +261,7 @@ class Inspector:
         return [state for (state, _), peak in peaks if not math.isfinite(peak)]
 
     def failed(self, backward: BackwardRecord, failure: FailureRecord, error: Exception) -> None:
-        call = CallFields(*failure.call) if failure.call else None
+        call = failure.call
         is_in_recomputation = call and call.scope.region and call.scope.region.is_recomputation
         if messages.is_out_of_memory(failure.message):
             return

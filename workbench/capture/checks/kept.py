@@ -23,7 +23,7 @@ from workbench.capture.readings import (
     tensor_over,
 )
 from workbench.capture.scopes import ScopeCode, Site
-from workbench.capture.states import STORAGE, RawState, tensors_in
+from workbench.capture.states import RawState, tensors_in
 from workbench.record.incidents import Keeping
 
 Line = tuple[ScopeCode, int]
@@ -145,7 +145,7 @@ class KeptIndex:
         self._added, self._next_sweep = 0, _LEAST_SWEPT
 
     def add(self, kept: Kept) -> None:
-        self._by_storage.setdefault(id(kept.state[STORAGE]), []).append(ref(kept))
+        self._by_storage.setdefault(id(kept.state.storage), []).append(ref(kept))
         if kept.is_foreign:
             self._foreign.append(ref(kept))
         self._added += 1

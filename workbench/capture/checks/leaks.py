@@ -29,11 +29,11 @@ from workbench.capture.checks.suspects import Suspects
 from workbench.capture.checks.turns import CELL, INNER_PASS, PASS, Turns, line_of
 from workbench.capture.clock import tick
 from workbench.capture.graph import LiveNode
-from workbench.capture.log import BackwardRecord, CallFields, Log
+from workbench.capture.log import BackwardRecord, Log
 from workbench.capture.memory.allocations import Allocation, Allocations
 from workbench.capture.memory.heap import Heap
 from workbench.capture.settings import settings
-from workbench.capture.states import STORAGE, STORAGE_NBYTES, states_in
+from workbench.capture.states import states_in
 from workbench.record.collector import collector_paused
 from workbench.record.holders import Chain
 from workbench.record.incidents import SpentGraphs
@@ -87,12 +87,10 @@ class Leaks:
         allocations = self._allocations
         allocations.settle()
         for call in self._log.calls_since(self._adopted_until):
-            for state in call[-1]:
-                own = state[STORAGE]
-                if state[STORAGE_NBYTES] and own() is not None and id(own) not in allocations.live:
-                    is_new = all(
-                        old[STORAGE] is not own for old in states_in(CallFields(*call).given)
-                    )
+            for state in call.outputs:
+                own = state.storage
+                if state.storage_nbytes and own() is not None and id(own) not in allocations.live:
+                    is_new = all(old.storage is not own for old in states_in(call.given))
                     allocations.note(state, call, is_new)
         self._adopted_until = tick()
         return allocations
@@ -118,15 +116,15 @@ class Leaks:
             if each.call and each.is_watched and each.nbytes >= _LEAST_SIZE
             if each.role not in (Role.PARAMETER, Role.OPTIMIZER)
         ]
-        fresh = [(each, call) for each, call in alive if call[0] > self._searched_at]
-        if len({at(call[0]) for _, call in fresh}) < least_fresh:
+        fresh = [(each, call) for each, call in alive if call.id > self._searched_at]
+        if len({at(call.id) for _, call in fresh}) < least_fresh:
             return []
         lines: dict[Hashable, list[Allocation]] = defaultdict(list)
         turns: dict[Hashable, set[int]] = defaultdict(set)
         for each, call in alive:
             line = line_of(call)
             lines[line].append(each)
-            turns[line].add(at(call[0]))
+            turns[line].add(at(call.id))
         growing = {line_of(call) for _, call in fresh}
         piled = [
             each for line in growing if len(turns[line]) >= LEAST_STEPS for each in lines[line]
@@ -144,7 +142,7 @@ class Leaks:
         self._searches, self._searched_at = self._searches + 1, tick()
         heap.search_near()
         missing = heap.missing()
-        nbytes = sum(state[STORAGE_NBYTES] for state in missing.values())
+        nbytes = sum(state.storage_nbytes for state in missing.values())
         # All that only a far search finds will last until the end, unless it is collected.
         is_urgent = not self._has_searched_far and (not collects or nbytes > _WORTH_A_FAR_SEARCH)
         is_a_pile = len(missing) >= LEAST_STEPS and nbytes >= LEAST_BYTES

@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.capture.checks.incidents import Incidents
 from workbench.capture.decode import Decoder
 from workbench.capture.graph import TAG, LiveNode
-from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCall
+from workbench.capture.log import BackwardRecord, NodeRecord, RawCall
 from workbench.capture.scopes import Site, users_site
 from workbench.record.incidents import ConstantInLoss, LostLeaf
 from workbench.record.syntax import assigned_to, expression_at
@@ -44,8 +44,7 @@ class Losses:
 
     def parameter_used(self, call: RawCall) -> None:
         """`nn.Parameter(x).to(device)` keeps the copy, and drops the parameter."""
-        fields = CallFields(*call)
-        code, spot = fields.scope.code, (fields.scope.code, fields.offset)
+        code, spot = call.scope.code, (call.scope.code, call.offset)
         if code.installed_in or spot in self._sites_seen or len(self._sites_seen) > _MOST_SITES:
             return
         self._sites_seen.add(spot)
@@ -74,14 +73,12 @@ def lost_leaf(call: RawCall, site: Site, how: str, decoder: Decoder) -> LostLeaf
 
 
 def _lost_key(call: RawCall) -> Hashable:
-    fields = CallFields(*call)
-    return "lost", users_site(fields.scope, fields.offset)
+    return "lost", users_site(call.scope, call.offset)
 
 
 def _makes_inline(call: RawCall, makers: tuple[str, ...]) -> bool:
     """Whether the call's own expression holds the making of a leaf, which then has no name."""
-    fields = CallFields(*call)
-    expression = expression_at(fields.scope.code.place(fields.offset))
+    expression = expression_at(call.scope.code.place(call.offset))
     inner = [node for node in ast.walk(expression) if node is not expression] if expression else []
     if any(isinstance(node, ast.NamedExpr) for node in inner):
         return False
@@ -97,8 +94,7 @@ def _makes_inline(call: RawCall, makers: tuple[str, ...]) -> bool:
 
 def _rebinds_a_leaf(call: RawCall, result: Tensor) -> bool:
     """As in `w = w - rate * w.grad`."""
-    fields = CallFields(*call)
-    place = fields.scope.code.place(fields.offset)
+    place = call.scope.code.place(call.offset)
     name, expression = assigned_to(place), expression_at(place)
     node: LiveNode = result.grad_fn
     if not (place.is_user and name and expression and node.metadata[TAG].leaves):

@@ -17,10 +17,10 @@ from workbench.capture.checks.samples import flaw_in, sample_of
 from workbench.capture.checks.taint import Origin, Taints
 from workbench.capture.decode import Decoder, state_of
 from workbench.capture.graph import LiveNode
-from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCall
+from workbench.capture.log import BackwardRecord, NodeRecord, RawCall
 from workbench.capture.readings import FINITE, Reading, Readings, is_flawed, is_readable
 from workbench.capture.scopes import users_site
-from workbench.capture.states import STORAGE, RawState, read_state, states_in, tensors_in
+from workbench.capture.states import RawState, read_state, states_in, tensors_in
 from workbench.record.incidents import Nonfinite, Onset
 
 Gradients = Sequence[Tensor | None]
@@ -85,18 +85,18 @@ class NonfiniteCheck:
         is_write: bool,
         before: Reading | None,
     ) -> None:
-        _, operation, scope, _, _, _, encoded, _, outputs = call
+        operation = call.operation
         if operation.name.startswith(_UNINITIALISED):
             return
-        code = scope.code
+        code = call.scope.code
         if code.installed_in == _SCALER_FILE:
             if "scale" in code.name and operation.name == "mul":
                 self._scale = self._readings.extremes(args[1])
             elif operation.name == "_amp_update_scale_":
                 self._scale = None
-        read = []
-        for tensor, state in zip(results, outputs, strict=False):
-            if is_write or not _lies_in_an_operand(state, encoded):
+        read, operands = [], [id(state.storage) for state in states_in(call.args)]
+        for tensor, state in zip(results, call.outputs, strict=False):
+            if is_write or id(state.storage) not in operands:
                 extremes = self._readings.finiteness(tensor)
                 # Even a finite result is news, if it overwrites a flawed one.
                 if extremes is not None and (is_write or extremes is not FINITE):
@@ -104,7 +104,7 @@ class NonfiniteCheck:
         if read:
             self._when_read([r for _, r in read], partial(self._note_call, call, read, before))
             if self._waiting:
-                self._rewritten.update(id(state[STORAGE]) for state, _ in read)
+                self._rewritten.update(id(state.storage) for state, _ in read)
 
     def _note_call(
         self, call: RawCall, read: list[tuple[RawState, Reading]], before: Reading | None
@@ -182,7 +182,7 @@ class NonfiniteCheck:
             return self._latest
         saved = (self._taints.of_tensor(state) for _, state in record.saved or () if state)
         for origin in (*saved, self._taints.of_call(record.call)):
-            is_own = origin and origin.call and record.call and origin.call[0] == record.call[0]
+            is_own = origin and origin.call and record.call and origin.call.id == record.call.id
             if (
                 origin
                 and origin.onset is not Onset.MASK
@@ -242,7 +242,7 @@ class NonfiniteCheck:
         # Below a scale of 1, scaling is not what makes the gradients overflow.
         if scale is not None and not (self._skipped >= _STEPS_TO_WAIT and scale and scale[0] < 1):
             return
-        call = CallFields(*origin.call) if origin.call else None
+        call = origin.call
         key = ("nonfinite", call and users_site(call.scope, call.offset))
         self.ongoing = self.ongoing or key
         if key == self.ongoing:
@@ -253,15 +253,11 @@ class NonfiniteCheck:
 
     def behind(self, call: RawCall) -> Describe | None:
         """The birth of what a call has refused."""
-        for state in states_in(CallFields(*call).given):
+        for state in states_in(call.given):
             origin = self._taints.of_tensor(state)
             if origin and origin.onset is not Onset.MASK and not self.ongoing:
                 return partial(_describe, origin, None, False, [], 0)
         return None
-
-
-def _lies_in_an_operand(result: RawState, encoded: list[Any]) -> bool:
-    return any(state[STORAGE] is result[STORAGE] for state in states_in(encoded))
 
 
 _BIRTHS = (Onset.COMPUTED, Onset.COMPUTED_FROM_MASK)

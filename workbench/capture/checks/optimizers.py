@@ -14,18 +14,10 @@ from torch import Tensor
 from workbench.capture.checks.incidents import Incidents
 from workbench.capture.clock import tick
 from workbench.capture.decode import Decoder, state_of
-from workbench.capture.log import BackwardRecord, CallFields, Log
+from workbench.capture.log import BackwardRecord, Log
 from workbench.capture.modules import forgetting
 from workbench.capture.scopes import Site, users_site
-from workbench.capture.states import (
-    STORAGE,
-    VERSION,
-    RawState,
-    StateFields,
-    read_state,
-    states_in,
-    tensors_in,
-)
+from workbench.capture.states import RawState, read_state, states_in, tensors_in
 from workbench.record.incidents import IdleParameters, ReusedGradients, StarvedParameters, Step
 
 _REPLACES = (
@@ -70,7 +62,7 @@ class Optimizers:
     def is_routine(self, parameters: list[Tensor], states: object) -> bool:
         """Counts an update. A model that has moved, or a state that was loaded, starts anew."""
         firsts = [parameters[0], *tensors_in(states[:1] if type(states) is list else ())]
-        key = (len(parameters), *(read_state(tensor)[STORAGE] for tensor in firsts))
+        key = (len(parameters), *(read_state(tensor).storage for tensor in firsts))
         if len(self._updates) > _GROUPS_COUNTED:
             self._updates.clear()
         self._updates[key] += 1
@@ -91,7 +83,7 @@ class Optimizers:
                 book.used = {
                     id(parameter): old
                     for parameter, old, now in _still_held(optimizer, book)
-                    if not is_first or old[VERSION] == now[VERSION]
+                    if not is_first or old.version == now.version
                 }
 
     def stepped(self, optimizer: Any, site: Site, reads_values: bool) -> None:
@@ -121,16 +113,16 @@ class Optimizers:
     def _reused(self, optimizer: Any, book: _Book) -> list[RawState]:
         held: dict[int, list[Tensor]] = {}  # DDP and FSDP put many gradients in one storage.
         for parameter, old, now in _still_held(optimizer, book):
-            if book.next_pass or old[VERSION] == now[VERSION]:
-                held.setdefault(id(old[STORAGE]), []).append(parameter)
+            if book.next_pass or old.version == now.version:
+                held.setdefault(id(old.storage), []).append(parameter)
         if not held:
             return []
         calls = self._log.calls_since(book.fresh_since)
         oldest = next(filter(None, self._log.calls), None)
-        if self._log.evicted and oldest and oldest[0] > book.fresh_since:
+        if self._log.evicted and oldest and oldest.id > book.fresh_since:
             return []
         quiet_until = book.next_pass.id if book.next_pass else tick()
-        for call in map(CallFields._make, calls):
+        for call in calls:
             # Between a step and the next pass, any write shows that the gradient is looked after.
             is_between = book.last_step < call.id < quiet_until
             is_clearing = call.operation.name in _REPLACES or (0 in call.args[1:2])
@@ -139,7 +131,7 @@ class Optimizers:
                 is_between and call.operation.name == "numpy"
             ):
                 for state in states_in(call.args[:1]):
-                    held.pop(id(state[STORAGE]), None)
+                    held.pop(id(state.storage), None)
         return [read_state(parameter) for own in held.values() for parameter in own]
 
     def _with_zero_gradient(self, book: _Book) -> set[int]:
@@ -148,8 +140,7 @@ class Optimizers:
         latest = self._log.steps[-1]
         peaks = zip(latest.leaves, latest.sizes[1::2], strict=True)
         # One rank's shard of a gradient may well be zero.
-        zeros = (StateFields(*state) for (state, _), peak in peaks if peak == 0)
-        return {state.identity for state in zeros if not state.shard}
+        return {state.identity for (state, _), peak in peaks if peak == 0 and not state.shard}
 
     def _look_for_starved(
         self, book: _Book, parameters: list[Tensor], step: Any, passes: list[BackwardRecord]
@@ -216,7 +207,7 @@ def _still_held(optimizer: Any, book: _Book) -> Iterator[tuple[Tensor, RawState,
         old = book.used.get(id(parameter))
         if old is not None and (gradient := parameter.grad) is not None:
             now = read_state(gradient)
-            if now[STORAGE] is old[STORAGE]:
+            if now.storage is old.storage:
                 yield parameter, old, now
 
 

@@ -13,13 +13,13 @@ from workbench.capture import modules
 from workbench.capture.checks.turns import PASS, Turns, line_of
 from workbench.capture.decode import Decoder, state_of
 from workbench.capture.graph import LiveNode, parents_of
-from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCall
+from workbench.capture.log import BackwardRecord, NodeRecord, RawCall
 from workbench.capture.memory.allocations import Allocations
 from workbench.capture.memory.census import Found, grouped
 from workbench.capture.memory.chains import Trail, Trails
 from workbench.capture.memory.heap import Heap, Step, record_of
 from workbench.capture.scopes import code_of
-from workbench.capture.states import STORAGE, RawState
+from workbench.capture.states import RawState
 from workbench.record.events import Module
 from workbench.record.holders import Chain, Keeper
 from workbench.record.incidents import Growth, Hook, SpentGraphs
@@ -82,9 +82,13 @@ def piles_in(heap: Heap, allocations: Allocations, turns: Turns, collects: bool)
             yield pile
 
 
-def _birth(found: Found) -> int:
+def _maker(found: Found) -> RawCall:
     assert found.call is not None
-    return found.call[0]  # type: ignore[no-any-return]
+    return found.call
+
+
+def _birth(found: Found) -> int:
+    return _maker(found).id
 
 
 def _pile_of(
@@ -98,7 +102,7 @@ def _pile_of(
     sizes = Counter[Hashable]()
     for found in group:
         # Each cell is a step of the notebook's, whatever its lines.
-        line = None if keeper is Keeper.NOTEBOOK else line_of(found.call or ())
+        line = None if keeper is Keeper.NOTEBOOK else line_of(_maker(found))
         lines[line].setdefault(turns.at(_birth(found)), found)
         sizes[line] += found.nbytes
     most = max(map(len, lines.values()))
@@ -119,15 +123,13 @@ def _pile_of(
 
     example = beats[len(beats) // 2]
     trail, graph = example.trail, example.trail.graph
-    viewed = sum(min(heap.viewed[id(f.held.state[STORAGE])], f.nbytes) for f in group)
+    viewed = sum(min(heap.viewed[id(f.held.state.storage)], f.nbytes) for f in group)
     is_sliced = graph is None and viewed * 4 <= nbytes
     head = record_of(graph.head) if graph else None
     savers = [record for found in beats if (record := record_of(found.held.saver))]
     assert example.call is not None
     was_made = example.allocation is None or example.allocation.was_made
-    if CallFields(*example.call).scope.code.in_torch_optim or heap.are_in_one_array(
-        beats[1].held, example.held
-    ):
+    if example.call.scope.code.in_torch_optim or heap.are_in_one_array(beats[1].held, example.held):
         return None
     is_in_training = 2 * causes[PASS] >= len(beats)
     describe = partial(
@@ -146,7 +148,7 @@ def _pile_of(
         per_step=per_step,
         was_made=was_made,
         saved_count=sum(found.trail.graph is graph for found in group) if graph else 0,
-        viewed=heap.viewed[id(example.held.state[STORAGE])] if is_sliced else None,
+        viewed=heap.viewed[id(example.held.state.storage)] if is_sliced else None,
         cycle=trails.cycle_through(trail.start) if keeper is Keeper.CYCLE else (),
         collects=collects,
     )
@@ -155,8 +157,8 @@ def _pile_of(
         keeper,
         line,
         example.call,
-        [(_birth(found), found.held.state[STORAGE]) for found in beats],
-        {id(found.held.state[STORAGE]): (_birth(found), found.held.state) for found in group},
+        [(_birth(found), found.held.state.storage) for found in beats],
+        {id(found.held.state.storage): (_birth(found), found.held.state) for found in group},
         nbytes,
         causes[PASS],
         is_in_training,

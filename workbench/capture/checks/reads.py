@@ -6,8 +6,8 @@ import functools
 import re
 
 from workbench.capture.graph import LiveNode, saving_node
-from workbench.capture.log import CallFields, RawCall
-from workbench.capture.states import STORAGE, RawState, states_in
+from workbench.capture.log import RawCall
+from workbench.capture.states import RawState, states_in
 
 _BILINEAR = r"(Mm|Bmm|Mv|Dot|Mul)Backward0"
 _NORMS = r"\w*(Batch|Layer|Group)Norm(Legit|WithUpdate|NoUpdate|LegitNoTraining)?Backward\d"
@@ -54,7 +54,7 @@ def reads_only_signs(node_name: str) -> bool:
 
 def is_read_by(calls: list[RawCall], tensor: RawState) -> bool:
     """Whether a custom backward took values from a tensor, rather than use it as scratch space."""
-    for call in map(CallFields._make, calls):
+    for call in calls:
         name = call.operation.name
         keywords = dict(call.kwargs or {})
         target = keywords.pop("out", call.args[:1] if name in _OVERWRITES else None)
@@ -73,4 +73,4 @@ def is_read_by(calls: list[RawCall], tensor: RawState) -> bool:
 
 
 def _holds(encoded: object, tensor: RawState) -> bool:
-    return any(state[STORAGE] is tensor[STORAGE] for state in states_in(encoded))
+    return any(state.storage is tensor.storage for state in states_in(encoded))

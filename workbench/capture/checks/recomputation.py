@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import starmap
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,11 +14,11 @@ from torch import Tensor
 
 from workbench.capture.checks.incidents import Describe, Incidents
 from workbench.capture.decode import Decoder
-from workbench.capture.log import BackwardRecord, CallFields, RawCall
+from workbench.capture.log import BackwardRecord, RawCall
 from workbench.capture.readings import Reading, Readings, is_readable, tensor_over
 from workbench.capture.regions import Run
 from workbench.capture.scopes import users_site
-from workbench.capture.states import STORAGE, StateFields, states_in
+from workbench.capture.states import states_in
 from workbench.record.incidents import Mismatch
 
 # Of a tensor's norm. The two runs may pick different kernels, and some kernels are not repeatable.
@@ -30,7 +29,7 @@ _SKETCHES_PER_CALL = 4
 
 
 class _Entry(NamedTuple):
-    call: CallFields
+    call: RawCall
     sketches: list[Reading] | None
     """None at the light level, and for a call that did not finish."""
     has_finished: bool
@@ -50,7 +49,7 @@ class _Transcript:
         call = entry.call
         place = (call.scope.code, call.scope.code.spot(call.offset), call.operation.name)
         self.counts[place] += 1
-        self.made.update(id(state[STORAGE]) for state in call.outputs)
+        self.made.update(id(state.storage) for state in call.outputs)
         self.entries[place, self.counts[place]] = entry
 
 
@@ -65,23 +64,22 @@ class Recomputations:
 
     def after_call(self, call: RawCall, results: list[Tensor] | None, reads_values: bool) -> None:
         """`results` is None if it raised, as the last call of a recomputation is made to."""
-        fields = CallFields(*call)
-        transcript = self._transcript_of(fields.scope.region) if fields.scope.region else None
+        transcript = self._transcript_of(call.scope.region) if call.scope.region else None
         if transcript is None:
             return
         sketches = None
         if reads_values and results is not None:
-            taken = {id(state[STORAGE]) for state in states_in(fields.args)}
-            is_view = not fields.operation.writes_first_argument and all(
-                id(state[STORAGE]) in taken for state in fields.outputs
+            taken = {id(state.storage) for state in states_in(call.args)}
+            is_view = not call.operation.writes_first_argument and all(
+                id(state.storage) in taken for state in call.outputs
             )
-            if not (is_view or fields.operation.name.startswith(_HOLDS_GARBAGE)):
+            if not (is_view or call.operation.name.startswith(_HOLDS_GARBAGE)):
                 readable = filter(is_readable, results[:_SKETCHES_PER_CALL])
                 sketches = list(map(self._readings.sketch, readable))
-        given = self._constants(fields, transcript) if reads_values else []
-        transcript.add(_Entry(fields, sketches, results is not None, given))
+        given = self._constants(call, transcript) if reads_values else []
+        transcript.add(_Entry(call, sketches, results is not None, given))
 
-    def _constants(self, call: CallFields, transcript: _Transcript) -> list[Reading]:
+    def _constants(self, call: RawCall, transcript: _Transcript) -> list[Reading]:
         # Running statistics move on, and a write has changed what it was given.
         may_differ = "norm" in call.operation.name or call.operation.writes_first_argument
         if transcript.run.is_reentrant or may_differ:
@@ -89,7 +87,7 @@ class Recomputations:
         states = [
             state
             for state in states_in(call.args)
-            if not (StateFields(*state).requires_grad or id(state[STORAGE]) in transcript.made)
+            if not (state.requires_grad or id(state.storage) in transcript.made)
         ]
         tensors = (tensor_over(state) for state in states[:_SKETCHES_PER_CALL])
         return [self._readings.sketch(tensor) for tensor in tensors if tensor is not None]
@@ -140,10 +138,10 @@ def _first_that_matters(first: _Transcript, again: _Transcript, has_failed: bool
     for key, entry in again.entries.items():
         call, twin = entry.call, first.entries.get(key)
         inputs = list(states_in(call.given))
-        upstream = [began[id(state[STORAGE])] for state in inputs if id(state[STORAGE]) in began]
+        upstream = [began[id(state.storage)] for state in inputs if id(state.storage) in began]
         pair = min(upstream, key=_moment, default=(twin, entry))
         is_differentiated = call.grad_enabled and any(
-            StateFields(*state).requires_grad for state in (call.outputs or inputs)
+            state.requires_grad for state in (call.outputs or inputs)
         )
         if twin is None:
             # A reentrant first run has gradients off, and so may rightly take another branch.
@@ -169,7 +167,7 @@ def _first_that_matters(first: _Transcript, again: _Transcript, has_failed: bool
                 return pair
         for state in call.outputs:
             if is_different:
-                began[id(state[STORAGE])] = pair
+                began[id(state.storage)] = pair
     last, again_last = (list(each.entries.values())[-1:] for each in (first, again))
     return extra if extra and (has_failed or _part(last[0], again_last[0])) else None
 
@@ -187,8 +185,8 @@ def _moment(pair: _Pair) -> int:
     return pair[1].call.id if pair[1] else 0
 
 
-def _shapes(encoded: list[Any]) -> list[object]:
-    return [(state.shape, state.dtype) for state in starmap(StateFields, states_in(encoded))]
+def _shapes(encoded: tuple[Any, ...]) -> list[object]:
+    return [(state.shape, state.dtype) for state in states_in(encoded)]
 
 
 def _takes_other_shapes(first: _Entry, again: _Entry) -> bool:
@@ -196,7 +194,7 @@ def _takes_other_shapes(first: _Entry, again: _Entry) -> bool:
 
 
 def _part(first: _Entry, again: _Entry) -> bool:
-    dtypes = (StateFields(*state).dtype for state in again.call.outputs)
+    dtypes = (state.dtype for state in again.call.outputs)
     is_half = again.call.autocast or any(dtype in _HALF for dtype in dtypes)
     tolerance = _TOLERANCE_IN_HALF if is_half else _TOLERANCE
     return _apart(first.sketches or [], again.sketches or [], tolerance)
@@ -211,5 +209,5 @@ def _apart(first: list[Reading], again: list[Reading], tolerance: float) -> bool
 
 
 def _describe(pair: _Pair, backward: BackwardRecord, compared: bool, decoder: Decoder) -> Mismatch:
-    first, again = (decoder.op(tuple(entry.call)) if entry else None for entry in pair)
+    first, again = (decoder.op(entry.call) if entry else None for entry in pair)
     return Mismatch(first, again, decoder.backward(backward), compared)

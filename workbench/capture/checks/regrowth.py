@@ -8,8 +8,8 @@ from functools import partial
 from workbench.capture.checks.piles import LEAST_BYTES, LEAST_STEPS
 from workbench.capture.checks.turns import PASS, Turns, line_of
 from workbench.capture.decode import Decoder
-from workbench.capture.log import CallFields, RawCall
-from workbench.capture.states import STORAGE, STORAGE_NBYTES, states_in
+from workbench.capture.log import RawCall
+from workbench.capture.states import states_in
 from workbench.record.incidents import Regrowth
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "hstack", "vstack"})
@@ -19,25 +19,25 @@ def regrowths(calls: Sequence[RawCall], turns: Turns) -> Iterator[partial[Regrow
     """Only those that no other call reads."""
     chains: dict[int, list[RawCall]] = {}
     for call in calls:
-        if call[1].name in _JOINS and call[-1]:
+        if call.operation.name in _JOINS and call.outputs:
             earlier = (chains.pop(key) for key in _given(call) if key in chains)
             chain = max(earlier, key=len, default=[])
             chain = chain if chain and line_of(chain[-1]) == line_of(call) else []
             chain.append(call)
-            chains[id(call[-1][0][STORAGE])] = chain
+            chains[id(call.outputs[0].storage)] = chain
     for chain in chains.values():
         first, last = chain[0], chain[-1]
-        gained = last[-1][0][STORAGE_NBYTES] - first[-1][0][STORAGE_NBYTES]
+        gained = last.outputs[0].storage_nbytes - first.outputs[0].storage_nbytes
         if len(chain) < LEAST_STEPS or gained < LEAST_BYTES:
             continue
-        if turns.between(first[0], last[0])[PASS] * 2 >= len(chain):
-            made, own = {id(call[-1][0][STORAGE]) for call in chain}, {call[0] for call in chain}
-            if all(call[0] in own or made.isdisjoint(_given(call)) for call in calls):
+        if turns.between(first.id, last.id)[PASS] * 2 >= len(chain):
+            made, own = {id(call.outputs[0].storage) for call in chain}, {call.id for call in chain}
+            if all(call.id in own or made.isdisjoint(_given(call)) for call in calls):
                 yield partial(_describe, last, len(chain), gained // (len(chain) - 1))
 
 
 def _given(call: RawCall) -> list[int]:
-    return [id(state[STORAGE]) for state in states_in(CallFields(*call).given)]
+    return [id(state.storage) for state in states_in(call.given)]
 
 
 def _describe(call: RawCall, steps: int, per_step: int, decoder: Decoder) -> Regrowth:

@@ -21,10 +21,10 @@ from workbench.capture.checks.line_watch import LineWatch
 from workbench.capture.custom import is_compiled
 from workbench.capture.decode import Decoder, state_of
 from workbench.capture.graph import LiveNode
-from workbench.capture.log import BackwardRecord, CallFields, Log, NodeRecord, RawCall
+from workbench.capture.log import BackwardRecord, Log, NodeRecord, RawCall
 from workbench.capture.readings import Reading, Readings, differ, is_readable, span_of
 from workbench.capture.scopes import Site, users_site
-from workbench.capture.states import IDENTITY, STORAGE, read_state, states_in
+from workbench.capture.states import read_state, states_in
 from workbench.record.incidents import ChangedValue, Keeping, Victim
 
 _KEPT = "workbench.values"
@@ -62,11 +62,11 @@ class SavedValues:
 
     def node_made(self, node: LiveNode, record: NodeRecord) -> None:
         if record.saved and record.call and not isinstance(node, BackwardCFunction):
-            _, _, scope, offset, _, _, args, kwargs, outputs = record.call
-            operands = states_in([*args, *outputs, *(kwargs or {}).values()])
-            visible = {id(state[STORAGE]) for state in operands}
-            if any(state is None or id(state[STORAGE]) in visible for _, state in record.saved):
-                self._keep(node, record.name, (scope, offset), visible)
+            call = record.call
+            operands = states_in(call.given + call.outputs)
+            visible = {id(state.storage) for state in operands}
+            if any(state is None or id(state.storage) in visible for _, state in record.saved):
+                self._keep(node, record.name, (call.scope, call.offset), visible)
 
     def _is_routine(self, site: Site) -> bool:
         """Only a write that no call shows needs a digest in advance, and such bugs repeat."""
@@ -100,7 +100,7 @@ class SavedValues:
             if keeping is Keeping.PACKED:
                 if tensor.is_cpu and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
                     continue  # An offloaded copy may not have arrived yet.
-            elif visible is not None and id(state[STORAGE]) not in visible:
+            elif visible is not None and id(state.storage) not in visible:
                 continue
             edges = reads.edges_reading(node, name) if visible is not None else None
             if edges == ():
@@ -115,7 +115,7 @@ class SavedValues:
             # Weights that were mapped from a file look foreign too, and are large.
             is_shared = is_foreign and not (tensor.requires_grad and _is_weight(tensor))
             # A pack hook runs inside a call, where no mode sees what it writes.
-            is_shared |= keeping is Keeping.PACKED and id(state[STORAGE]) not in (visible or ())
+            is_shared |= keeping is Keeping.PACKED and id(state.storage) not in (visible or ())
             if kept.digest and (is_shared or (self._suspects and _key_of(kept) in self._suspects)):
                 self.lines.watch(kept)
         if values:
@@ -134,8 +134,8 @@ class SavedValues:
 
     def before_write(self, call: RawCall, targets: list[Tensor]) -> list[Kept]:
         threatened = [k for t in targets if is_readable(t) for k in self._index.overlapping(t)]
-        if CallFields(*call).operation.name == "set_data":
-            threatened = [kept for kept in threatened if kept.state[IDENTITY] == id(targets[0])]
+        if call.operation.name == "set_data":
+            threatened = [kept for kept in threatened if kept.state.identity == id(targets[0])]
         for kept in threatened:
             kept.look(self._readings)
         if self._breaks.is_armed:
@@ -146,7 +146,7 @@ class SavedValues:
 
     def after_write(self, call: RawCall, threatened: list[Kept], targets: list[Tensor]) -> None:
         for kept in threatened:
-            if CallFields(*call).operation.name == "set_data":
+            if call.operation.name == "set_data":
                 kept.changes.append(Change(kept.digest_of(targets[0], self._readings), call))
             else:
                 kept.look(self._readings, call)
@@ -241,7 +241,7 @@ def _key_of(kept: Kept) -> Hashable:
 def _writer_key(kept: Kept) -> Hashable:
     change = kept.first_change()
     if change is not None and change.call is not None:
-        call = CallFields(*change.call)
+        call = change.call
         return "write", users_site(call.scope, call.offset)
     return ("write", change.line) if change and change.line else ("unseen write", _key_of(kept))
 

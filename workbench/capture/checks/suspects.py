@@ -10,8 +10,8 @@ from typing import Any
 
 from workbench.capture.checks.piles import Pile, has_run
 from workbench.capture.checks.turns import Turns, line_of
-from workbench.capture.log import CallFields, Log, RawCall
-from workbench.capture.states import STORAGE, states_in
+from workbench.capture.log import Log, RawCall
+from workbench.capture.states import states_in
 from workbench.record.holders import Keeper
 
 _MOST_PASSES_PER_STEP, _IDLE_STEPS, _MOST_FOLLOWED = 10, 3, 4096
@@ -40,26 +40,26 @@ class Suspect:
     def follow(self, calls: Sequence[RawCall], turns: Turns) -> None:
         """`calls` are those since the last time."""
         self._note_reads(calls)
-        runs = self.runs_among(call for call in calls if call[0] > self.latest)
+        runs = self.runs_among(call for call in calls if call.id > self.latest)
         for call in runs[:-1] if self._slot is not None else ():  # The last may be on its way out.
             own = next(iter(_storages_of(call)[self._slot :]), None)
-            if callable(own) and own() is not None and turns.at(call[0]) > turns.at(self.latest):
-                self._kept.append((call[0], own))
+            if callable(own) and own() is not None and turns.at(call.id) > turns.at(self.latest):
+                self._kept.append((call.id, own))
         del self._kept[1:-_MOST_FOLLOWED]
         alive_count = self._alive()
         self.most_steps = max(self.most_steps, alive_count)
         is_dropped = self._kept[0][1]() is None
         if runs and self.may_be_bounded():
             rolls_over = is_dropped and (self._was_dropped or alive_count >= 2)
-            has_stopped = runs[-1][0] - self.latest > _IDLE_STEPS * self._longest_gap
+            has_stopped = runs[-1].id - self.latest > _IDLE_STEPS * self._longest_gap
             self.is_cleared |= rolls_over or (
                 self._slot is not None and has_stopped and not is_dropped
             )
         self._was_dropped = is_dropped
 
     def runs_among(self, calls: Iterable[RawCall]) -> list[RawCall]:
-        name = self.pile.anchor[1].name
-        return [c for c in calls if c[1].name == name and line_of(c) == self.pile.line]
+        name = self.pile.anchor.operation.name
+        return [c for c in calls if c.operation.name == name and line_of(c) == self.pile.line]
 
     def _alive(self) -> int:
         return sum(reference() is not None for _, reference in self._kept)
@@ -82,10 +82,10 @@ class Suspect:
         # Outside training, entries that feed the next step are a trajectory, which is meant.
         lag = 2 if pile.is_in_training else 1
         for call in calls:
-            for state in states_in(CallFields(*call).given):
-                if member := pile.members.get(id(state[STORAGE])):
+            for state in states_in(call.given):
+                if member := pile.members.get(id(state.storage)):
                     step = bisect_right(self._births, member[0])
-                    if bisect_right(self._births, call[0]) >= step + lag:
+                    if bisect_right(self._births, call.id) >= step + lag:
                         self._steps_read.add(step)
         self.is_cleared |= len(self._steps_read) * 4 >= len(self._births)
 
@@ -111,9 +111,8 @@ class Suspect:
         return not (has_failed or has_run(pile.savers)) and (is_final or not pile.is_recurrent)
 
 
-def _storages_of(raw: RawCall) -> list[Any]:
-    call = CallFields(*raw)
-    return [state[STORAGE] for state in (*call.outputs, *states_in(call.given))]
+def _storages_of(call: RawCall) -> list[Any]:
+    return [state.storage for state in (*call.outputs, *states_in(call.given))]
 
 
 class Suspects:
@@ -142,7 +141,7 @@ class Suspects:
             suspect.follow(calls, self._turns)
             # There is no more to follow. If earlier steps' tensors have gone, it is a queue.
             if is_last and is_new and suspect.may_be_bounded():
-                earlier = suspect.runs_among(call for call in calls if call[0] < first)
+                earlier = suspect.runs_among(call for call in calls if call.id < first)
                 suspect.is_cleared |= len(earlier) >= _IDLE_STEPS
             if suspect.is_cleared:
                 self._clear(pile.key, suspect.most_steps)

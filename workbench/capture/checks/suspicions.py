@@ -14,9 +14,9 @@ from workbench.capture.checks import reads
 from workbench.capture.checks.incidents import Incidents
 from workbench.capture.decode import Decoder, state_of
 from workbench.capture.graph import TAG, LiveNode, reachable, read_saved
-from workbench.capture.log import BackwardRecord, CallFields, NodeRecord, RawCall
+from workbench.capture.log import BackwardRecord, NodeRecord, RawCall
 from workbench.capture.scopes import users_site
-from workbench.capture.states import STORAGE, RawState, StateFields, states_in
+from workbench.capture.states import RawState, states_in
 from workbench.record.incidents import NonfiniteNumber, SuspectedWrite
 
 _MOST_STORAGES, _LOOKS_PER_LINE = 10_000, 2
@@ -34,25 +34,24 @@ class Suspicions:
         self._found: list[tuple[NodeRecord, RawState, RawCall]] = []
 
     def noted(self, call: RawCall, result: object) -> None:
-        fields = CallFields(*call)
-        name = fields.operation.name
+        name = call.operation.name
         if name in ("data", "set_data") or name.startswith("_fused_"):
             if len(self.unversioned) < _MOST_STORAGES:
-                storages = (state[STORAGE] for state in states_in(_written_by(fields)))
+                storages = (state.storage for state in states_in(_written_by(call)))
                 self.unversioned.update((id(storage), storage) for storage in storages)
         elif (
             type(result) is float
             and not math.isfinite(result)
-            and any(StateFields(*state).requires_grad for state in states_in(fields.args))
+            and any(state.requires_grad for state in states_in(call.args))
         ):
-            key = ("number", users_site(fields.scope, fields.offset))
-            self._incidents.report(key, partial(_number, call, str(result)), since=call[0])
+            key = ("number", users_site(call.scope, call.offset))
+            self._incidents.report(key, partial(_number, call, str(result)), since=call.id)
 
     def wrote(self, call: RawCall) -> None:
         if _get_sequence_nr() != self._nodes_before:
-            for state in states_in(_written_by(CallFields(*call))):
-                if id(state[STORAGE]) in self.unversioned:
-                    self._writes.setdefault(id(state[STORAGE]), call)
+            for state in states_in(_written_by(call)):
+                if id(state.storage) in self.unversioned:
+                    self._writes.setdefault(id(state.storage), call)
 
     def began(self, roots: Sequence[LiveNode]) -> None:
         """Saved tensors have to be read now, since the pass frees them."""
@@ -65,8 +64,8 @@ class Suspicions:
         for node in reachable(roots) if writes else ():
             record = node.metadata[TAG]
             for name, state in read_saved(node):
-                call = writes.get(id(state[STORAGE])) if state else None
-                if state and call and record.call and record.call[0] < call[0]:
+                call = writes.get(id(state.storage)) if state else None
+                if state and call and record.call and record.call.id < call.id:
                     edges = reads.edges_reading(node, name)
                     if edges is None or any(record.edges[2 * edge] for edge in edges):
                         self._found.append((record, state, call))
@@ -85,14 +84,13 @@ class Suspicions:
         return [each for each in self._found if each[0].run and each[0].run.id > backward.id][:1]
 
 
-def _written_by(call: CallFields) -> list[Any]:
+def _written_by(call: RawCall) -> tuple[Any, ...]:
     """After `x.data = y`, what was saved lies in the memory of `y`."""
     return call.args[1:2] if call.operation.name == "set_data" else call.args[:1]
 
 
 def _key_of(call: RawCall) -> Hashable:
-    fields = CallFields(*call)
-    return "suspected", users_site(fields.scope, fields.offset)
+    return "suspected", users_site(call.scope, call.offset)
 
 
 def _number(call: RawCall, value: str, decoder: Decoder) -> NonfiniteNumber:

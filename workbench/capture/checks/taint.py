@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from workbench.capture.checks.samples import flaw_in, sample_of
-from workbench.capture.log import CallFields, NodeRecord, RawCall
+from workbench.capture.log import NodeRecord, RawCall
 from workbench.capture.operations import parameter_names
 from workbench.capture.readings import Reading, Readings, is_flawed, tensor_over
-from workbench.capture.states import SHAPE, STORAGE, RawState, StateFields, states_in
+from workbench.capture.states import RawState, states_in
 from workbench.record.incidents import Onset
 
 _KEEPS_A_MASK = frozenset({"neg", "mul", "div", "sub", "rsub", "truediv", "true_divide", "abs"})
@@ -46,11 +46,11 @@ class Taints:
         self._next_sweep = _LEAST_SWEPT
 
     def of_tensor(self, state: RawState) -> Origin | None:
-        taint = self._by_storage.get(id(state[STORAGE]))
+        taint = self._by_storage.get(id(state.storage))
         return taint.origin if taint else None
 
     def of_call(self, call: RawCall | None) -> Origin | None:
-        return self._by_call.get(call[0]) if call else None
+        return self._by_call.get(call.id) if call else None
 
     def note(
         self,
@@ -67,14 +67,14 @@ class Taints:
         born = None
         for state, extremes in results:
             if is_flawed(extremes):
-                origin = self._origin_of(CallFields(*call), state, extremes, before, rewritten)
-                taint = _Taint(state[STORAGE], origin, flaw_in(extremes))
-                self._by_storage[id(state[STORAGE])] = taint
+                origin = self._origin_of(call, state, extremes, before, rewritten)
+                taint = _Taint(state.storage, origin, flaw_in(extremes))
+                self._by_storage[id(state.storage)] = taint
                 if origin.onset is not Onset.MASK:
-                    self._by_call[call[0]] = origin
-                born = born or (origin if origin.call and origin.call[0] == call[0] else None)
+                    self._by_call[call.id] = origin
+                born = born or (origin if origin.call and origin.call.id == call.id else None)
             elif self._by_storage and extremes and _fills_its_storage(state):
-                self._by_storage.pop(id(state[STORAGE]), None)
+                self._by_storage.pop(id(state.storage), None)
         if len(self._by_call) > _CALLS_KEPT:
             del self._by_call[next(iter(self._by_call))]
         if rewritten is None and len(self._by_storage) > self._next_sweep:
@@ -87,12 +87,12 @@ class Taints:
         self._next_sweep = max(_LEAST_SWEPT, 2 * len(self._by_storage))
 
     def arrival(self, call: RawCall, state: RawState, value: str) -> Origin:
-        is_mask = value != "nan" and not StateFields(*state).requires_grad
+        is_mask = value != "nan" and not state.requires_grad
         return Origin(Onset.MASK if is_mask else Onset.ARRIVED, value, call, arrived_in=state)
 
     def _origin_of(
         self,
-        call: CallFields,
+        call: RawCall,
         result: RawState,
         extremes: Reading,
         before: Reading | None,
@@ -105,12 +105,10 @@ class Taints:
         literals = [number for number in _floats(call) if not math.isfinite(number)]
         is_explained = any(origin.onset is not Onset.MASK for origin, _ in flawed)
         if not operands or (any(map(math.isnan, literals)) and not is_explained):
-            return Origin(Onset.ARRIVED if value == "nan" else Onset.MASK, value, tuple(call))
-        flawed += [
-            (Origin(Onset.MASK, str(n), tuple(call)), str(n)) for n in literals if math.isinf(n)
-        ]
+            return Origin(Onset.ARRIVED if value == "nan" else Onset.MASK, value, call)
+        flawed += [(Origin(Onset.MASK, str(n), call), str(n)) for n in literals if math.isinf(n)]
         if call.scope.optimizer:
-            return Origin(Onset.ARRIVED, value, tuple(call), arrived_in=result)
+            return Origin(Onset.ARRIVED, value, call, arrived_in=result)
 
         onset = Onset.COMPUTED
         if flawed:
@@ -122,23 +120,23 @@ class Taints:
             origin = min((f[0] for f in flawed), key=lambda o: _LIKELIEST_FIRST.index(o.onset))
             if not (origin.onset is Onset.MASK or _is_log_mask(origin, name)):
                 return origin
-            is_a_total = math.prod(result[SHAPE] or ()) == 1 and not literals
+            is_a_total = math.prod(result.shape or ()) == 1 and not literals
             passes_on = own == value or name.strip("_").removeprefix("r") in _KEEPS_A_MASK
             if value != "nan" and passes_on and not is_a_total:
                 return origin
             onset = Onset.COMPUTED_FROM_MASK
         live = tensor_over(result) if rewritten is None else None
         readable = [(label, values) for label, _, values in operands if values is not None]
-        return Origin(onset, value, tuple(call), sample=sample_of(live, value, readable))
+        return Origin(onset, value, call, sample=sample_of(live, value, readable))
 
     def _known_masks(self, operands: list[tuple[str, RawState, Any]]) -> list[tuple[Origin, str]]:
         """Masks come at every step, and reading them again would wait for the device."""
-        taints = [t for _, state, _ in operands if (t := self._by_storage.get(id(state[STORAGE])))]
+        taints = [t for _, state, _ in operands if (t := self._by_storage.get(id(state.storage)))]
         are_masks = all(taint.origin.onset is Onset.MASK for taint in taints)
         return [(taint.origin, taint.value) for taint in taints] if are_masks else []
 
-    def _flaw(self, call: CallFields, state: Any, values: Any) -> tuple[Origin, str] | None:
-        taint = self._by_storage.get(id(state[STORAGE]))
+    def _flaw(self, call: RawCall, state: Any, values: Any) -> tuple[Origin, str] | None:
+        taint = self._by_storage.get(id(state.storage))
         if values is None:
             return (taint.origin, taint.value) if taint else None
         extremes = self._readings.extremes(values) if isinstance(values, Tensor) else values
@@ -149,14 +147,14 @@ class Taints:
         value = flaw_in(extremes or [])
         if taint and (taint.value == "nan" or value != "nan"):
             return taint.origin, value
-        origin = self.arrival(tuple(call), state, value)
+        origin = self.arrival(call, state, value)
         if origin.onset is Onset.MASK:
-            self._by_storage[id(state[STORAGE])] = _Taint(state[STORAGE], origin, value)
+            self._by_storage[id(state.storage)] = _Taint(state.storage, origin, value)
         return origin, value
 
 
 def _operands(
-    call: CallFields, result: RawState, before: Reading | None, rewritten: frozenset[int] | None
+    call: RawCall, result: RawState, before: Reading | None, rewritten: frozenset[int] | None
 ) -> Iterator[tuple[str, RawState, Tensor | Reading | None]]:
     """Each tensor argument, with its values if they can still be had."""
     names = parameter_names(call.operation.function)
@@ -169,24 +167,23 @@ def _operands(
         return
     for label, encoded in labelled:
         for state in states_in(encoded):
-            if state[STORAGE] is result[STORAGE]:
+            if state.storage is result.storage:
                 yield label, state, before or None
             else:
-                is_lost = rewritten is not None and id(state[STORAGE]) in rewritten
+                is_lost = rewritten is not None and id(state.storage) in rewritten
                 yield label, state, None if is_lost else tensor_over(state)
 
 
-def _floats(call: CallFields) -> Iterator[float]:
+def _floats(call: RawCall) -> Iterator[float]:
     pending = list(call.given)
     for value in pending:
         if type(value) is float:
             yield value
-        elif type(value) is list:
+        elif type(value) is tuple:
             pending += value
 
 
-def _fills_its_storage(raw: RawState) -> bool:
-    state = StateFields(*raw)
+def _fills_its_storage(state: RawState) -> bool:
     return math.prod(state.shape or ()) * state.dtype.itemsize >= state.storage_nbytes
 
 
@@ -194,11 +191,7 @@ def _is_log_mask(origin: Origin, reader: str) -> bool:
     """`scores + mask.log()` is a way to spell `masked_fill`."""
     if origin.call is None or origin.value != "-inf":
         return False
-    call = CallFields(*origin.call)
-    is_constant = not any(_requires_grad(call.outputs))
+    call = origin.call
+    is_constant = not any(state.requires_grad for state in call.outputs)
     is_log = call.operation.name.rstrip("_") == "log"
     return is_log and is_constant and any(word in reader for word in _NORMALISES)
-
-
-def _requires_grad(states: Iterable[RawState]) -> Iterator[bool]:
-    return (StateFields(*state).requires_grad for state in states)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from workbench.capture.clock import tick
-from workbench.capture.log import CallFields, RawCall
+from workbench.capture.log import RawCall
 from workbench.capture.scopes import users_site
 
 PASS, CELL, INNER_PASS = -1, -2, -3
@@ -36,8 +36,7 @@ class Turns:
         return Counter(self._causes[self.at(start) : self.at(end)])
 
 
-def line_of(raw: RawCall) -> Hashable:
+def line_of(call: RawCall) -> Hashable:
     """Equal for the repeats of a call. A loop over layers makes no repeats."""
-    call = CallFields(*raw)
     code, spot = users_site(call.scope, call.offset)
     return code.fingerprint, spot, call.operation.name, call.scope.module

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 from weakref import ref
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from workbench.capture.clock import tick
 from workbench.capture.log import NodeRecord, RawCall
 from workbench.capture.memory.addresses import address_of
-from workbench.capture.states import DEVICE, STORAGE, STORAGE_NBYTES, RawState
+from workbench.capture.states import RawState
 from workbench.record.memory import Role
 
 _EXPORTS_KEPT, _RECENT_SEARCHED, _EMPTIED_KEPT = 256, 64, 4096
 _OTHER = Role.OTHER
 
 
-@dataclass(slots=True, eq=False)
-class Allocation:
+class Allocation(Struct, gc=False, eq=False):
     born: int
     state: RawState
     nbytes: int
@@ -37,13 +38,12 @@ class Allocation:
     """How many of the engine's buffers hold that gradient."""
 
 
-@dataclass(slots=True, eq=False)
-class Hold:
+class Hold(Struct, gc=False, eq=False):
     """A node keeps these for backward."""
 
     since: int
     node: NodeRecord
-    allocations: list[Allocation]
+    allocations: tuple[Allocation, ...]
     until: int = 0
 
 
@@ -93,12 +93,12 @@ class Allocations:
         self.ended.append(allocation)
 
     def find(self, state: RawState) -> Allocation | None:
-        watcher = self.live.get(id(state[STORAGE]))
+        watcher = self.live.get(id(state.storage))
         return None if watcher is None else watcher.record
 
     def note(self, state: RawState, call: RawCall | None, was_made: bool) -> Allocation | None:
         """None if the tensor takes no memory that we can see."""
-        reference, nbytes = state[STORAGE], state[STORAGE_NBYTES]
+        reference, nbytes = state.storage, state.storage_nbytes
         key, role = id(reference), _OTHER
         if (watcher := self.live.get(key)) is not None:
             known: Allocation = watcher.record
@@ -108,7 +108,7 @@ class Allocations:
             self.end(known, tick())
             role = known.role
         storage = reference() if nbytes else None
-        if storage is None or (state[DEVICE] is not None and storage.device.type == "meta"):
+        if storage is None or (state.device is not None and storage.device.type == "meta"):
             return None
         impl = -storage._cdata
         allocation = self.by_impl.get(impl)
@@ -131,11 +131,7 @@ class Allocations:
         watcher = self.live.get(id(ref(storage)))
         old = watcher.record if watcher else self._emptied.pop(id(ref(storage)), None)
         if old is not None:
-            state = (
-                *old.state[:STORAGE_NBYTES],
-                storage.nbytes(),
-                *old.state[STORAGE_NBYTES + 1 :],
-            )
+            state = replace(old.state, storage_nbytes=storage.nbytes())
             if new := self.note(state, old.call, old.was_made):
                 new.role = old.role
             else:
@@ -160,7 +156,7 @@ class Allocations:
         start = address_of(storage)
         latest = list(itertools.islice(reversed(self.live.values()), _RECENT_SEARCHED))
         for allocation in (*self._exported, *(watcher.record for watcher in latest)):
-            other = allocation.state[STORAGE]()
+            other = allocation.state.storage()
             if other is not None and other.device == storage.device:
                 offset = start - address_of(other)
                 if start and 0 <= offset <= allocation.nbytes - storage.nbytes():
@@ -170,7 +166,7 @@ class Allocations:
     def hold(self, node: NodeRecord, allocations: list[Allocation]) -> Token:
         """The hold lasts as long as the token, unless it is released."""
         token = Token()
-        self.holds[node.id] = self._watch(token, node.id, Hold(tick(), node, allocations))
+        self.holds[node.id] = self._watch(token, node.id, Hold(tick(), node, tuple(allocations)))
         return token
 
     def release(self, node_id: int, moment: int) -> None:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.capture.log import CallFields, RawCall
+from workbench.capture.log import RawCall
 from workbench.capture.memory.allocations import Allocation, Allocations
 from workbench.capture.memory.allocator import devices_in_use, read_allocator
 from workbench.capture.memory.chains import Trail, Trails
 from workbench.capture.memory.heap import Heap, Held, record_of
 from workbench.capture.scopes import users_site
 from workbench.capture.stacks import StackReader
-from workbench.capture.states import DEVICE, STORAGE, STORAGE_NBYTES, RawState, read_state
+from workbench.capture.states import RawState, read_state
 from workbench.record.collector import collector_paused
 from workbench.record.holders import AllocatorNow, Census, Holder, Keeper, chain_text
 from workbench.record.memory import Role
@@ -37,7 +37,7 @@ class Found(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.held.state[STORAGE_NBYTES]  # type: ignore[no-any-return]
+        return self.held.state.storage_nbytes
 
     @property
     def call(self) -> RawCall | None:
@@ -57,7 +57,7 @@ def grouped(heap: Heap, trails: Trails, allocations: Allocations) -> list[list[F
 
 
 def device_of(state: RawState) -> str:
-    return str(state[DEVICE] or "cpu")
+    return str(state.device or "cpu")
 
 
 def take_census(recorder: Recorder | None, error: BaseException | None) -> Census:
@@ -89,15 +89,15 @@ def _states_of_all_tensors(allocations: Allocations) -> Iterator[RawState]:
     for item in gc.get_objects():
         if issubclass(type(item), Tensor) and not torch.nn.parameter.is_lazy(item):
             state = read_state(item)
-            storage = state[STORAGE]() if state[STORAGE_NBYTES] else None
+            storage = state.storage() if state.storage_nbytes else None
             if storage and storage.device.type != "meta" and allocations.find(state) is None:
                 yield state
 
 
 def _bytes_by_device(states: Iterable[RawState]) -> Counter[str]:
     sizes = Counter[str]()
-    for state in {id(state[STORAGE]): state for state in states}.values():
-        sizes[device_of(state)] += state[STORAGE_NBYTES]
+    for state in {id(state.storage): state for state in states}.values():
+        sizes[device_of(state)] += state.storage_nbytes
     return sizes
 
 
@@ -128,10 +128,10 @@ def _holder_of(group: list[Found]) -> Holder:
 
 def _made_at(group: list[Found]) -> Place | None:
     sizes = Counter[object]()
-    calls: dict[object, CallFields] = {}
+    calls: dict[object, RawCall] = {}
     for found in group:
         if found.call and (found.allocation is None or found.allocation.was_made):
-            call = CallFields(*found.call)
+            call = found.call
             site = users_site(call.scope, call.offset)
             sizes[site] += found.nbytes
             calls[site] = call

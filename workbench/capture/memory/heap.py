@@ -27,7 +27,7 @@ from workbench.capture.log import NodeRecord
 from workbench.capture.memory.addresses import Spans, address_in_capsule, address_of
 from workbench.capture.memory.roots import Root, Roots, module_of
 from workbench.capture.memory.strays import Strays
-from workbench.capture.states import STORAGE, STORAGE_NBYTES, RawState, StateFields, read_state
+from workbench.capture.states import RawState, read_state
 from workbench.record.holders import NO_OBJECT, Chain, Keeper, Link, Via
 from workbench.record.memory import Role
 
@@ -65,7 +65,7 @@ class Heap:
         self.nodes: dict[LiveNode, Step] = {}
         self.is_partial = False
         self.roots = Roots(error)
-        self._known = {id(state[STORAGE]): state for state in known}
+        self._known = {id(state.storage): state for state in known}
         self._seen: list[object] = []
         self._queue: deque[object] = deque()
         self._heads: list[Tensor] = []
@@ -117,12 +117,12 @@ class Heap:
         return {
             key: state
             for key, state in self._known.items()
-            if key not in self.held and state[STORAGE]() is not None
+            if key not in self.held and state.storage() is not None
         }
 
     def are_in_one_array(self, *held: Held) -> bool:
         """Tensors over slices of a NumPy array add nothing to its memory."""
-        addresses = [address_of(each.state[STORAGE]()) for each in held]
+        addresses = [address_of(each.state.storage()) for each in held]
         for array in self._arrays:
             start = self._array.__array_interface__.__get__(array)["data"][0]
             if all(
@@ -224,7 +224,7 @@ class Heap:
         if torch.nn.parameter.is_lazy(tensor):
             return
         state = read_state(tensor)
-        if id(state[STORAGE]) not in self.held or self.parents[id(tensor)] is not self._to_base.get(
+        if id(state.storage) not in self.held or self.parents[id(tensor)] is not self._to_base.get(
             id(tensor)
         ):
             self._hold(state, tensor)
@@ -239,21 +239,19 @@ class Heap:
             self._visit(tensor.grad, self._step(tensor, Via.ATTRIBUTE, "grad", role=role))
 
     def _hold(self, state: RawState, by: object, saver: LiveNode = None) -> None:
-        storage = state[STORAGE]() if state[STORAGE_NBYTES] else None
+        storage = state.storage() if state.storage_nbytes else None
         if storage is None or storage.device.type == "meta":
             return
-        key, fields = id(state[STORAGE]), StateFields(*state)
-        self.viewed[key] += torch.Size(fields.shape or ()).numel() * fields.dtype.itemsize
+        key = id(state.storage)
+        self.viewed[key] += torch.Size(state.shape or ()).numel() * state.dtype.itemsize
         if key not in self.held:
             self.held[key] = Held(state, by, saver)
 
     def _hold_storage(self, storage: torch.UntypedStorage) -> None:
         device = None if storage.device.type == "cpu" else storage.device
         size = storage.nbytes()
-        state = StateFields(
-            0, ref(storage), None, (size,), (1,), 0, torch.uint8, device, False, size
-        )
-        self._hold(tuple(state), storage)
+        state = RawState(0, ref(storage), None, (size,), (1,), 0, torch.uint8, device, False, size)
+        self._hold(state, storage)
 
     def _expand_array(self, array: Any) -> None:
         base = self._array.base.__get__(array)
@@ -275,12 +273,12 @@ class Heap:
         twins = [
             (address_of(storage), key)
             for key, held in self.held.items()
-            if (storage := held.state[STORAGE]()) is not None and not storage.resizable()
+            if (storage := held.state.storage()) is not None and not storage.resizable()
         ]
         if not (twins or self._borrowers):
             return
         states = {**self._known, **{key: held.state for key, held in self.held.items()}}
-        storages = {key: state[STORAGE]() for key, state in states.items()}
+        storages = {key: state.storage() for key, state in states.items()}
         spans = Spans({key: own for key, own in storages.items() if own is not None}, self._known)
         for address, key in twins:
             owner = spans.owner_at(address)
@@ -291,7 +289,7 @@ class Heap:
         borrowers, self._borrowers = self._borrowers, []
         for address, step in borrowers:
             if (owner := spans.owner_at(address)) is not None:
-                self.viewed[owner] += states[owner][STORAGE_NBYTES]
+                self.viewed[owner] += states[owner].storage_nbytes
                 if owner not in self.held or self._is_unexplained(owner):
                     self.held[owner] = Held(states[owner], step)
             else:

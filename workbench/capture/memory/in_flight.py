@@ -6,14 +6,12 @@ stop adding into it. So the engine's buffers are followed instead.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 from workbench.capture.clock import tick
 from workbench.capture.log import NodeRecord, RawCall
 from workbench.capture.memory.allocations import Allocation, Allocations
-from workbench.capture.states import DEVICE, SHAPE, STORAGE, RawState, extent_of
+from workbench.capture.states import RawState, extent_of
 from workbench.record.memory import Role
 
 States = Sequence[RawState | None]
@@ -31,7 +29,7 @@ class InFlight:
         taken = self._in_use[node.id] = []
         for slot, state in enumerate(received):
             sent = self._waiting.pop((node.id, slot), None)
-            if sent is not None and state is not None and sent.impl == state[STORAGE]:
+            if sent is not None and state is not None and sent.impl == state.storage:
                 taken.append(sent)
                 continue
             if state is not None:
@@ -67,11 +65,11 @@ class InFlight:
             self._put_down(allocation)
 
     def _pick_up(self, state: RawState, node: NodeRecord, call: RawCall | None) -> Allocation:
-        allocation = self._allocations.by_impl.get(state[STORAGE])
+        allocation = self._allocations.by_impl.get(state.storage)
         if allocation is None:
-            nbytes = _bytes_under(state[SHAPE : DEVICE + 1])
+            nbytes = _bytes_under(state)
             allocation = Allocation(tick(), state, nbytes, call, True, Role.GRADIENT, node)
-            allocation.impl = state[STORAGE]
+            allocation.impl = state.storage
             self._allocations.by_impl[allocation.impl] = allocation
         allocation.carriers += 1
         return allocation
@@ -82,9 +80,8 @@ class InFlight:
             self._allocations.end(allocation, tick())
 
 
-@functools.lru_cache(maxsize=1024)
-def _bytes_under(layout: tuple[Any, ...]) -> int:
-    shape, strides, offset, dtype, device = layout
+def _bytes_under(state: RawState) -> int:
+    shape, strides, device = state.shape, state.strides, state.device
     if shape is None or strides is None or 0 in shape or (device and device.type == "meta"):
         return 0
-    return int((offset + extent_of(shape, strides)) * dtype.itemsize)
+    return (state.offset + extent_of(shape, strides)) * state.dtype.itemsize

@@ -40,7 +40,7 @@ class Snapshot:
             until = ended if 0 < ended <= self.end else None
             if isinstance(record, Hold):
                 node, held = record.node, tuple(each.born for each in record.allocations)
-                call_id = node.call[0] if node.call else None
+                call_id = node.call.id if node.call else None
                 savings.append(Saving(node.id, call_id, held, record.since, until))
             elif record.nbytes:
                 block = Block(
@@ -49,7 +49,7 @@ class Snapshot:
                     record.nbytes,
                     record.role,
                     state_of(record.state),
-                    record.call[0] if record.call else None,
+                    record.call.id if record.call else None,
                     record.node.id if record.node else None,
                     record.was_made,
                     record.is_older,

@@ -15,12 +15,12 @@ from torch.nn import Module
 from workbench.capture import modules
 from workbench.capture.clock import tick
 from workbench.capture.graph import LiveNode, read_saved
-from workbench.capture.log import CallFields, NodeRecord, RawCall, padding_for
+from workbench.capture.log import NodeRecord, RawCall, padding_for
 from workbench.capture.memory.allocations import Allocation, Allocations, Hold
 from workbench.capture.memory.allocator import STATISTICS, read_allocator
 from workbench.capture.memory.in_flight import InFlight
 from workbench.capture.memory.snapshot import Snapshot
-from workbench.capture.states import DEVICE, SHAPE, RawState, read_state, states_in, tensors_in
+from workbench.capture.states import RawState, read_state, states_in, tensors_in
 from workbench.record.memory import Allocator, Mark, Phase, Role
 
 _HOLD = "workbench.hold"
@@ -85,21 +85,19 @@ class MemoryTracker:
         return Snapshot(start, tick(), records, list(self._samples), list(self._marks), is_cut)
 
     def after_call(self, call: RawCall) -> None:
-        moment, operation, scope, _, _, _, args, kwargs, outputs = call
-        if operation.starts_backward:
+        if call.operation.starts_backward:
             return
         allocations = self.allocations
         if self._last_run and self._last_run[1] is None:  # A leaf may be making this very call.
             self._finish_last_run()
-        allocations.settle(moment)
-        if scope.optimizer and outputs:
+        allocations.settle(call.id)
+        if call.scope.optimizer and call.outputs:
             self._enter("optimizer")
-        count = len(outputs) - 1
-        for state in states_in([*args, *kwargs.values()] if kwargs else args):
-            count += 1
+        operands = states_in(call.given)
+        for state in operands:
             allocations.note(state, call, False)
-        allocations.ended += padding_for(count)
-        for state in outputs:
+        allocations.ended += padding_for(len(operands) + len(call.outputs) - 1)
+        for state in call.outputs:
             self._made(state, call)
 
     def unlogged_call(self, call_site: RawCall, result: object) -> None:
@@ -111,7 +109,7 @@ class MemoryTracker:
 
     def _made(self, state: RawState, call: RawCall | None) -> Allocation | None:
         allocation = self.allocations.note(state, call, True)
-        device = state[DEVICE] or _CPU
+        device = state.device or _CPU
         if allocation is not None and _type_of(device) in STATISTICS:
             self._devices.add(device)
             if allocation.call is call and allocation.nbytes >= _LEAST_SAMPLED:
@@ -128,7 +126,7 @@ class MemoryTracker:
         for name, state in read_saved(node) if record.saved is None else record.saved:
             # The 2 in `x * 2` is saved as a tensor, on the host.
             if state is None or (
-                state[SHAPE] == () and name in _OPERANDS and not allocations.find(state)
+                state.shape == () and name in _OPERANDS and not allocations.find(state)
             ):
                 continue
             allocation = allocations.note(state, record.call, record.call is not None)
@@ -172,7 +170,7 @@ class MemoryTracker:
         """For an outermost pass, as are `succeeded` and `ended`."""
         self.allocations.settle()
         self._backward_call = call
-        for state in states_in(CallFields(*call).given) if call else ():
+        for state in states_in(call.given) if call else ():
             self.allocations.note(state, call, False)
         self._mark("backward")
 
