@@ -222,3 +222,42 @@ def test_memory_stays_under_the_bound(step, steps, level):
     finally:
         tracemalloc.stop()
     assert 0.4e6 < used < 2e6
+
+
+def test_a_full_buffer_leaves_the_collector_little_to_scan(level):
+    def scanned():
+        for _ in range(4):  # Each collection drops one more level of nested tuples.
+            gc.collect()
+        return len(gc.get_objects())
+
+    w, steps = torch.ones(4, 4, requires_grad=True), 1000
+    with workbench.trace(level):
+        w.tanh().sum().backward()
+        before, h = scanned(), w
+        for _ in range(steps):
+            h = (h @ w).tanh()
+        h.sum().backward()
+        del h
+        added = scanned() - before
+    assert added < 2 * steps * 1.1  # The weak reference to each result's storage.
+
+
+def test_records_are_freed_with_their_trace(level):
+    """The collector cannot see them, so a cycle among them would stay for good."""
+
+    def left_behind(steps):
+        gc.collect()
+        before = sys.getallocatedblocks()
+        with workbench.trace(level):
+            x = torch.ones(4, 4, requires_grad=True)
+            for _ in range(steps):
+                module_ops(x)
+                (slope,) = torch.autograd.grad((x * 2).exp_().sum(), x, create_graph=True)
+                slope.sum().backward()
+        with workbench.trace(level):
+            pass
+        gc.collect()
+        return sys.getallocatedblocks() - before
+
+    left_behind(100)
+    assert left_behind(1000) < 1000  # Python's and torch's caches take a few hundred.

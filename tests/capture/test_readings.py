@@ -1,4 +1,5 @@
 import gc
+import math
 import weakref
 
 import pytest
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import workbench
 from workbench.capture import readings as module
-from workbench.capture.readings import Readings
+from workbench.capture.readings import Readings, is_flawed
 
 DTYPES = [torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
 
@@ -39,6 +40,23 @@ def test_a_digest_follows_its_own_elements_and_their_order(at_hand, dtype, rows,
         one = digest(view)
         memory[here, 0], memory[there, 0] = 0, 1
         assert empty != one != digest(view) != empty
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64]),
+    st.sampled_from([1, 7, 1365, 1366, 3000]),
+    st.sampled_from([lambda m: m, lambda m: m.t(), lambda m: m[:, 1], lambda m: m[-1:, 1:]]),
+    st.data(),
+)
+def test_a_tensor_is_flawed_only_by_a_nan_or_an_infinity_of_its_own(dtype, rows, view_of, data):
+    largest = torch.finfo(dtype).max
+    extremes = st.sampled_from([math.nan, -math.nan, math.inf, -math.inf, largest, -largest])
+    memory = torch.ones(rows, 3, dtype=dtype)
+    for value in data.draw(st.lists(extremes, max_size=3)):
+        memory[data.draw(st.sampled_from([0, -1])), data.draw(st.integers(0, 2))] = value
+    view = view_of(memory)
+    assert is_flawed(Readings().finiteness(view)) == (not view.isfinite().all())
 
 
 def test_deferred_values_are_fetched_only_when_the_pass_ends(monkeypatch):

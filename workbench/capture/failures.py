@@ -45,8 +45,7 @@ class FailureRecord:
     def lies_on_traceback_of(self, error: BaseException) -> bool:
         """A later error can have the same address, type and message as one that was handled."""
         if self.call is not None:
-            call = self.call
-            scope, offset = call.scope, call.offset
+            scope, offset = self.call.scope, self.call.offset
         elif self.backward is not None:
             scope, offset = self.backward.scope, self.backward.offset
         else:

@@ -212,7 +212,8 @@ def _is_surely_finite(tensor: Tensor) -> bool:
     if not 0 < end - start <= _MOST_SCANNED * size or sys.byteorder != "little":
         return math.isfinite(tensor.detach().sum().item())
     # A NaN or an infinity has every bit of its exponent set, and its last byte holds seven.
-    last_bytes = (ctypes.c_char * (end - start)).from_address(start)[size - 1 :: size]
+    memory: Any = (ctypes.c_char * (end - start)).from_address(start)
+    last_bytes: bytes = memory[size - 1 :: size]
     return 0x7F not in last_bytes and 0xFF not in last_bytes
 
 
