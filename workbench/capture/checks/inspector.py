@@ -115,13 +115,13 @@ class Inspector:
 
     def before_call(self, call: RawCall, args: Any, kwargs: Any) -> Write | None:
         """At the full level."""
-        if not may_compute():
+        targets = targets_of(call.operation, args, kwargs)
+        if not ((targets or self.saved.applied or self.breaks.is_armed) and may_compute()):
             return None
         if self.saved.applied:
             self.saved.read_applied()
         if self.breaks.is_armed:
             self.breaks.at_call(call)
-        targets = targets_of(call.operation, args, kwargs)
         if not targets:
             return None
         is_forward = not self._recorder.backwards.running
@@ -184,7 +184,7 @@ class Inspector:
         return next(filter(None, map(self.nonfinite.behind, calls)), None)
 
     def node_made(self, node: LiveNode, record: NodeRecord) -> None:
-        if record.derived_from is None and may_compute():
+        if record.saved and record.derived_from is None and may_compute():
             self.saved.node_made(node, record)
 
     def applied(self, node: LiveNode, site: Site) -> None:

@@ -47,24 +47,35 @@ class Kept:
     name: str
     keeping: Keeping
     state: RawState
-    span: tuple[int, int]
-    is_foreign: bool
-    """NumPy or another storage may share its memory."""
     edges: tuple[int, ...] | None
+    is_foreign: bool = False
+    """NumPy or another storage may share its memory."""
     digest: Reading = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     is_spent: bool = False
     is_unread: bool = False
     """Its digest is put off until something is seen to come near it."""
+    _span: tuple[int, int] | None = None
+
+    @property
+    def span(self) -> tuple[int, int]:
+        if self._span is None:
+            tensor = tensor_over(self.state)
+            self._span = (0, 0) if tensor is None else span_of(tensor)
+        return self._span
 
     def digest_of(self, tensor: Tensor | None, readings: Readings) -> Reading:
         if tensor is None or not is_readable(tensor):
             return []
         return readings.digest(tensor, reads.reads_only_signs(self.node_name))
 
+    def read(self, tensor: Tensor | None, readings: Readings) -> None:
+        self.digest, self.is_unread = self.digest_of(tensor, readings), False
+        self._span = (0, 0) if tensor is None else span_of(tensor)
+
     def read_if_unread(self, readings: Readings) -> None:
         if self.is_unread:
-            self.digest, self.is_unread = self.digest_of(tensor_over(self.state), readings), False
+            self.read(tensor_over(self.state), readings)
 
     def look(
         self, readings: Readings, call: RawCall | None = None, line: Line | None = None

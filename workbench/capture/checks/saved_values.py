@@ -22,9 +22,9 @@ from workbench.capture.custom import is_compiled
 from workbench.capture.decode import Decoder, state_of
 from workbench.capture.graph import LiveNode
 from workbench.capture.log import BackwardRecord, Log, NodeRecord, RawCall
-from workbench.capture.readings import Reading, Readings, differ, is_readable, span_of
+from workbench.capture.readings import Reading, Readings, differ, is_readable
 from workbench.capture.scopes import Site, users_site
-from workbench.capture.states import read_state, states_in
+from workbench.capture.states import RawState, read_state, states_in
 from workbench.record.incidents import ChangedValue, Keeping, Victim
 
 _KEPT = "workbench.values"
@@ -61,12 +61,24 @@ class SavedValues:
         self.lines.renew()
 
     def node_made(self, node: LiveNode, record: NodeRecord) -> None:
-        if record.saved and record.call and not isinstance(node, BackwardCFunction):
-            call = record.call
-            operands = states_in(call.given + call.outputs)
-            visible = {id(state.storage) for state in operands}
-            if any(state is None or id(state.storage) in visible for _, state in record.saved):
-                self._keep(node, record.name, (call.scope, call.offset), visible)
+        call = record.call
+        if not (record.saved and call) or isinstance(node, BackwardCFunction):
+            return
+        visible = {id(state.storage) for state in states_in(call.given + call.outputs)}
+        site, put_off, needs_reading = (call.scope, call.offset), [], False
+        for name, state in record.saved:
+            if state is None or id(state.storage) in visible:
+                if state is not None and _is_torchs_own(state) and self._is_routine(site):
+                    put_off.append((name, state))
+                else:
+                    needs_reading = True
+        for name, state in put_off:
+            visible.discard(id(state.storage))
+            if (edges := reads.edges_reading(node, name)) != ():
+                kept = Kept(record.name, site, name, Keeping.SAVED, state, edges, is_unread=True)
+                self._add(node, kept)
+        if needs_reading:
+            self._keep(node, record.name, site, visible)
 
     def _is_routine(self, site: Site) -> bool:
         """Only a write that no call shows needs a digest in advance, and such bugs repeat."""
@@ -91,8 +103,6 @@ class SavedValues:
 
     def _keep(self, node: LiveNode, node_name: str, site: Site, visible: set[int] | None) -> None:
         """Only the `visible` storages can be written to; the others are the op's own."""
-        values = []
-        is_routine = visible is not None and self._is_routine(site)
         for name, keeping, tensor in kept_tensors(node):
             if not is_readable(tensor):
                 continue
@@ -106,20 +116,19 @@ class SavedValues:
             if edges == ():
                 continue
             is_foreign = not tensor.untyped_storage().resizable()
-            kept = Kept(node_name, site, name, keeping, state, span_of(tensor), is_foreign, edges)
-            kept.is_unread = is_routine and keeping is Keeping.SAVED and not is_foreign
-            if not kept.is_unread:
-                kept.digest = kept.digest_of(tensor, self._readings)
-            values.append(kept)
-            self._index.add(kept)
+            kept = Kept(node_name, site, name, keeping, state, edges, is_foreign)
+            kept.read(tensor, self._readings)
+            self._add(node, kept)
             # Weights that were mapped from a file look foreign too, and are large.
             is_shared = is_foreign and not (tensor.requires_grad and _is_weight(tensor))
             # A pack hook runs inside a call, where no mode sees what it writes.
             is_shared |= keeping is Keeping.PACKED and id(state.storage) not in (visible or ())
             if kept.digest and (is_shared or (self._suspects and _key_of(kept) in self._suspects)):
                 self.lines.watch(kept)
-        if values:
-            node.metadata[_KEPT] = values
+
+    def _add(self, node: LiveNode, kept: Kept) -> None:
+        node.metadata.setdefault(_KEPT, []).append(kept)
+        self._index.add(kept)
 
     def exported(self, tensor: Tensor) -> None:
         for kept in self._index.on_storage_of(tensor) if is_readable(tensor) else ():
@@ -156,9 +165,9 @@ class SavedValues:
             self._breaks.at_write(kept, "has just changed", frame, kept.changes[-1].line)
 
     def entering(self, node: LiveNode, record: NodeRecord) -> None:
-        read = [
-            _Use(record, kept, []) for kept in node.metadata.get(_KEPT, ()) if not kept.is_unread
-        ]
+        if (values := node.metadata.get(_KEPT)) is None:
+            return
+        read = [_Use(record, kept, []) for kept in values if not kept.is_unread]
         if read and (uses := self._still_suspect(node, read)):
             self._entered[record.id] = uses
 
@@ -228,6 +237,11 @@ def _has_metadata(node: LiveNode) -> bool:
         return node.metadata is not None
     except RuntimeError:  # It was applied with gradients off, so it never joined a graph.
         return False
+
+
+def _is_torchs_own(state: RawState) -> bool:
+    storage = state.storage() if callable(state.storage) else None
+    return storage is not None and storage.resizable()
 
 
 def _is_weight(tensor: Tensor) -> bool:
