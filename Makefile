@@ -54,7 +54,7 @@ score-repro: $(VENV)/installed
 	$(BIN)/python benchmarks/reproductions.py $(CASES)
 
 bench: $(VENV)/installed
-	status=0; for name in overhead floors scale panels; do \
+	status=0; for name in overhead floors parts scale panels; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; \
 	done; exit $$status
 

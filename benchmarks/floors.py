@@ -117,13 +117,13 @@ def outside_the_optimizer(mode: TorchFunctionMode) -> Iterator[None]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=40)
     rounds = parser.parse_args().rounds
     for name in WORKLOADS:
         tracers = (Empty, Calls, Nodes, Gradients, Values) if name == "RNN" else (Empty, Nodes)
         ways = {each.__doc__: partial(outside_the_optimizer, each()) for each in tracers}
         ratios = ratios_of(name, ways, rounds)
-        print(name, *(f"  {ratios[way]:5.2f}  {way}" for way in ways), sep="\n", flush=True)
+        print(name, *(f"  {ratios[way].ratio:5.2f}  {way}" for way in ways), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

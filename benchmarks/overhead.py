@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from interleaving import ratios_of
+from interleaving import UNTRACED, Timing, ratios_of
 from jupyter_client.manager import run_kernel
 from workloads import WORKLOADS
 
@@ -25,8 +25,9 @@ from workbench.tracing import Tracing
 LEVELS = ("light", "full")
 TARGETS = {"RNN": (1.6, 5.0), "ResNet-18": (1.05, None), "GPT-2": (1.05, None)}
 """For each level. None is whatever anomaly mode costs."""
-ROUNDS = {"RNN": 24, "ResNet-18": 10, "GPT-2": 10}
-"""On the RNN, Python's full collections fall into many of the first rounds."""
+ROUNDS = {"RNN": 24, "ResNet-18": 40, "GPT-2": 40}
+Timings = dict[str, tuple[float, ...]]
+"""Plain tuples, which can be read back from their text."""
 
 
 @contextlib.contextmanager
@@ -39,18 +40,19 @@ def resumed(tracing: Tracing) -> Iterator[None]:
         tracing.stop()
 
 
-def measure(name: str, rounds: int) -> dict[str, float]:
+def measure(name: str, rounds: int) -> Timings:
     ways = {level: partial(resumed, Tracing(level)) for level in LEVELS}
-    return ratios_of(name, {**ways, "detect_anomaly": torch.autograd.detect_anomaly}, rounds)
+    timings = ratios_of(name, {**ways, "detect_anomaly": torch.autograd.detect_anomaly}, rounds)
+    return {way: tuple(timing) for way, timing in timings.items()}
 
 
-def measure_in_script(name: str, rounds: int) -> dict[str, float]:
+def measure_in_script(name: str, rounds: int) -> Timings:
     program = f"import overhead; print(overhead.measure({name!r}, {rounds}))"
     command = [sys.executable, "-c", program]
     return ast.literal_eval(subprocess.check_output(command, cwd=Path(__file__).parent, text=True))
 
 
-def measure_in_ipykernel(name: str, rounds: int) -> dict[str, float]:
+def measure_in_ipykernel(name: str, rounds: int) -> Timings:
     with run_kernel(cwd=Path(__file__).parent, stderr=subprocess.DEVNULL) as client:
         reply = client.execute_interactive(
             f"import overhead; ratios = overhead.measure({name!r}, {rounds})",
@@ -68,14 +70,17 @@ def main() -> int:
     options = parser.parse_args()
 
     print(f"torch {torch.__version__}, Python {platform.python_version()}, one CPU thread")
+    print("Medians, and in brackets the ratios of all time spent")
     columns = (*LEVELS, "detect_anomaly")
-    print(" " * 23, *(f"{way:>14}" for way in ("untraced", *columns)))
+    print(" " * 23, *(f"{way:>14}" for way in (UNTRACED, *columns)))
     has_failed = False
     for name in options.only:
         for place in options.place:
-            ratios = places[place](name, options.rounds or ROUNDS[name])
-            row = [f"{name + ' in ' + place:23} {ratios['seconds'] * 1000:11.0f} ms"]
-            row += [f"{ratios[way]:14.2f}" for way in columns]
+            measured = places[place](name, options.rounds or ROUNDS[name])
+            timings = {way: Timing(*fields) for way, fields in measured.items()}
+            ratios = {way: timing.ratio for way, timing in timings.items()}
+            row = [f"{name + ' in ' + place:23} {timings[UNTRACED].seconds * 1000:11.0f} ms"]
+            row += [f"{ratios[way]:6.2f} ({timings[way].overall:5.2f})" for way in columns]
             for level, target in zip(LEVELS, TARGETS[name], strict=True):
                 if round(ratios[level], 2) > (target := target or ratios["detect_anomaly"]):
                     row.append(f" {level} misses {target:.2f}")

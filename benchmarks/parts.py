@@ -1,0 +1,108 @@
+"""Print where a traced step's time goes, in untraced steps, so that a column sums to its ratio.
+
+It samples, since a tracing profiler would charge more for each small function than it costs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dis
+import gc
+import signal
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from types import FrameType
+
+from interleaving import ratios_of
+from overhead import LEVELS, resumed
+from workloads import WORKLOADS
+
+from workbench.capture.blame import STAND_IN
+from workbench.capture.sources import OWN_FOLDER
+from workbench.tracing import Tracing
+
+SECONDS_BETWEEN_SAMPLES = 0.001
+TORCH, COLLECTOR, REST = "torch, with its calls to the mode and hooks", "Python's collector", "rest"
+PARTS = {
+    "reading tensors' states": ("capture/states",),
+    "logging calls": ("capture/recorder", "capture/log", "capture/operations"),
+    "stacks and modules": ("capture/scopes", "capture/modules"),
+    "copying nodes": ("capture/graph.",),
+    "hooks on nodes": ("capture/watch", "capture/backward"),
+    "reading values": ("capture/readings", "capture/arrivals", "capture/gradient_sizes"),
+    "checks": ("capture/checks/",),
+    "memory ledger": ("capture/memory/",),
+}
+
+
+def part_of(frame: FrameType | None) -> str:
+    # A signal waits for the next instruction, so at a function's first the time was its caller's.
+    if frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RESUME":
+        frame = frame.f_back
+    while frame is not None and not frame.f_code.co_filename.startswith(OWN_FOLDER):
+        frame = frame.f_back
+    if frame is None or frame.f_code is STAND_IN or is_waiting_for_torch(frame):
+        return TORCH
+    file = frame.f_code.co_filename.removeprefix(OWN_FOLDER)
+    return next((part for part, files in PARTS.items() if file.startswith(files)), REST)
+
+
+def is_waiting_for_torch(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("run_backward", "call", "update_parameters")
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+        self._last = self._collecting_since = 0.0
+
+    @contextlib.contextmanager
+    def during(self, tracing: Tracing) -> Iterator[None]:
+        with resumed(tracing):
+            signal.signal(signal.SIGALRM, self._sample)
+            gc.callbacks.append(self._collecting)
+            self._last = time.perf_counter()
+            signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_SAMPLES, SECONDS_BETWEEN_SAMPLES)
+            try:
+                yield
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                gc.callbacks.remove(self._collecting)
+
+    def _sample(self, _signal: int, frame: FrameType | None) -> None:
+        if frame is not None and frame.f_code.co_filename != __file__:
+            self.seconds[part_of(frame)] += time.perf_counter() - self._last
+            self._last = time.perf_counter()
+
+    def _collecting(self, phase: str, _info: object) -> None:
+        if phase == "start":
+            self._collecting_since = time.perf_counter()
+        else:
+            spent = time.perf_counter() - self._collecting_since
+            self.seconds[COLLECTOR] += spent
+            self._last += spent
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=24)
+    parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=["RNN", "GPT-2"])
+    options = parser.parse_args()
+    for name in options.only:
+        samplers = {level: Sampler() for level in LEVELS}
+        ways = {level: partial(samplers[level].during, Tracing(level)) for level in LEVELS}
+        ratios = ratios_of(name, ways, options.rounds)
+        print(f"{name:46}", *(f"{level:>6}" for level in LEVELS))
+        for part in (TORCH, *PARTS, COLLECTOR, REST):
+            shares = {
+                level: each.seconds[part] / each.seconds.total() for level, each in samplers.items()
+            }
+            cells = (f"{shares[level] * ratios[level].overall:6.3f}" for level in LEVELS)
+            print(f"  {part:44}", *cells, flush=True)
+
+
+if __name__ == "__main__":
+    main()
