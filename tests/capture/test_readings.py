@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import workbench
 from workbench.capture import readings as module
 from workbench.capture.readings import Readings, is_flawed
+from workbench.capture.states import read_state
 
 DTYPES = [torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
 
@@ -56,7 +57,7 @@ def test_a_tensor_is_flawed_only_by_a_nan_or_an_infinity_of_its_own(dtype, rows,
     for value in data.draw(st.lists(extremes, max_size=3)):
         memory[data.draw(st.sampled_from([0, -1])), data.draw(st.integers(0, 2))] = value
     view = view_of(memory)
-    assert is_flawed(Readings().finiteness(view)) == (not view.isfinite().all())
+    assert is_flawed(Readings().finiteness(view, read_state(view))) == (not view.isfinite().all())
 
 
 def test_deferred_values_are_fetched_only_when_the_pass_ends(monkeypatch):

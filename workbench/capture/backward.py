@@ -103,8 +103,7 @@ class Backwards:
             if is_wanted and not _is_compiling_autograd():
                 current.watch = Watch(record, call, self._graph, self._inspector)
                 record.is_watched = True
-                for node in reachable(roots):
-                    current.watch.add(node)
+                current.watch.add(reachable(roots))
         except BaseException:
             self.end(current)
             raise

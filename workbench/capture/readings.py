@@ -7,6 +7,7 @@ import functools
 import math
 import sys
 from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -98,11 +99,11 @@ class Readings:
         self._fresh: list[tuple[Reading, Tensor]] = []
         self._batches: deque[tuple[list[Reading], Tensor]] = deque(maxlen=_BATCHES_KEPT)
 
-    def finiteness(self, tensor: Tensor) -> Reading | None:
+    def finiteness(self, tensor: Tensor, state: RawState) -> Reading | None:
         """The extremes, unless a quicker look shows at once that they are `FINITE`."""
-        if type(tensor) in PLAIN_TENSORS and tensor.dtype in _SUMMED and is_at_hand(tensor):
+        if type(tensor) in PLAIN_TENSORS and state.dtype in _SUMMED and is_at_hand(tensor):
             try:
-                if _data_address(tensor) and not tensor.is_nested and _is_surely_finite(tensor):
+                if _is_surely_finite(tensor, state):
                     return FINITE
             except RuntimeError:  # It has no storage.
                 return None
@@ -206,22 +207,33 @@ class Readings:
         return [p.clone().view(t.dtype).view(t.shape) for p, t in zip(parts, tables, strict=True)]
 
 
-def _is_surely_finite(tensor: Tensor) -> bool:
-    start, end = span_of(tensor)
-    size = tensor.itemsize
-    if not 0 < end - start <= _MOST_SCANNED * size or sys.byteorder != "little":
+def _is_surely_finite(tensor: Tensor, state: RawState) -> bool:
+    if state.shape is None or state.strides is None or not (address := _data_address(tensor)):
+        return False
+    scan = _scan_of(state.dtype, state.shape, state.strides)
+    if scan is None:
         return math.isfinite(tensor.detach().sum().item())
+    memory_at, size, last_of_each = scan
     # A NaN or an infinity has every bit of its exponent set, and its last byte holds seven.
-    memory: Any = (ctypes.c_char * (end - start)).from_address(start)
-    last_bytes: bytes = memory[size - 1 :: size]
+    last_bytes = memory_at(address + state.offset * size)[last_of_each]
     return 0x7F not in last_bytes and 0xFF not in last_bytes
+
+
+@functools.lru_cache(maxsize=1024)
+def _scan_of(
+    dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[Callable[[int], Any], int, slice] | None:
+    count, size = extent_of(shape, strides), dtype.itemsize
+    if 0 in shape or count > _MOST_SCANNED or sys.byteorder != "little":
+        return None
+    return (ctypes.c_char * (count * size)).from_address, size, slice(size - 1, None, size)
 
 
 def is_flawed(extremes: Reading | None) -> bool:
     return extremes is not FINITE and not all(map(math.isfinite, extremes or ()))
 
 
-def differ(first: Reading, second: Reading) -> bool:
+def differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return bool(first) and bool(second) and first != second
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch._C import DisableTorchFunction
+from torch._C import DisableTorchFunction, _current_autograd_node
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
@@ -37,27 +36,38 @@ class Watch:
         self.running: dict[int, NodeRecord] = {}
         self.leaves: list[LiveNode] = []
         self._functions_seen: set[str] = set()
-        self._handles: list[RemovableHandle] = []
+        self._tables: list[Any] = []
+        self._keys: list[int] = []
 
-    def add(self, node: LiveNode) -> None:
-        record: NodeRecord = node.metadata[TAG]
-        if self._graph.reads_saved and record.saved is None:
-            record.saved = read_saved(node)
-        self._handles.append(node.register_prehook(partial(self._enter, node, record)))
-        if record.leaf is None:
-            self._handles.append(node.register_hook(partial(self._leave, node, record)))
-        else:
-            self.leaves.append(node)
+    def add(self, nodes: list[LiveNode]) -> None:
+        """They share two hooks and no handle is kept, since the collector would scan each."""
+        enter, leave = self._enter, self._leave
+        for node in nodes:
+            record: NodeRecord = node.metadata[TAG]
+            if record.saved is None and self._graph.reads_saved:
+                record.saved = read_saved(node)
+            self._remember(node.register_prehook(enter))
+            if record.leaf is None:
+                self._remember(node.register_hook(leave))
+            else:
+                self.leaves.append(node)
+
+    def _remember(self, handle: RemovableHandle) -> None:
+        self._tables.append(handle.hooks_dict_ref())
+        self._keys.append(handle.id)
 
     def remove(self) -> None:
         self._graph.deriving = None
         self.leaves.clear()
-        for handle in self._handles:
-            handle.remove()
+        for table, key in zip(self._tables, self._keys, strict=False):
+            table.pop(key, None)
+        self._tables.clear()
 
     @never_compiled
-    def _enter(self, node: LiveNode, record: NodeRecord, received: _Gradients) -> None:
+    def _enter(self, received: _Gradients) -> None:
         try:
+            node: LiveNode = _current_autograd_node()
+            record: NodeRecord = node.metadata[TAG]
             if record.leaf is None:
                 self.running[record.id] = record
                 if self._backward.create_graph:
@@ -70,21 +80,22 @@ class Watch:
             report_fault()
 
     @never_compiled
-    def _leave(
-        self, node: LiveNode, record: NodeRecord, sent: _Gradients, received: _Gradients
-    ) -> None:
+    def _leave(self, sent: _Gradients, received: _Gradients) -> None:
         try:
+            node: LiveNode = _current_autograd_node()
+            record: NodeRecord = node.metadata[TAG]
             self.running.pop(record.id, None)
             frees = not self._backward.retain_graph
             if frees:
                 record.freed_by = record.freed_by or self._backward.id
             with DisableTorchFunction():
+                states = read_gradients(sent)
                 if record.run is not None:
-                    record.run.sent = read_gradients(sent)
+                    record.run.sent = states
                 if self._backward.create_graph:
                     self._read_derived(node, record, sent, received)
                 if self._inspector.reads_values:
-                    self._inspector.left(node, record, sent, received, frees)
+                    self._inspector.left(node, record, sent, states, received, frees)
         except Exception:
             report_fault()
 

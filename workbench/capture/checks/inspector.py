@@ -37,7 +37,7 @@ from workbench.capture.operations import Operation
 from workbench.capture.ranks import current_rank
 from workbench.capture.readings import Reading, Readings, may_compute
 from workbench.capture.scopes import Site, users_site
-from workbench.capture.states import RawState
+from workbench.capture.states import RawGradients, RawState, states_in
 from workbench.capture.summaries import Summariser
 from workbench.record import messages
 from workbench.record.events import BROADCAST, DECLARED_WRITE, EXPORTS
@@ -137,8 +137,9 @@ class Inspector:
     ) -> None:
         """At the full level, and inside a checkpoint."""
         operation, scope = call.operation, call.scope
+        operands = states_in(call.given)
         if self.reads_values:
-            self.memory.after_call(call)
+            self.memory.after_call(call, operands)
             if operation.name in EXPORTS:
                 self.memory.allocations.exported(call.args[0])
         reads_values = self.reads_values and may_compute()
@@ -157,7 +158,7 @@ class Inspector:
             is_step = scope.optimizer and (scope.code.in_torch_optim or scope.code.is_ours)
             if not (is_step or operation.name in (BROADCAST, DECLARED_WRITE)):
                 before = write.before if write else None
-                self.nonfinite.after_call(call, args, results, write is not None, before)
+                self.nonfinite.after_call(call, args, operands, results, write is not None, before)
             if self.summariser.is_on:
                 self.summariser.after_call(call, results, write is not None)
 
@@ -225,13 +226,19 @@ class Inspector:
                 self.summariser.flowed(record, received)
 
     def left(
-        self, node: LiveNode, record: NodeRecord, sent: Gradients, received: Gradients, frees: bool
+        self,
+        node: LiveNode,
+        record: NodeRecord,
+        sent: Gradients,
+        states: RawGradients,
+        received: Gradients,
+        frees: bool,
     ) -> None:
         self.memory.left(record, frees)
         if may_compute():
             self.saved.left(node, record, sent, frees)
             finite = self.arrivals.sent(record, sent) if record.leaves else ()
-            self.nonfinite.left(node, record, sent, received, finite)
+            self.nonfinite.left(node, record, sent, states, received, finite)
             if self.summariser.is_on:
                 self.summariser.flowed(record, sent)
 

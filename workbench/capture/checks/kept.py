@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import ref
 
+from msgspec import Struct
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
@@ -38,8 +38,7 @@ class Change(NamedTuple):
     line: Line | None = None
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Kept:
+class Kept(Struct, eq=False, weakref=True):
     """Lives in its node's metadata."""
 
     node_name: str
@@ -50,8 +49,8 @@ class Kept:
     edges: tuple[int, ...] | None
     is_foreign: bool = False
     """NumPy or another storage may share its memory."""
-    digest: Reading = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
+    digest: Sequence[Any] = ()
+    changes: tuple[Change, ...] = ()
     is_spent: bool = False
     is_unread: bool = False
     """Its digest is put off until something is seen to come near it."""
@@ -88,10 +87,10 @@ class Kept:
         if digest and digest == (self.changes[-1].digest if self.changes else self.digest):
             return False
         if digest and digest == self.digest:
-            self.changes.clear()
+            self.changes = ()
             return False
         if len(self.changes) < _CHANGES_KEPT:
-            self.changes.append(Change(digest, call, line))
+            self.changes += (Change(digest, call, line),)
         return True
 
     def first_change(self) -> Change | None:

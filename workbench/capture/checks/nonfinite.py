@@ -20,7 +20,7 @@ from workbench.capture.graph import LiveNode
 from workbench.capture.log import BackwardRecord, NodeRecord, RawCall
 from workbench.capture.readings import FINITE, Reading, Readings, is_flawed, is_readable
 from workbench.capture.scopes import users_site
-from workbench.capture.states import RawState, read_state, states_in, tensors_in
+from workbench.capture.states import RawGradients, RawState, read_state, states_in, tensors_in
 from workbench.record.incidents import Nonfinite, Onset
 
 Gradients = Sequence[Tensor | None]
@@ -81,6 +81,7 @@ class NonfiniteCheck:
         self,
         call: RawCall,
         args: tuple[Any, ...],
+        operands: list[RawState],
         results: list[Tensor],
         is_write: bool,
         before: Reading | None,
@@ -94,10 +95,10 @@ class NonfiniteCheck:
                 self._scale = self._readings.extremes(args[1])
             elif operation.name == "_amp_update_scale_":
                 self._scale = None
-        read, operands = [], [id(state.storage) for state in states_in(call.args)]
+        read, given = [], [id(state.storage) for state in operands]
         for tensor, state in zip(results, call.outputs, strict=False):
-            if is_write or id(state.storage) not in operands:
-                extremes = self._readings.finiteness(tensor)
+            if is_write or id(state.storage) not in given:
+                extremes = self._readings.finiteness(tensor, state)
                 # Even a finite result is news, if it overwrites a flawed one.
                 if extremes is not None and (is_write or extremes is not FINITE):
                     read.append((state, extremes))
@@ -131,6 +132,7 @@ class NonfiniteCheck:
         node: LiveNode,
         record: NodeRecord,
         sent: Gradients,
+        states: RawGradients,
         got: Gradients,
         finite: Sequence[int],
     ) -> None:
@@ -142,9 +144,11 @@ class NonfiniteCheck:
             if edge in finite:
                 last, extremes = gradient, FINITE
             elif gradient is not last:
-                last = gradient
-                extremes = None if gradient is None else self._readings.finiteness(gradient)
-                is_news = is_news or extremes == [] or is_flawed(extremes)
+                last, extremes = gradient, None
+                if gradient is not None and (state := states[edge]):
+                    extremes = self._readings.finiteness(gradient, state)
+                    if extremes is not FINITE:
+                        is_news = is_news or extremes == [] or is_flawed(extremes)
             read.append(extremes)
         if is_news:
             taken = [None if each is None else self._readings.extremes(each) for each in got]

@@ -156,7 +156,7 @@ class SavedValues:
     def after_write(self, call: RawCall, threatened: list[Kept], targets: list[Tensor]) -> None:
         for kept in threatened:
             if call.operation.name == "set_data":
-                kept.changes.append(Change(kept.digest_of(targets[0], self._readings), call))
+                kept.changes += (Change(kept.digest_of(targets[0], self._readings), call),)
             else:
                 kept.look(self._readings, call)
 

@@ -72,8 +72,8 @@ class Allocations:
         self._exported: deque[Allocation] = deque(maxlen=_EXPORTS_KEPT)
         self._twins: dict[int, RawState] = {}
         self._emptied: dict[int, Allocation] = {}
-        # Its `append` is the callback: one that ran Python could swallow an interrupt.
         self._gone: list[_Watcher] = []
+        self._on_gone = self._gone.append  # A callback that ran Python could swallow an interrupt.
 
     def settle(self, moment: int = 0) -> None:
         """Book all that has been freed since the last time."""
@@ -87,7 +87,7 @@ class Allocations:
                     self.end(watcher.record, moment)
 
     def end(self, allocation: Allocation, moment: int) -> None:
-        allocation.freed = max(moment, allocation.born + 1)
+        allocation.freed = moment if moment > allocation.born else allocation.born + 1
         if self.by_impl.get(allocation.impl) is allocation:
             del self.by_impl[allocation.impl]
         self.ended.append(allocation)
@@ -175,7 +175,7 @@ class Allocations:
             self.ended.append(watcher.record)
 
     def _watch(self, target: object, key: int, record: Allocation | Hold) -> _Watcher:
-        watcher = _Watcher(target, self._gone.append)
+        watcher = _Watcher(target, self._on_gone)
         watcher.key, watcher.record = key, record
         return watcher
 

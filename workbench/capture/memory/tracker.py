@@ -84,7 +84,7 @@ class MemoryTracker:
         records = [*ended, *allocations.alive(), *holds]
         return Snapshot(start, tick(), records, list(self._samples), list(self._marks), is_cut)
 
-    def after_call(self, call: RawCall) -> None:
+    def after_call(self, call: RawCall, operands: list[RawState]) -> None:
         if call.operation.starts_backward:
             return
         allocations = self.allocations
@@ -93,7 +93,6 @@ class MemoryTracker:
         allocations.settle(call.id)
         if call.scope.optimizer and call.outputs:
             self._enter("optimizer")
-        operands = states_in(call.given)
         for state in operands:
             allocations.note(state, call, False)
         allocations.ended += padding_for(len(operands) + len(call.outputs) - 1)
@@ -181,7 +180,9 @@ class MemoryTracker:
         self._finish_last_run()
         self.allocations.settle()
         self._flights.entering(record, record.run.received, self._backward_call)
-        self._received += [(ref(each), record) for each in received if each is not None]
+        for gradient in received:
+            if gradient is not None:
+                self._received.append((ref(gradient), record))
         if record.leaf is not None:
             self._last_run = record, node, False
 
@@ -192,7 +193,8 @@ class MemoryTracker:
             self.allocations.settle()
             self._flights.sent(record, record.run.sent, self._backward_call)
             self._last_run = record, None, frees
-            self._sample(self._devices)
+            if self._devices:
+                self._sample(self._devices)
 
     def _finish_last_run(self) -> None:
         """No hook comes after a node lets go of its tensors, or a leaf takes its gradient."""
@@ -239,5 +241,4 @@ class MemoryTracker:
         self._marks.append(Mark(tick(), phase, ends_step))
 
     def _sample(self, devices: Iterable[torch.device]) -> None:
-        if devices:
-            self._samples.extend(filter(None, map(read_allocator, list(devices))))
+        self._samples.extend(filter(None, map(read_allocator, list(devices))))
