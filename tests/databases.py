@@ -22,6 +22,7 @@ import workbench
 from workbench.capture import faults
 
 UNINITIALISED = ("empty", "new_empty", "resize")
+LEVELS = ("light", "full")
 
 
 def tensors_in(value):
@@ -37,10 +38,10 @@ def described(tensor, has_values):
     return tensor.dtype, tensor.shape, strides, tensor._version, tensor.requires_grad, bits
 
 
-def outcome(prepare, tracing, has_values):
-    """All that a program could notice of one sample."""
+def outcome(samples, tracing, has_values):
+    """All that a program could notice of the next sample."""
     torch.manual_seed(0)
-    run, operands = prepare()
+    run, operands = next(samples)
     results, error = [], None
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
@@ -71,54 +72,55 @@ def op_inputs(op, dtype):
     return op.sample_inputs("cpu", dtype, requires_grad=needs_gradient and dtype.is_floating_point)
 
 
-def op_sample(op, dtype, index, in_place):
-    sample = next(itertools.islice(op_inputs(op, dtype), index, None))
-
-    def run():
+def op_samples(op, dtype, in_place, indices):
+    def run(sample):
         if in_place:
             return op.inplace_variant(sample.input.clone(), *sample.args, **sample.kwargs)
         return op(sample.input, *sample.args, **sample.kwargs)
 
-    return run, tensors_in([sample.input, sample.args, sample.kwargs])
+    for index, sample in enumerate(op_inputs(op, dtype)):
+        if index in indices:
+            yield partial(run, sample), tensors_in([sample.input, sample.args, sample.kwargs])
 
 
 def module_inputs(info, training):
     options = {"device": "cpu", "dtype": torch.float32, "requires_grad": training}
-    return info.module_inputs_func(info, training=training, **options)
+    inputs = info.module_inputs_func(info, training=training, **options)
+    return [sample for sample in inputs if sample.forward_input is not None]
 
 
-def module_sample(info, training, index):
-    sample = module_inputs(info, training)[index]
-    built, given = sample.constructor_input, sample.forward_input
-    module = info.module_cls(*built.args, **built.kwargs).train(training)
-    operands = tensors_in([given.args, given.kwargs])
-
-    def run():
+def module_samples(info, training, indices):
+    def run(module, given, operands):
         with torch.set_grad_enabled(training):
             result = module(*given.args, **given.kwargs)
         operands.extend([*module.parameters(), *module.buffers()])  # A lazy one has them only now.
         return result
 
-    return run, operands
+    for index, sample in enumerate(module_inputs(info, training)):
+        if index in indices:
+            built, given = sample.constructor_input, sample.forward_input
+            module = info.module_cls(*built.args, **built.kwargs).train(training)
+            operands = tensors_in([given.args, given.kwargs])
+            yield partial(run, module, given, operands), operands
 
 
-def samples(chance, most):
+def entries(chance, most):
+    """Each one's name, the indices of its chosen samples, and a way to make those anew."""
+
     def some(count):
-        return chance.sample(range(count), min(count, most))
+        return set(chance.sample(range(count), min(count, most)))
 
     for op in op_db:
         supported = op.supported_dtypes("cpu")
         dtype = next((d for d in (torch.float32, torch.int64) if d in supported), None)
-        count = sum(1 for _ in op_inputs(op, dtype)) if dtype else 0
-        for index, in_place in itertools.product(some(count), {False, bool(op.inplace_variant)}):
+        indices = some(sum(1 for _ in op_inputs(op, dtype)) if dtype else 0)
+        for in_place in {False, bool(op.inplace_variant)}:
             name = op.formatted_name + "_" * in_place
-            yield f"{name}[{index}]", partial(op_sample, op, dtype, index, in_place)
+            yield name, indices, partial(op_samples, op, dtype, in_place, indices)
     for info, training in itertools.product(module_db, (True, False)):
-        inputs = module_inputs(info, training)
-        for index in some(len(inputs)):
-            if inputs[index].forward_input is not None:
-                name = f"{info.name}.{'train' if training else 'eval'}[{index}]"
-                yield name, partial(module_sample, info, training, index)
+        name = f"{info.name}.{'train' if training else 'eval'}"
+        indices = some(len(module_inputs(info, training)))
+        yield name, indices, partial(module_samples, info, training, indices)
 
 
 def main():
@@ -130,20 +132,25 @@ def main():
     warnings.simplefilter("ignore")
     gc.freeze()
     count = differences = 0
-    for name, prepare in samples(random.Random(0), most):
+    for name, indices, make_samples in entries(random.Random(0), most):
         has_values = not name.startswith(UNINITIALISED)
-        plain = outcome(prepare, contextlib.nullcontext(), has_values)
-        count += 1
-        for level in ("light", "full"):
-            traced = outcome(prepare, workbench.trace(level), has_values)
-            apart = [aspect for aspect in plain if plain[aspect] != traced[aspect]]
-            if apart:  # Some kernels do not agree with themselves.
-                again = outcome(prepare, contextlib.nullcontext(), has_values)
-                apart = [aspect for aspect in apart if plain[aspect] == again[aspect]]
-            if apart or faults.first_fault:
-                differences += 1
-                print(f"{name} at the {level} level: {', '.join(apart) or 'an internal error'}")
-                faults.first_fault = None
+        # Samples may share tensors, so each way has its own, and runs them all.
+        first, second, *own = (make_samples() for _ in range(2 + len(LEVELS)))
+        for index in sorted(indices):
+            count += 1
+            plain = outcome(first, contextlib.nullcontext(), has_values)
+            again = outcome(second, contextlib.nullcontext(), has_values)
+            repeatable = [aspect for aspect in plain if plain[aspect] == again[aspect]]
+            if unsteady := [aspect for aspect in plain if aspect not in repeatable]:
+                print(f"{name}[{index}] differs from itself, untraced: {', '.join(unsteady)}")
+            for level, samples in zip(LEVELS, own, strict=True):
+                traced = outcome(samples, workbench.trace(level), has_values)
+                apart = [aspect for aspect in repeatable if plain[aspect] != traced[aspect]]
+                if apart or faults.first_fault:
+                    differences += 1
+                    what = ", ".join(apart) or "an internal error"
+                    print(f"{name}[{index}] at the {level} level: {what}", flush=True)
+                    faults.first_fault = None
     print(f"{count:,} samples, {differences:,} differences")
     return int(differences > 0)
 

@@ -469,4 +469,4 @@ def test_a_seeded_share_of_pytorchs_own_samples():
     script = Path(__file__).parent.parent / "databases.py"
     done = subprocess.run([sys.executable, script, "--most", "1"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(done.stdout.split()[0].replace(",", "")) > 1000
+    assert int(done.stdout.splitlines()[-1].split()[0].replace(",", "")) > 1000
