@@ -39,9 +39,13 @@ def described(tensor, has_values):
 
 
 def outcome(samples, tracing, has_values):
-    """All that a program could notice of the next sample."""
     torch.manual_seed(0)
-    run, operands = next(samples)
+    # In a frame of its own: torch's samplers read their callers' `f_locals` (see docs/limits.md).
+    return noticed(*next(samples), tracing, has_values)
+
+
+def noticed(run, operands, tracing, has_values):
+    """All that a program could notice of one sample."""
     results, error = [], None
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
