@@ -86,22 +86,27 @@ class Sampler:
             self._last += spent
 
 
+def profile(workload: str, level: str, rounds: int) -> dict[str, float]:
+    sampler, tracing = Sampler(), Tracing(level)
+    ways = {"sampled": partial(sampler.during, tracing), level: partial(resumed, tracing)}
+    timings = ratios_of(workload, ways, rounds)
+    scale = timings["sampled"].overall / sampler.seconds.total()
+    ours = {part: sampler.seconds[part] * scale for part in (*PARTS, COLLECTOR, REST)}
+    # Taken from the steps that were not sampled, since the signals themselves cost a twentieth.
+    return {TORCH: timings[level].overall - sum(ours.values()), **ours}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=24)
-    parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=["RNN", "GPT-2"])
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     options = parser.parse_args()
     for name in options.only:
-        samplers = {level: Sampler() for level in LEVELS}
-        ways = {level: partial(samplers[level].during, Tracing(level)) for level in LEVELS}
-        ratios = ratios_of(name, ways, options.rounds)
-        print(f"{name:46}", *(f"{level:>6}" for level in LEVELS))
-        for part in (TORCH, *PARTS, COLLECTOR, REST):
-            shares = {
-                level: each.seconds[part] / each.seconds.total() for level, each in samplers.items()
-            }
-            cells = (f"{shares[level] * ratios[level].overall:6.3f}" for level in LEVELS)
-            print(f"  {part:44}", *cells, flush=True)
+        levels = LEVELS if name == "RNN" else ("light",)
+        columns = [profile(name, level, options.rounds) for level in levels]
+        print(f"{name:46}", *(f"{level:>6}" for level in levels))
+        for part in columns[0]:
+            print(f"  {part:44}", *(f"{column[part]:6.3f}" for column in columns), flush=True)
 
 
 if __name__ == "__main__":
