@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from workbench.capture.blame import entries_of
 from workbench.capture.clock import tick
-from workbench.capture.log import RawCall
 from workbench.capture.scopes import Scope, code_of
 
 if TYPE_CHECKING:

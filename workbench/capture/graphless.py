@@ -38,9 +38,8 @@ def uses_an_intermediate(log: Log, record: NodeRecord) -> bool:
     """What `forward` computes on the way has no graph, unless it is also returned."""
     if record.call is None or record.run is None:
         return False
-    applied = record.call
-    calls = log.calls_since(applied.id + 1)
-    given = states_in(list((applied.kwargs or {}).values()))
+    calls = log.calls_since(record.call.id + 1)
+    given = states_in(list((record.call.kwargs or {}).values()))
     inputs = {id(state.storage) for state in given if state.requires_grad}
     computed: set[int] = set()
     for call in calls:
@@ -50,8 +49,7 @@ def uses_an_intermediate(log: Log, record: NodeRecord) -> bool:
         is_smooth = not (name.startswith(_LOSES_THE_SLOPE) or name.endswith("_like"))
         operands = states_in(call.args[:1] if name in ("to", "type_as") else call.args)
         if is_smooth and any(id(state.storage) in inputs | computed for state in operands):
-            results = call.outputs
-            computed |= {id(state.storage) for state in results if state.dtype.is_floating_point}
+            computed |= {id(each.storage) for each in call.outputs if each.dtype.is_floating_point}
     return any(
         id(state.storage) in computed - inputs and not state.requires_grad
         for call in calls

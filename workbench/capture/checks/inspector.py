@@ -115,13 +115,13 @@ class Inspector:
 
     def before_call(self, call: RawCall, args: Any, kwargs: Any) -> Write | None:
         """At the full level."""
-        targets = targets_of(call.operation, args, kwargs)
-        if not ((targets or self.saved.applied or self.breaks.is_armed) and may_compute()):
+        if not may_compute():
             return None
         if self.saved.applied:
             self.saved.read_applied()
         if self.breaks.is_armed:
             self.breaks.at_call(call)
+        targets = targets_of(call.operation, args, kwargs)
         if not targets:
             return None
         is_forward = not self._recorder.backwards.running
@@ -137,7 +137,7 @@ class Inspector:
     ) -> None:
         """At the full level, and inside a checkpoint."""
         operation, scope = call.operation, call.scope
-        operands = states_in(call.given)
+        operands = states_in(call.given) if self.reads_values else []
         if self.reads_values:
             self.memory.after_call(call, operands)
             if operation.name in EXPORTS:

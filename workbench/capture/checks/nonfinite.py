@@ -147,8 +147,7 @@ class NonfiniteCheck:
                 last, extremes = gradient, None
                 if gradient is not None and (state := states[edge]):
                     extremes = self._readings.finiteness(gradient, state)
-                    if extremes is not FINITE:
-                        is_news = is_news or extremes == [] or is_flawed(extremes)
+                    is_news = is_news or extremes == [] or is_flawed(extremes)
             read.append(extremes)
         if is_news:
             taken = [None if each is None else self._readings.extremes(each) for each in got]

@@ -137,7 +137,7 @@ def _first_that_matters(first: _Transcript, again: _Transcript, has_failed: bool
     extra: _Pair | None = None
     for key, entry in again.entries.items():
         call, twin = entry.call, first.entries.get(key)
-        inputs = list(states_in(call.given))
+        inputs = states_in(call.given)
         upstream = [began[id(state.storage)] for state in inputs if id(state.storage) in began]
         pair = min(upstream, key=_moment, default=(twin, entry))
         is_differentiated = call.grad_enabled and any(

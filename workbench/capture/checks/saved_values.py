@@ -65,19 +65,16 @@ class SavedValues:
         if not (record.saved and call) or isinstance(node, BackwardCFunction):
             return
         visible = {id(state.storage) for state in states_in(call.given + call.outputs)}
-        site, put_off, needs_reading = (call.scope, call.offset), [], False
-        for name, state in record.saved:
-            if state is None or id(state.storage) in visible:
-                if state is not None and _is_torchs_own(state) and self._is_routine(site):
-                    put_off.append((name, state))
-                else:
-                    needs_reading = True
+        exposed = [(name, s) for name, s in record.saved if s is None or id(s.storage) in visible]
+        site, put_off = (call.scope, call.offset), []
+        if exposed and self._is_routine(site):
+            put_off = [(name, state) for name, state in exposed if state and _is_torchs_own(state)]
         for name, state in put_off:
             visible.discard(id(state.storage))
             if (edges := reads.edges_reading(node, name)) != ():
                 kept = Kept(record.name, site, name, Keeping.SAVED, state, edges, is_unread=True)
                 self._add(node, kept)
-        if needs_reading:
+        if len(put_off) < len(exposed):
             self._keep(node, record.name, site, visible)
 
     def _is_routine(self, site: Site) -> bool:
@@ -255,8 +252,7 @@ def _key_of(kept: Kept) -> Hashable:
 def _writer_key(kept: Kept) -> Hashable:
     change = kept.first_change()
     if change is not None and change.call is not None:
-        call = change.call
-        return "write", users_site(call.scope, call.offset)
+        return "write", users_site(change.call.scope, change.call.offset)
     return ("write", change.line) if change and change.line else ("unseen write", _key_of(kept))
 
 

@@ -193,8 +193,7 @@ class MemoryTracker:
             self.allocations.settle()
             self._flights.sent(record, record.run.sent, self._backward_call)
             self._last_run = record, None, frees
-            if self._devices:
-                self._sample(self._devices)
+            self._sample(self._devices)
 
     def _finish_last_run(self) -> None:
         """No hook comes after a node lets go of its tensors, or a leaf takes its gradient."""
@@ -241,4 +240,5 @@ class MemoryTracker:
         self._marks.append(Mark(tick(), phase, ends_step))
 
     def _sample(self, devices: Iterable[torch.device]) -> None:
-        self._samples.extend(filter(None, map(read_allocator, list(devices))))
+        if devices:
+            self._samples.extend(filter(None, map(read_allocator, list(devices))))
