@@ -9,8 +9,10 @@ import os
 import re
 import stat
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -39,7 +41,7 @@ def save(path: Path, stored: Stored, whole_source: bool) -> None:
     resolver, scrub = Resolver(), scrubber()
     redaction = {} if whole_source else redaction_of(stored, resolver)
     cuts: Changes = {Place: _without_far_lines, Failure: _with_few_ranges}
-    document = document_of(stored, resolver, redaction, cuts)
+    document = document_of(stored, resolver, redaction, cuts, kept_as=_as_json)
     # A file's name can have lone surrogates, which UTF-8 cannot hold.
     document.texts = [scrub(own).encode(errors="replace").decode() for own in document.texts]
     text = msgspec.json.encode(document, enc_hook=operator.index)
@@ -49,6 +51,11 @@ def save(path: Path, stored: Stored, whole_source: bool) -> None:
     if len(text) > MOST_UNPACKED or len(packed) > MOST_PACKED:
         raise ValueError(f"cannot save {str(path)!r}: {_too_large()}; record with a smaller buffer")
     write_output(path, TRACE, _MAGIC + b"%d %d\n" % (VERSION, len(text)) + packed)
+
+
+def _as_json(rows: Sequence[Any]) -> list[msgspec.Raw]:
+    """Rows take far more memory than their text. Without its brackets, it joins the others."""
+    return [msgspec.Raw(msgspec.json.encode(rows, enc_hook=operator.index)[1:-1])]
 
 
 def _without_far_lines(place: Place) -> Place:

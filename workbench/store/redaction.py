@@ -72,9 +72,10 @@ def _events_in(stored: Stored) -> list[Event]:
 def _places_in(stored: Stored, events: list[Event], resolver: Resolver) -> Iterator[Place]:
     """What events and findings point at. Any other place is shared without its source."""
     places: list[Place | None] = []
-    for frame in dict.fromkeys(map(resolver.frame, events)):
+    for frame in dict.fromkeys(resolver.frames(events)):
         places += (*frame.places, frame.module.built if frame.module else None)
-    places += (resolver.callee(event).definition for event in events if type(event) is Op)
+    by_callee = {id(event.callee): event for event in events if type(event) is Op}
+    places += (callee.definition for callee in resolver.callees(list(by_callee.values())))
     for failure in _failures_in(stored):
         places += failure.stack
     for finding in stored.findings:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from workbench.record.frames import Event, ResolvedFrame, Site
 from workbench.record.ops import Op, ResolvedCallee
+
+Row = TypeVar("Row")
+Resolved = TypeVar("Resolved")
 
 
 class Resolver:
@@ -15,7 +19,14 @@ class Resolver:
         self._frames: dict[Hashable, ResolvedFrame] = {}
         self._callees: dict[Hashable, ResolvedCallee] = {}
 
-    def frame(self, event: Event) -> ResolvedFrame:
+    def frames(self, events: Sequence[Event]) -> list[ResolvedFrame]:
+        return _once_for_each(list(map(attrgetter("frame", "offset"), events)), events, self._frame)
+
+    def callees(self, ops: Sequence[Op]) -> list[ResolvedCallee]:
+        keys = [(id(op.callee), *map(type, op.args)) for op in ops]
+        return _once_for_each(keys, ops, self._callee)
+
+    def _frame(self, event: Event) -> ResolvedFrame:
         frame = event.frame
         if type(frame) is ResolvedFrame:
             return frame
@@ -26,7 +37,7 @@ class Resolver:
             known = self._frames[site, key] = ResolvedFrame(event.stack, frame.module, *key, site)
         return known
 
-    def callee(self, op: Op) -> ResolvedCallee:
+    def _callee(self, op: Op) -> ResolvedCallee:
         callee = op.callee
         if type(callee) is ResolvedCallee:
             return callee
@@ -40,3 +51,10 @@ class Resolver:
             known = self._callees.setdefault((known, place and place.code), known)
             self._callees[key] = known
         return known
+
+
+def _once_for_each(
+    keys: Sequence[Hashable], rows: Sequence[Row], resolve: Callable[[Row], Resolved]
+) -> list[Resolved]:
+    resolved = {key: resolve(row) for key, row in dict(zip(keys, rows, strict=True)).items()}
+    return list(map(resolved.__getitem__, keys))
