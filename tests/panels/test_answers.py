@@ -4,6 +4,7 @@ import json
 import xml.etree.ElementTree as ET
 
 import plotly.graph_objects as go
+import psutil
 import pytest
 import torch
 from support import explorer_of, train
@@ -256,12 +257,25 @@ def test_a_broken_dot_program_is_not_used(no_dot, monkeypatch, tmp_path):
 
 
 def test_a_slow_layout_is_stopped(no_dot, monkeypatch):
-    monkeypatch.setattr(graphviz_process, "_SCRIPT", "import time; time.sleep(60)")
+    monkeypatch.setattr(graphviz_process, "_DRAWING", "import time; time.sleep(60)")
     monkeypatch.setattr(graphviz_process, "TIME_LIMIT", 0.1)
     assert "within 0.1 s" in explorer_of(write_through_a_view).answer(["graph", 0])["problem"]
 
 
+def test_one_process_draws_many_graphs_and_another_follows_one_that_died(no_dot, monkeypatch):
+    drawing = "import os; int(source); drawn = b'%d' % os.getpid()"
+    monkeypatch.setattr(graphviz_process, "_DRAWING", drawing)
+    with graphviz_process.one_process():
+        first = graphviz_process.run_graphviz("1", "svg")
+        assert graphviz_process.run_graphviz("2", "svg") == first
+        with pytest.raises(graphviz_process.NoLayout, match="invalid literal"):
+            graphviz_process.run_graphviz("no number", "svg")
+        second = graphviz_process.run_graphviz("3", "svg")
+        assert second != first and psutil.pid_exists(int(second))
+    assert not any(map(psutil.pid_exists, (int(first), int(second))))
+
+
 def test_a_layout_that_fails_is_reported_in_one_line(no_dot, monkeypatch):
-    monkeypatch.setattr(graphviz_process, "_SCRIPT", "raise ValueError('no room')")
+    monkeypatch.setattr(graphviz_process, "_DRAWING", "raise ValueError('no room')")
     answer = explorer_of(write_through_a_view).answer(["graph", 0])
     assert answer["problem"] == "Graphviz failed: ValueError: no room"

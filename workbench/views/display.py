@@ -15,6 +15,7 @@ from workbench.record.findings import Finding
 from workbench.record.owners import MemorySnapshot
 from workbench.record.recomputed import Live
 from workbench.record.stored import Diagnosis, Ranks, Source
+from workbench.views.render.graphviz_process import one_process
 from workbench.views.render.html import (
     finding_html,
     no_picture_html,
@@ -85,6 +86,7 @@ def show(
 
 
 @without_gc
+@one_process()
 def _panels_of(
     subject: Diagnosis, ranks: Ranks | None, live: Live | None, source: Source | None
 ) -> tuple[str, dict[str, Any] | None]:

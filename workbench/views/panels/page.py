@@ -19,6 +19,7 @@ from workbench.views.explore.graphs import Graph
 from workbench.views.panels import Answer, assets
 from workbench.views.panels.explorer import Explorer, key_of, rank_choices
 from workbench.views.panels.still import still_html
+from workbench.views.render.graphviz_process import one_process
 from workbench.views.render.html import finding_html, summary_html
 from workbench.views.render.wording import heading, printable
 
@@ -28,6 +29,7 @@ Question = Sequence[Any]
 
 
 @without_gc
+@one_process()
 def page_html(
     recording: Recording, findings: Sequence[Finding], summary: str, ranks: Ranks | None = None
 ) -> str:
