@@ -38,14 +38,17 @@ def writes_to(recording: Recording, storage: int, since: int = 0) -> Iterator[tu
 
 def producer(recording: Recording, tensor: TensorState, moment: int) -> TensorAtOp | None:
     """The op that made a tensor or gave it its present layout. Plain writes do not count."""
-    twin = None
-    ids = recording.producers_by_layout.get(tensor.footprint, ())
+    twin, footprint = None, tensor.footprint
+    ids = recording.producers_by_layout.get(footprint, ())
     for op_id in reversed(ids[: bisect_left(ids, moment)]):
         op = recording.ops[op_id]
         if op.name == UPDATE:  # It only writes, and takes every parameter of a model.
             continue
-        for output in op.outputs_over(tensor.footprint):
-            if any(old.is_same_tensor(output) and old.has_layout_of(output) for old in op.inputs):
+        aliases = [old for old in op.inputs if old.storage == tensor.storage]
+        for output in op.outputs_over(footprint):
+            if aliases and any(
+                old.is_same_tensor(output) and old.has_layout_of(output) for old in aliases
+            ):
                 continue
             if output.is_same_tensor(tensor):
                 return TensorAtOp(op, output)

@@ -28,17 +28,15 @@ def parameter_name(recording: Recording, tensor: TensorState) -> str | None:
     # Several can share one flat storage.
     owners = [
         named
-        for named in recording.names
-        if named.in_module
-        and named.tensor.storage == tensor.storage
-        and named.tensor.offset <= tensor.offset
+        for named in recording.names_over(tensor.storage)
+        if named.in_module and named.tensor.offset <= tensor.offset
     ]
     return max(owners, key=lambda named: named.tensor.offset).name if owners else None
 
 
 def leaf_behind(recording: Recording, gradient: TensorState) -> TensorState | None:
     """The leaf whose `.grad` a tensor is, or is a view of."""
-    owners = (n.gradient_of for n in recording.names if n.tensor.storage == gradient.storage)
+    owners = (n.gradient_of for n in recording.names_over(gradient.storage))
     return next(filter(None, owners), None)
 
 
@@ -57,7 +55,7 @@ def known_name(recording: Recording, tensor: TensorState, moment: int) -> str | 
 
 def short_name(recording: Recording, tensor: TensorState, moment: int) -> str:
     """A short name that tells a view from the parameter under it. Empty if there is none."""
-    for named in recording.names:
+    for named in recording.names_over(tensor.storage):
         if named.in_module and named.tensor.footprint == tensor.footprint:
             return named.name
     made = history.producer(recording, tensor, moment)
@@ -78,7 +76,7 @@ def source_name(
     """A variable that holds the tensor, or the expression that made it."""
     if made and (name := _assigned_name(made)):
         return name
-    for named in recording.names:
+    for named in recording.names_over(tensor.storage):
         if named.tensor.is_same_tensor(tensor):
             return named.name
     stack = made.op.stack if made else ()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import difflib
 import functools
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -191,9 +191,10 @@ class Verdicts:
         ops = (nodes[key].op for key in reversed(path) if key in nodes)
         return next((op for op in ops if op and op.name.endswith(".apply")), None)
 
-    def _uses(self, tensor: TensorState) -> Iterator[Op]:
+    def _uses(self, tensor: TensorState, before: int = END_OF_TIME) -> Iterator[Op]:
         """The calls that read it, latest first."""
-        for key in reversed(self._recording.consumers.get(tensor.storage, ())):
+        ids = self._recording.consumers.get(tensor.storage, ())
+        for key in reversed(ids[: bisect_left(ids, before)]):
             op = self._recording.ops[key]
             if not op.optimizer and all(w.after.storage != tensor.storage for w in op.writes):
                 yield op
@@ -201,7 +202,7 @@ class Verdicts:
     def _passes_after_use(self, tensor: TensorState, since: int = 0) -> list[Backward]:
         """The last few that could have reached it."""
         end = self._passes[-1].id if self._passes else 0
-        last = next((op.id for op in self._uses(tensor) if op.id < end), end)
+        last = next((op.id for op in self._uses(tensor, end)), end)
         at = bisect_right(self._passes, last, key=lambda backward: backward.id)
         return [b for b in self._passes[: at + _PASSES_READ // 2][-_PASSES_READ:] if b.id > since]
 

@@ -149,6 +149,16 @@ class Recording:
                     ids.append(op_id)
         return dict(index)
 
+    def names_over(self, storage: int) -> Sequence[NamedTensor]:
+        return self._names_by_storage.get(storage, ())
+
+    @cached_property
+    def _names_by_storage(self) -> Mapping[int, Sequence[NamedTensor]]:
+        index = defaultdict(list)
+        for named in self.names:
+            index[named.tensor.storage].append(named)
+        return index
+
     @cached_property
     def sites(self) -> Mapping[int, Site]:
         """By the id of each of `all_ops`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -46,9 +47,11 @@ class Life:
 def life_of(scene: Scene, tensor: TensorState, near: int) -> Life:
     """A long life is cut down to what lies `near` an event, and what the finding names."""
     recording, storage = scene.recording, tensor.storage
-    ids = {*recording.consumers.get(storage, ()), *recording.producers.get(storage, ())}
+    ids = sorted({*recording.consumers.get(storage, ()), *recording.producers.get(storage, ())})
     moment = scene.moment(near)
-    read = {*heapq.nsmallest(_CALLS_READ, ids, key=lambda i: abs(i - moment)), *sorted(ids)[:1]}
+    at = bisect_left(ids, moment)
+    around = ids[max(at - _CALLS_READ, 0) : at + _CALLS_READ]
+    read = {*sorted(around, key=lambda i: abs(i - moment))[:_CALLS_READ], *ids[:1]}
     reader = _LifeReader(scene, storage)
     # A node can save a tensor that no call returned, such as the indices of a pooling.
     named = {scene.moment(event) for event in (near, *scene.badges)}
@@ -67,7 +70,9 @@ def life_of(scene: Scene, tensor: TensorState, near: int) -> Life:
         why = "has dropped out of the buffer, or " if recording.evicted else ""
         life.notes.append(f"The call that made this memory {why}was not recorded.")
     if reader.met_unread_node:
-        life.notes.append("At the light level only a broken node shows what it saved.")
+        life.notes.append(
+            "In a step that was not watched closely, only a broken node shows what it saved."
+        )
     return life
 
 
@@ -91,7 +96,7 @@ class _LifeReader:
                 if is_new
                 else self._lane(tensor, op.id)
             )
-            return Happening(op.id, kind, lane, event, what, op.place, tensor.version)
+            return Happening(op.id, kind, lane, event, what, scene.place(op), tensor.version)
 
         inputs = [tensor for tensor in op.inputs if tensor.storage == self._storage]
         own, writes = [], op.writes
@@ -124,7 +129,7 @@ class _LifeReader:
         # An in-place op can save its input and then write to it.
         is_before = any(write.before.version == saved.version for write in writes)
         moment = op.id + (-0.5 if is_before else 0.5)
-        yield Happening(moment, "saved", lane, node.id, node.name, op.place, saved.version)
+        yield Happening(moment, "saved", lane, node.id, node.name, scene.place(op), saved.version)
 
         failure = scene.failure
         if failure and failure.backward and failure.node and failure.node.id == node.id:
@@ -135,7 +140,7 @@ class _LifeReader:
                 needed.new_version, needed.is_fault = now.version, True
             yield needed
         elif node.run and (backward := scene.pass_at(node.run.id)):
-            place = backward.place
+            place = scene.place(backward)
             yield Happening(node.run.id, "needed", lane, node.id, node.name, place, saved.version)
 
     def _lane(self, tensor: TensorState, moment: int) -> str:

@@ -7,11 +7,12 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from operator import add
 from typing import Generic, TypeVar
 
 from workbench.analysis import naming
 from workbench.analysis.parameters import dotted
-from workbench.record.frames import Module
+from workbench.record.frames import Module, ModuleCall, Site
 from workbench.record.graph import Node
 from workbench.record.memory import Block, MemoryLog, Role, Saving
 from workbench.record.ops import Op
@@ -73,11 +74,16 @@ class Shares:
         self._scene, self._timeline = scene, timeline
         self._recording = scene.recording
         self._most_saved = max(timeline.points, key=lambda point: point.saved_activations).moment
+        self._modules_of = functools.cache(_modules_of)
 
-    def _maker(self, block: Block) -> int | None:
-        """A gradient goes by the forward call of the node that sent it."""
-        node = self._scene.nodes.get(block.node or 0)
-        return (node and node.op_id) or (block.op_id if block.was_made else None)
+    @functools.cached_property
+    def _makers(self) -> dict[int, int | None]:
+        """By block. A gradient goes by the forward call of the node that sent it."""
+        return {
+            key: (node and node.op_id) or (block.op_id if block.was_made else None)
+            for key, block in self._timeline.blocks.items()
+            for node in [self._scene.nodes.get(block.node or 0)]
+        }
 
     def event_of(self, any_id: int | None) -> int | None:
         """What the panels can select for a call or a node."""
@@ -165,7 +171,7 @@ class Shares:
         """Each includes the modules that it calls."""
         return self._rolled_up(
             lambda op_id: [(module, module) for module in self._modules_around(op_id)],
-            lambda block: self._user_of(block) or self._maker(block),
+            self._user_of,
         )
 
     def _user_of(self, block: Block) -> int | None:
@@ -175,57 +181,57 @@ class Shares:
         return next((i for i in reversed(ids) if self._recording.sites[i].inside), None)
 
     def by_line(self) -> list[Share[Place]]:
-        places: dict[Hashable, Place | None] = {}
-
         def line_of(op_id: int) -> list[tuple[Hashable, Place]]:
-            site = self._recording.sites[op_id]
-            if site not in places:
-                place = self._recording.all_ops[op_id].place
-                places[site] = place and place.most_telling
-            place = places[site]
+            place = self._recording.all_ops[op_id].place
+            place = place and place.most_telling
             return [((place.file, place.line), place)] if place else []
 
-        return self._rolled_up(line_of, self._maker)
+        return self._rolled_up(line_of, lambda _block: None)
 
     def _modules_around(self, op_id: int | None) -> list[Module]:
         site = self._recording.sites.get(op_id or 0)
-        modules, inside = [], site.inside if site else None
-        while inside is not None:
-            modules.append(inside.module)
-            inside = inside.caller
-        return list(dict.fromkeys(modules))
+        return self._modules_of(site.inside) if site else []
 
     def _rolled_up(
         self,
         sharers_of: Callable[[int], list[tuple[Hashable, Of]]],
-        call_of: Callable[[Block], int | None],
+        user_of: Callable[[Block], int | None],
     ) -> list[Share[Of]]:
-        timeline = self._timeline
-        at_peak = {block.born for block, _ in timeline.alive_at(timeline.peak.moment)}
-        saved = {b.born for b, role in timeline.alive_at(self._most_saved) if role is Role.SAVED}
-        last_step = max((mark.moment for mark in timeline.log.marks), default=0)
         sums: dict[Hashable, list[int]] = defaultdict(lambda: [0] * 5)
-        latest: dict[Hashable, tuple[Of, int]] = {}
-        for key, block in timeline.blocks.items():
-            op_id, role = call_of(block) or 0, block.role
-            role = role if (block.freed or END_OF_TIME) > last_step else Role.OTHER
-            columns = (
-                op_id == self._maker(block),
-                key in at_peak,
-                key in saved,
-                role is Role.PARAMETER,
-                role is Role.OPTIMIZER,
-            )
-            for name, sharer in sharers_of(op_id) if op_id in self._recording.sites else ():
-                latest[name] = sharer, op_id
-                for column, counts in enumerate(columns):
-                    sums[name][column] += block.nbytes * counts
+        latest: dict[Hashable, tuple[int, Of, int]] = {}
+        for own, key, op_id in self._by_site(user_of):
+            for name, sharer in sharers_of(op_id):
+                sums[name] = list(map(add, sums[name], own))
+                if name not in latest or latest[name][0] < key:
+                    latest[name] = key, sharer, op_id
         shares = [
             Share(sharer, allocated, peak, kept, self.event_of(op_id), parameters, state)
-            for name, (sharer, op_id) in latest.items()
+            for name, (_, sharer, op_id) in latest.items()
             for allocated, peak, kept, parameters, state in [sums[name]]
         ]
         return sorted(shares, key=lambda share: (-share.at_peak, -share.allocated))
+
+    def _by_site(self, user_of: Callable[[Block], int | None]) -> list[tuple[list[int], int, int]]:
+        """For each stack: its sums, its latest block, and the call that that block goes by."""
+        timeline, sites = self._timeline, self._recording.sites
+        at_peak = {block.born for block, _ in timeline.alive_at(timeline.peak.moment)}
+        saved = {b.born for b, role in timeline.alive_at(self._most_saved) if role is Role.SAVED}
+        last_step = max((mark.moment for mark in timeline.log.marks), default=0)
+        found: dict[Site, tuple[list[int], int, int]] = {}
+        for key, block in timeline.blocks.items():
+            maker, size, role = self._makers[key], block.nbytes, block.role
+            op_id = (role is not Role.OTHER and user_of(block)) or maker or 0
+            if (site := sites.get(op_id)) is None:
+                continue
+            sums = found[site][0] if site in found else [0] * 5
+            found[site] = sums, key, op_id
+            sums[0] += size * (op_id == maker)
+            sums[1] += size * (key in at_peak)
+            sums[2] += size * (key in saved)
+            if role is not Role.OTHER and (block.freed or END_OF_TIME) > last_step:
+                sums[3] += size * (role is Role.PARAMETER)
+                sums[4] += size * (role is Role.OPTIMIZER)
+        return list(found.values())
 
     def checkpoints(self) -> list[Checkpoint]:
         """What only a module's own nodes keep, less the inputs that it would have to keep."""
@@ -239,9 +245,9 @@ class Shares:
         gains = Counter[Module]()
         events: dict[Module, int | None] = {}
         for key, block in timeline.blocks.items():
-            made_in = set(self._modules_around(self._maker(block)))
             if block.role is not Role.OTHER or block.born > moment:
                 continue
+            made_in = set(self._modules_around(self._makers[key]))
             if key in savers:
                 for module in made_in.intersection(
                     *(self._modules_around(s.op_id) for s in savers[key])
@@ -262,6 +268,15 @@ class Shares:
             for module, saves in gains.most_common()
             if saves > 0 and module.path
         ]
+
+
+def _modules_of(call: ModuleCall | None) -> list[Module]:
+    """Innermost first."""
+    modules = []
+    while call is not None:
+        modules.append(call.module)
+        call = call.caller
+    return list(dict.fromkeys(modules))
 
 
 def devices_of(log: MemoryLog) -> list[str]:

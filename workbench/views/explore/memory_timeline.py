@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -51,13 +50,15 @@ class Usage:
 
 _Change = tuple[int, int, Any]
 _BORN, _FREED, _SAVED, _RELEASED, _MARKED, _SAMPLED = range(6)
+_ROLES = list(Role)
 
 
 class Timeline:
     def __init__(self, log: MemoryLog, device: str, first_step: int | None = None) -> None:
         self.log, self.device, self._first_step = log, device, first_step or 1
         self.blocks = {block.born: block for block in log.blocks if block.tensor.device == device}
-        self.savings = [s for s in log.savings if any(b in self.blocks for b in s.blocks)]
+        self.savings = [s for s in log.savings if not self.blocks.keys().isdisjoint(s.blocks)]
+        self._alive: dict[int, list[tuple[Block, Role]]] = {}
 
     def since(self, block: Block) -> int:
         return self.log.start if block.is_older else block.born
@@ -106,6 +107,11 @@ class Timeline:
 
     def alive_at(self, moment: int) -> list[tuple[Block, Role]]:
         """Largest first."""
+        if moment not in self._alive:
+            self._alive[moment] = self._find_alive(moment)
+        return self._alive[moment]
+
+    def _find_alive(self, moment: int) -> list[tuple[Block, Role]]:
         saved = {key for saving in self.savings_at(moment) for key in saving.blocks}
         alive = [
             (block, _role_of(block, block.born in saved))
@@ -129,35 +135,45 @@ def _occasion(change: _Change) -> tuple[bool, int | None]:
 class _Replay:
     def __init__(self, blocks: dict[int, Block], step: int) -> None:
         self._blocks = blocks
-        self._alive: set[int] = set()
-        self._savers = Counter[int]()
-        self._totals = dict.fromkeys(Role, 0)
+        self._columns: dict[int, int] = {}
+        """For each block that is alive, which of the totals it is in."""
+        self._savers = dict.fromkeys(blocks, 0)
+        self._totals = [0] * len(_ROLES)
         self._phase: Phase = "forward"
         self._step = step
         self._figures: tuple[int | None, ...] = (None,) * 4
 
     def apply(self, sort: int, subject: Any) -> None:
-        if sort in (_BORN, _FREED):
-            (self._alive.add if sort == _BORN else self._alive.discard)(subject.born)
-            self._count(subject, 1 if sort == _BORN else -1)
+        if sort == _BORN:
+            self._add(subject)
+        elif sort == _FREED:
+            self._remove(subject)
         elif sort in (_SAVED, _RELEASED):
             for key in subject.blocks:
-                block = self._blocks[key] if key in self._alive else None
-                self._count(block, -1)
-                self._savers[key] += 1 if sort == _SAVED else -1
-                self._count(block, 1)
+                if block := self._blocks.get(key):
+                    self._savers[key] += 1 if sort == _SAVED else -1
+                    if self._remove(block):
+                        self._add(block)
         elif isinstance(subject, Mark):
             self._phase, self._step = subject.phase, self._step + subject.ends_step
         elif isinstance(subject, Allocator):
-            rest = max(subject.allocated - sum(self._totals.values()), 0)
+            rest = max(subject.allocated - sum(self._totals), 0)
             self._figures = subject.allocated, subject.reserved, subject.peak, rest
 
-    def _count(self, block: Block | None, sign: int) -> None:
-        if block is not None:
-            self._totals[_role_of(block, self._savers[block.born] > 0)] += sign * block.nbytes
+    def _add(self, block: Block) -> None:
+        role = _role_of(block, self._savers[block.born] > 0)
+        column = self._columns[block.born] = _ROLES.index(role)
+        self._totals[column] += block.nbytes
+
+    def _remove(self, block: Block) -> bool:
+        """Whether it was alive."""
+        column = self._columns.pop(block.born, None)
+        if column is not None:
+            self._totals[column] -= block.nbytes
+        return column is not None
 
     def usage(self, moment: int, event: int | None) -> Usage:
-        fields: Any = (*self._totals.values(), *self._figures, event)
+        fields: Any = (*self._totals, *self._figures, event)
         return Usage(moment, self._step, self._phase, *fields)
 
     def with_allocator(self, point: Usage) -> Usage:

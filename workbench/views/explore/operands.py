@@ -50,7 +50,7 @@ def operands_of(scene: Scene, event: int) -> list[EventTensor]:
             EventTensor("saved", saved.name, saved.tensor, after, saved.version, remark)
         )
     for index, tensor in enumerate(op.outputs if op else ()):
-        slot = str(index) if op and op.outputs[1:] else ""
+        slot = str(index) if op and len(op.outputs) > 1 else ""
         operands.append(EventTensor("output", slot, tensor, after, tensor.version))
     return operands + (list(_gradients(scene, node)) if node else [])
 
@@ -68,7 +68,7 @@ def _gradients(scene: Scene, node: Node) -> Iterator[EventTensor]:
         return
     received = node.run.received
     for index, gradient in enumerate(received):
-        slot = str(index) if received[1:] else ""
+        slot = str(index) if len(received) > 1 else ""
         yield EventTensor(
             "gradient in", slot, gradient, node.run.id, remark="" if gradient else "None"
         )
@@ -97,9 +97,10 @@ def version_now(scene: Scene, tensor: TensorState, moment: int) -> int | None:
 def _last_sightings(scene: Scene, storage: int) -> Iterator[tuple[TensorState, int]]:
     """Latest first."""
     recording = scene.recording
-    yield from ((n.tensor, END_OF_TIME) for n in recording.names if n.tensor.storage == storage)
-    ids = [*recording.consumers.get(storage, ()), *recording.producers.get(storage, ())]
-    for op_id in heapq.nlargest(_SIGHTINGS_READ, set(ids)):
+    yield from ((n.tensor, END_OF_TIME) for n in recording.names_over(storage))
+    indexes = recording.consumers, recording.producers
+    ids = {op_id for index in indexes for op_id in index.get(storage, ())[-_SIGHTINGS_READ:]}
+    for op_id in heapq.nlargest(_SIGHTINGS_READ, ids):
         op = recording.ops[op_id]
         yield from ((tensor, op_id + 1) for tensor in op.outputs if tensor.storage == storage)
         yield from ((tensor, op_id) for tensor in op.inputs if tensor.storage == storage)

@@ -11,13 +11,15 @@ from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from workbench.analysis import history, naming
+from workbench.analysis.parameters import dotted
 from workbench.analysis.paths import path_to, reachable_from
 from workbench.record.findings import Finding
-from workbench.record.frames import Site
+from workbench.record.frames import Event, Site
 from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
-from workbench.record.tensors import TensorState
+from workbench.record.source import Place
+from workbench.record.tensors import Footprint, TensorState
 from workbench.views.explore.runs import Run, runs_of
 
 Tone = Literal["broken", "cause", "note", "start"]
@@ -35,6 +37,7 @@ class Scene:
         self.failure = recording.failure
         self._storage_numbers: dict[int, int] = {}
         self._names: dict[object, str] = {}
+        self._places: dict[object, Place | None] = {}
         self._reached: dict[int, set[int]] = {}
 
     @functools.cached_property
@@ -66,6 +69,13 @@ class Scene:
         """When its forward call began. A custom Function's node is only recorded later."""
         node = self.node(event)
         return node.op.id if node and node.op else event
+
+    def place(self, event: Event) -> Place | None:
+        """As its own, but worked out once for all the turns of a loop."""
+        key = event.frame, event.offset
+        if key not in self._places:
+            self._places[key] = event.place
+        return self._places[key]
 
     def site(self, event: int) -> Site | None:
         return self.recording.sites.get(self.moment(event))
@@ -163,8 +173,20 @@ class Scene:
         made = history.producer(self.recording, tensor, moment)
         key = tensor.footprint, tensor.identity, made and made.op.id
         if key not in self._names:
-            self._names[key] = naming.short_name(self.recording, tensor, moment)
+            path = self._unnamed_parameters.get(tensor.footprint)
+            self._names[key] = path or naming.short_name(self.recording, tensor, moment)
         return self._names[key]
+
+    @functools.cached_property
+    def _unnamed_parameters(self) -> dict[Footprint, str]:
+        """A model that has been freed has no name, but its rows have its parameters' paths."""
+        named = {each.tensor.storage for each in self.recording.names}
+        return {
+            each.tensor.footprint: dotted(each.path, each.attribute)
+            for model in self.recording.models
+            for each in model.parameters
+            if each.tensor.storage not in named
+        }
 
     def storage_label(self, tensor: TensorState) -> str:
         numbers = self._storage_numbers

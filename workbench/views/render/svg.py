@@ -21,16 +21,20 @@ def canvas(kind: str, width: float, height: float, margin: float = 12) -> Elemen
 
 def add(parent: Element, tag: str, kind: str = "", text: str = "", **attributes: object) -> Element:
     """`kind` is its class. An underscore in an attribute's name stands for a hyphen."""
-    element = SubElement(parent, tag, {"class": kind} if kind else {})
+    own = {"class": kind} if kind else {}
     for name, value in attributes.items():
-        if value is not None:
-            shown = f"{value:.1f}".removesuffix(".0") if isinstance(value, float) else str(value)
-            element.set(name.replace("_", "-"), printable(shown))
+        if isinstance(value, float):
+            own[name.replace("_", "-")] = f"{value:.1f}".removesuffix(".0")
+        elif value is not None:
+            own[name.replace("_", "-")] = printable(str(value))
+    element = SubElement(parent, tag, own)
     element.text = printable(text)
     return element
 
 
 def text_width(text: str, font_size: float) -> float:
+    if text.isascii():
+        return len(printable(text)) * font_size * _ADVANCE
     columns = (2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in printable(text))
     return sum(columns) * font_size * _ADVANCE
 
