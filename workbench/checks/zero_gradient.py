@@ -81,6 +81,8 @@ class ZeroGradient(Check):
             del self._reported[key]
             self.findings.withdraw((self, key))
         if key in self._reported:
+            # A later cell's finding must not be about this pass.
+            self._rows = [row for row in self._rows if zero.isdisjoint(row.leaves)]
             self.findings.report((self, key), None)
             return
         least = {False: _LEAST_STEPS, True: _LEAST_STEPS_LATE}
