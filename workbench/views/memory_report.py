@@ -73,7 +73,7 @@ class DeviceMemory(Sheet):
         largest = tuple(map(tables.alive_row, self._shares.at_peak(_LARGEST_SHOWN)))
         return [
             Section(
-                tables.peak_title(timeline),
+                tables.peak_title(timeline, self._scene),
                 tables.roles_table(timeline),
                 tables.ledger_notes(timeline, self._scene),
             ),

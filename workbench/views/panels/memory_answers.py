@@ -54,7 +54,7 @@ class MemoryAnswers:
         )
         return {
             "devices": [each.device for each, _ in self._devices],
-            "title": tables.peak_title(timeline),
+            "title": tables.peak_title(timeline, self._scene),
             "figure": memory_figure(points, [self._caption(event) for event in events]),
             "moments": [point.moment for point in points],
             "events": events,

@@ -103,10 +103,17 @@ def usage_row(usage: Usage) -> Row:
     return str(usage.step), usage.phase, *map(bytes_text, (usage.total, *usage.by_role)), *figures
 
 
-def peak_title(timeline: Timeline) -> str:
+def peak_title(timeline: Timeline, scene: Scene) -> str:
     peak = timeline.peak
     during = {"optimizer": "the optimizer"}.get(peak.phase, peak.phase)
-    return f"{timeline.device}: a peak of {bytes_text(peak.total)}, in {during} of step {peak.step}"
+    when = "after" if _is_after_training(timeline, scene) else f"in {during} of"
+    return f"{timeline.device}: a peak of {bytes_text(peak.total)}, {when} step {peak.step}"
+
+
+def _is_after_training(timeline: Timeline, scene: Scene) -> bool:
+    log = timeline.log
+    rows = scene.run_at(log.start).rows
+    return not log.marks and bool(rows) and rows[-1].id < log.start
 
 
 def roles_table(timeline: Timeline) -> Table:
@@ -128,6 +135,8 @@ def ledger_notes(timeline: Timeline, scene: Scene) -> list[str]:
     if (latest := scene.step_at(scene.run_at(timeline.log.start).end - 1) or 0) > last:
         steps = steps_text(first, last)
         notes.append(f"This shows {steps} of {latest:,}, the latest to be watched closely.")
+    if _is_after_training(timeline, scene):
+        notes.append("This began after the last step. At the full level, it shows every step.")
     if (peak := timeline.points[-1].allocator_peak) is not None:
         notes.append(f"The allocator's own peak, since it was last reset, is {bytes_text(peak)}.")
     return notes
