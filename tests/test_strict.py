@@ -93,7 +93,7 @@ def test_a_warning_that_is_withdrawn_stops_nothing(program):
     with workbench.trace() as t:
         for step in program():
             if step == 100:
-                assert t.findings and not t._tracing.likely_findings()
+                assert t.findings and not t._tracing.findings_so_far(Standing.LIKELY)
     assert t.findings == []
 
 

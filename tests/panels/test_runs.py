@@ -5,6 +5,7 @@ import gzip
 import json
 import re
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 import workbench
 from workbench.analysis.syntax import parsed, quietly
 from workbench.record.stored import Diagnosis
-from workbench.store.privacy import scrubbed, scrubbed_json
+from workbench.store.privacy import scrubbed_json
 from workbench.views.panels.explorer import Explorer
 from workbench.views.panels.kept import kept_html
 
@@ -88,6 +89,16 @@ def test_memory_has_each_modules_parameters_and_state_and_says_what_backward_rel
     assert "released in backward at" in explorer.answer(["share", event])["text"]
 
 
+def test_a_ledger_that_began_after_the_last_step_is_not_called_a_step():
+    with workbench.trace("full") as trace:
+        model = fit(nn.Linear(4, 1), 2)
+        model(torch.ones(4))
+    recording = trace._tracing.recording()
+    later = replace(recording, memory=recording.memory.since(recording.ops[max(recording.ops)].id))
+    assert " of step " in Explorer(recording).answer(["memory", 0])["title"]
+    assert Explorer(later).answer(["memory", 0])["title"].endswith("B, after step 2")
+
+
 def test_a_trace_is_headed_by_the_level_that_it_recorded_at():
     with workbench.trace("full") as trace:
         torch.ones(1, requires_grad=True).exp()
@@ -155,12 +166,16 @@ def test_a_finding_late_in_training_keeps_its_verdicts():
 
 
 def test_scrubbing_written_json_is_scrubbing_its_texts():
-    value = {"ann": ["ann", 'a "ann" \\', "\\", '\\"ann', "\0\1\nann\ud800", 1.5], "b": {"": ""}}
+    texts = ["ann", 'a "ann" \\', "\\", '\\"ann', "\0\1\nann\ud800"]
+    value = {"ann": [*texts, 1.5], "b": {"": ""}}
 
     def scrub(text):
         return text.replace("ann", 'u"\\')
 
-    assert json.loads(scrubbed_json(value, scrub)) == scrubbed(value, scrub)
+    assert json.loads(scrubbed_json(value, scrub)) == {
+        "ann": [*map(scrub, texts), 1.5],
+        "b": {"": ""},
+    }
 
 
 def test_reading_source_leaves_the_programs_warning_filters_alone(recwarn):

@@ -96,8 +96,7 @@ class LossSearch:
         new = [each for each in passes if each.id > since]
         # A loss can be computed before the pass of another, as a generator's may be.
         start = [0, *(each.id for each in passes if not each.is_partial)][-3:][0] if new else since
-        latest = self._log.newest_ops(_MOST_OPS)
-        ops = sorted(filter(None, latest), key=_ID)
+        ops = sorted(self._log.newest_ops(_MOST_OPS), key=_ID)
         if not (new or (ops and ops[-1].id > since)):
             return
         ops = ops[max(min(bisect_left(ops, start, key=_ID), len(ops) - _FEWEST_OPS), 0) :]

@@ -6,9 +6,8 @@ its axis: a reduction over only some dimensions, or a loss with `reduction="none
 
 from __future__ import annotations
 
-import math
-
 from workbench.analysis import cuts, history, naming, op_facts
+from workbench.analysis.losses import numel
 from workbench.checks.check import on_failure
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
@@ -25,7 +24,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     call = failure.op
     if call is None or not needs_a_scalar(failure.message):
         return None
-    loss = next((each for each in cuts.differentiated(call)[0] if _size(each) > 1), None)
+    loss = next((each for each in cuts.differentiated(call)[0] if numel(each) > 1), None)
     if loss is None:
         return None
     if call.name == "grad":
@@ -36,7 +35,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     else:
         advice = (
             "Reduce it to one number before the call: `.mean()` averages its elements, and "
-            f"`.sum()` gives a gradient {_size(loss):,} times as large."
+            f"`.sum()` gives a gradient {numel(loss):,} times as large."
         )
     return Finding(
         KIND,
@@ -50,10 +49,6 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     )
 
 
-def _size(tensor: TensorState) -> int:
-    return math.prod(tensor.shape or ())
-
-
 def _origin(recording: Recording, tensor: TensorState, moment: int) -> list[Evidence]:
     """The op that left it this many elements, or else the one that made it."""
     last: list[Evidence] = []
@@ -61,7 +56,7 @@ def _origin(recording: Recording, tensor: TensorState, moment: int) -> list[Evid
         if (made := history.producer(recording, tensor, moment)) is None:
             break
         op = made.op
-        alike = [old for old in op.inputs if old.requires_grad and _size(old) == _size(tensor)]
+        alike = [old for old in op.inputs if old.requires_grad and numel(old) == numel(tensor)]
         detail = f"{naming.op_in_module(op)} gives {made.tensor}"
         if op.argument("reduction") == "'none'":
             return [Evidence("kept", op.place, f'{detail}, with reduction="none"', event=op.id)]

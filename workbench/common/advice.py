@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
+
+from workbench.common.shell import running_shell
 
 
 @dataclass(frozen=True)
@@ -14,5 +15,4 @@ class Advice:
     elsewhere: str
 
     def __str__(self) -> str:
-        ipython = sys.modules.get("IPython")
-        return self.in_ipython if ipython and ipython.get_ipython() else self.elsewhere
+        return self.in_ipython if running_shell() else self.elsewhere

@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from workbench.common.faults import contained
-from workbench.engine import identity_of
+from workbench.engine import Standing, identity_of
 from workbench.record.findings import Finding
 from workbench.tracing.traces import Tracing
 from workbench.views.display import bundle_of
@@ -43,7 +43,7 @@ class Live:
             while not self._closed.wait(_SECONDS):
                 with self._lock:
                     if not self._closed.is_set():
-                        self._update(self._tracing.likely_findings())
+                        self._update(self._tracing.findings_so_far(Standing.LIKELY))
 
     def close(self, findings: list[Finding]) -> list[Finding]:
         """Of the run's final findings, those that are left to show."""

@@ -49,17 +49,8 @@ def scrubber() -> Callable[[str], str]:
     return scrub
 
 
-def scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
-    """Every text in some JSON, but not its keys."""
-    if isinstance(value, dict):
-        return {key: scrubbed(item, scrub) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [scrubbed(item, scrub) for item in value]
-    return scrub(value) if isinstance(value, str) else value
-
-
 def scrubbed_json(value: Any, scrub: Callable[[str], str]) -> str:
-    """As `scrubbed`, but written out. A page has a million texts, few of which differ."""
+    """Every text in it, but not its keys. A page has a million texts, few of which differ."""
     # JSON has no control character of its own, so two can stand in for its escapes.
     text = json.dumps(value, separators=(",", ":"), check_circular=False)
     parts = text.replace("\\\\", "\0").replace('\\"', "\1").split('"')

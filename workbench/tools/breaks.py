@@ -10,6 +10,7 @@ from typing import Any
 
 from workbench.analysis.nonfinite import Onset, Origin, Origins
 from workbench.common.settings import BreakRequest
+from workbench.common.shell import running_shell
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.readings import LossScale, NonfiniteGradient, NonfiniteResult, WriteToSaved
@@ -101,8 +102,7 @@ def _birth_text(origin: Origin) -> str:
 
 def _interact(frame: FrameType) -> None:
     """`set_trace` would stop only after the line has run."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
+    shell = running_shell()
     if shell is None:
         from pdb import Pdb
 

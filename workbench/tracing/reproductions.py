@@ -15,7 +15,7 @@ from typing import Any
 from workbench.common.settings import check_time_limit
 from workbench.record.stored import Stored
 from workbench.store.output import check_output, write_output
-from workbench.store.privacy import check_whole_source, scrubbed, scrubber
+from workbench.store.privacy import check_whole_source, scrubbed_json, scrubber
 from workbench.store.redaction import redacted
 from workbench.store.sorts import REPRODUCTION, digest_of
 from workbench.tools.repro.notebook import notebook_of
@@ -78,7 +78,7 @@ def write_reproduction(
                 notebook = notebook_of(shared, result, with_values)
     finally:
         progress.close()
-    notebook = scrubbed(notebook, scrubber())
+    notebook = json.loads(scrubbed_json(notebook, scrubber()))
     notebook["metadata"]["workbench"]["digest"] = digest_of(notebook)
     write_output(path, REPRODUCTION, (json.dumps(notebook, indent=1) + "\n").encode())
     return Reproduction(path, result.code, result.remark)

@@ -107,13 +107,9 @@ class Tracing:
         diagnosis = joined(self._diagnosis, self._silent())
         return diagnosis and diagnosis._replace(findings=self._with_rank(diagnosis.findings))
 
-    def likely_findings(self) -> list[Finding]:
-        """Those to show while the program runs. Any thread may ask."""
-        return self._with_rank(self.engine.findings(Standing.LIKELY))
-
-    def findings_so_far(self) -> list[Finding]:
+    def findings_so_far(self, least: Standing = Standing.TENTATIVE) -> list[Finding]:
         """Those that no error has brought. Any thread may ask."""
-        return self._with_rank(self.engine.findings())
+        return self._with_rank(self.engine.findings(least))
 
     def _with_rank(self, findings: list[Finding]) -> list[Finding]:
         ranks = tuple(self.rank_numbers)

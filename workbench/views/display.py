@@ -11,6 +11,7 @@ from typing import Any, Self
 from workbench.common.collector import without_gc
 from workbench.common.faults import contained
 from workbench.common.settings import settings
+from workbench.common.shell import running_shell
 from workbench.record.findings import Finding
 from workbench.record.owners import MemorySnapshot
 from workbench.record.recomputed import Live
@@ -64,8 +65,7 @@ def show(
     `summary` stands in for the findings if there are none. `live` computes values for the panels,
     and they can follow `source` while it records.
     """
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
+    shell = running_shell()
     if shell is None:
         print_findings(subject.findings)
         return

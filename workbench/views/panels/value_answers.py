@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from workbench.checks.support.phrases import sentence
 from workbench.record.recomputed import Live, Statistics
 from workbench.views.attribution import heat_map
 from workbench.views.explore.graphs import Graphs
@@ -87,7 +88,7 @@ class ValueAnswers:
 
 
 def _sentence(problem: ValueError) -> str:
-    return f"{str(problem)[0].upper()}{str(problem)[1:].rstrip('.')}."
+    return sentence(str(problem).rstrip("."))
 
 
 def _row(label: str, found: Statistics | None) -> Answer:
