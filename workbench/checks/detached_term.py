@@ -29,7 +29,7 @@ from workbench.analysis.escapes import escapes_by_reader, takes_a_foreign_value
 from workbench.analysis.paths import leaves_under
 from workbench.analysis.steps import adds_a_constant
 from workbench.checks.check import Check, on
-from workbench.checks.support import odd_cuts, phrases, remedies
+from workbench.checks.support import phrases, remedies
 from workbench.record.findings import Evidence, Finding
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
@@ -84,8 +84,7 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
             t.storage for each in (*upstream, cut.op) for t in value_inputs(each) if t.requires_grad
         }
         if not (cut.op.id in elsewhere or sources & (parts - trained)) and sources & trained:
-            fix = odd_cuts.fix_for(recording, cut)
-            lost.append((op, cut, fix or remedies.for_a_cut(recording, cut, is_only_cut)))
+            lost.append((op, cut, remedies.for_a_cut(recording, cut, is_only_cut)))
     if not lost:
         return None
     op, cut, fix = lost[0]

@@ -14,7 +14,7 @@ from dataclasses import replace
 from workbench.analysis import cuts, history, naming, op_facts
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow
 from workbench.checks.check import on_failure
-from workbench.checks.support import odd_cuts, phrases, remedies
+from workbench.checks.support import phrases, remedies
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import lacks_a_graph
@@ -54,8 +54,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
             *phrases.other_cut_evidence(recording, ranked),
             needed,
         ),
-        fix=odd_cuts.fix_for(recording, ranked[0])
-        or remedies.for_a_cut(
+        fix=remedies.for_a_cut(
             recording, ranked[0], len(found) == 1 and _is_alone(recording, failure.op, found[0])
         ),
         certain=cuts.is_certain(ranked),

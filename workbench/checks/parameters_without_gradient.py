@@ -29,7 +29,7 @@ from workbench.analysis.edits import rewrites
 from workbench.analysis.op_facts import IN_PLACE
 from workbench.analysis.steps import LiveOptimizers, passes_since
 from workbench.checks.check import Check, on
-from workbench.checks.support import odd_cuts, phrases, remedies
+from workbench.checks.support import phrases, remedies
 from workbench.common.backoff import Backoff
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.graph import Backward
@@ -261,8 +261,10 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
 
 def _fix(recording: Recording, cut: Cut, case: _Case) -> Fix:
     is_meant = remedies.is_often_deliberate(cut)
-    fix = (None if is_meant else odd_cuts.fix_for(recording, cut)) or remedies.undo_cut(
-        recording, cut
+    fix = (
+        remedies.undo_cut(recording, cut)
+        if is_meant
+        else remedies.for_a_cut(recording, cut, is_only_suspect=True)
     )
     freeze = "Weights that are meant to stay fixed should say so with `requires_grad_(False)`."
     if is_meant and not _reads_own_data(recording, cut, case):

@@ -12,7 +12,7 @@ from workbench.analysis.dataflow import Cut, CutReason
 from workbench.analysis.edits import blocks, derivatives, detaching, rewrites
 from workbench.analysis.paths import reach_of
 from workbench.analysis.syntax import ancestors_of, expression_at
-from workbench.checks.support import phrases
+from workbench.checks.support import odd_cuts, phrases
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite, Severity
 from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op
@@ -120,6 +120,8 @@ def guarding_the_input(recording: Recording, op: Op) -> Rewrite | None:
 
 def for_a_cut(recording: Recording, cut: Cut, is_only_suspect: bool) -> Fix:
     """A `detach()` or a `no_grad` block is undone outright only if nothing else can be at fault."""
+    if odd := odd_cuts.fix_for(recording, cut):
+        return odd
     fix = undo_cut(recording, cut)
     if is_only_suspect or not is_often_deliberate(cut):
         return fix
