@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 import pkgutil
 import re
 import time
@@ -81,6 +82,16 @@ def joined(failed: Diagnosis | None, silent: Diagnosis | None) -> Diagnosis | No
     return Diagnosis([*lead.findings, *others], lead.recording)
 
 
+def _merged(found: list[Finding]) -> list[Finding]:
+    """Of two warnings about one line, the later has seen more of a step."""
+    merged: dict[Hashable, Finding] = {}
+    for finding in found:
+        earlier = merged.get(identity_of(finding))
+        if earlier is None or earlier.severity == "warning":
+            merged[identity_of(finding)] = finding
+    return [_with_every_occurrence(each, found) for each in merged.values()]
+
+
 def _with_every_occurrence(finding: Finding, found: list[Finding]) -> Finding:
     """The same slip on several lines is several findings, and one edit mends them all."""
     others = (each.fix for each in found if each.kind == finding.kind)
@@ -120,6 +131,8 @@ class _Entry:
 class Engine:
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
+        self._merged: tuple[list[Finding], list[Finding]] = [], []
+        """The findings that were last asked for, and what became of them."""
         self._harmless = Backoff()
         self.on_finding: Callable[[], None] = lambda: None
         self.on_finding_to_save: Callable[[], None] = lambda: None
@@ -208,17 +221,18 @@ class Engine:
         return sorted(self._entries.values(), key=order)
 
     def findings(self, least: Standing = Standing.TENTATIVE) -> list[Finding]:
-        """Any thread may ask. Of two warnings about one line, the later has seen more of a step."""
-        merged: dict[Hashable, Finding] = {}
-        for entry in self._in_order():
-            if entry.standing() < least:
-                continue
-            earlier = merged.get(identity_of(entry.finding))
-            count = max(entry.count, earlier.count if earlier else 0)
-            stands = earlier if earlier and earlier.severity != "warning" else entry.finding
-            merged[identity_of(entry.finding)] = replace(stands, count=count)
-        found = [entry.finding for entry in self._in_order() if entry.standing() >= least]
-        return [_with_every_occurrence(each, found) for each in merged.values()]
+        """Any thread may ask."""
+        entries = [entry for entry in self._in_order() if entry.standing() >= least]
+        found = [entry.finding for entry in entries]
+        counts: dict[Hashable, int] = {}
+        for entry, identity in zip(entries, map(identity_of, found), strict=True):
+            counts[identity] = max(entry.count, counts.get(identity, 0))
+        # Strict mode asks at each step, and as a rule only the counts have changed.
+        known, merged = self._merged
+        if len(found) != len(known) or not all(map(operator.is_, found, known)):
+            merged = _merged(found)
+            self._merged = found, merged
+        return [replace(each, count=counts[identity_of(each)]) for each in merged]
 
     def evidence(self) -> Recording | None:
         """The rows as they were at the first finding."""
