@@ -57,9 +57,14 @@ class Lab:
         for session in self.request("sessions"):
             self.request(f"sessions/{session['id']}", "DELETE")
 
-    def write(self, name, cells):
+    def add_kernel(self, name, env=None):
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec = {"argv": argv, "display_name": "Python 3", "language": "python", "env": env or {}}
+        _write_json(self.folder.parent / "home/kernels" / name / "kernel.json", spec)
+
+    def write(self, name, cells, kernel="here"):
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-        notebook.metadata.kernelspec = {"name": "here", "display_name": "Python 3"}
+        notebook.metadata.kernelspec = {"name": kernel, "display_name": "Python 3"}
         nbformat.write(notebook, self.folder / name)
 
     def visit(self, page, path=None):
@@ -145,9 +150,6 @@ def _write_json(path, content):
 def running_lab(folder):
     home, notebooks = folder / "home", folder / "notebooks"
     notebooks.mkdir(parents=True)
-    argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    spec = {"argv": argv, "display_name": "Python 3", "language": "python"}
-    _write_json(home / "kernels/here/kernel.json", spec)
     # Ahead of the installed copy, which is only as new as the last install.
     shutil.copytree(BUNDLE, home / "labextensions/autodiff-workbench")
     settings = home / "lab/user-settings/@jupyterlab"
@@ -178,6 +180,7 @@ def running_lab(folder):
         )
     try:
         lab = Lab(notebooks, f"http://127.0.0.1:{port}", token)
+        lab.add_kernel("here")
         for _ in range(TIMEOUT_MS // 200):
             assert server.poll() is None, (folder / "lab.log").read_text()
             with contextlib.suppress(OSError):

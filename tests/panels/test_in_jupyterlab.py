@@ -1,7 +1,10 @@
 import io
 import json
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image, ImageStat
@@ -9,6 +12,7 @@ from support import a_healthy_step, a_stale_result, save_ranks
 
 pytestmark = pytest.mark.browser
 
+ROOT = Path(__file__).parents[2]
 SETUP = """%load_ext workbench
 import time, torch, workbench
 from torch import nn
@@ -23,8 +27,9 @@ loss.backward()"""
 
 @pytest.fixture
 def start(lab, page, request):
-    def start(*cells):
-        lab.write(f"{request.node.name}.ipynb", [SETUP, *cells])
+    def start(*cells, kernel="here"):
+        (lab.folder / "enough").unlink(missing_ok=True)
+        lab.write(f"{request.node.name}.ipynb", [SETUP, *cells], kernel)
         notebook = lab.open(page, f"{request.node.name}.ipynb")
         notebook.run(0)
         return notebook
@@ -156,6 +161,21 @@ def test_a_slow_start_another_front_end_a_repeat_and_a_restart(page, start, expe
     expect(cell.locator(".wb")).to_have_count(0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("attempt", range(4))
+def test_the_widget_comes_alive_with_the_processor_throttled_eightfold(
+    page, start, expect, attempt
+):
+    notebook = start(BUG)
+    page.context.new_cdp_session(page).send("Emulation.setCPUThrottlingRate", {"rate": 8})
+    cell = notebook.run(1)
+    cell.locator(".wb-box.wb-cause").click()
+    expect(cell.locator(".wb-code mark")).to_have_text("scores *= 100")
+    cell.get_by_role("tab", name="Layout").click()
+    expect(cell.locator(".wb-cells")).to_contain_text("strides (1, 4)")
+    expect(cell.get_by_role("status")).to_be_empty()
+
+
 FIT = """def fit(model, goes_on):
     optimizer, step = torch.optim.Adam(model.parameters()), 0
     while goes_on(step := step + 1):
@@ -195,6 +215,114 @@ def test_the_panels_answer_and_follow_while_a_cell_trains(lab, start, expect):
     (lab.folder / "enough").touch()
     expect(notebook.cell(2).locator(".jp-OutputArea")).to_have_text("left alone")
     expect(node).not_to_contain_text("Computing")
+
+
+@pytest.mark.slow
+def test_memory_follows_while_a_cell_trains(lab, start, expect):
+    notebook = start(FIT, TRAIN)
+    cell = notebook.run(1)
+    notebook.start_running(2)
+    cell.get_by_role("tab", name="Memory").click()
+    note = cell.locator(".wb-memory-page .wb-note-text", has_text="the latest to be watched")
+    expect(note).not_to_have_text(note.inner_text())
+    expect(cell.locator(".wb-memory-page .legend")).to_contain_text("optimizer state")
+    expect(notebook.cell(2).locator(".jp-InputPrompt")).to_have_text("[*]:")
+
+
+@pytest.mark.slow
+def test_on_ipykernel_6_a_click_says_that_it_waits_and_is_answered_after_the_cell(
+    lab, start, expect, tmp_path
+):
+    """Only the kernel is old, since ipywidgets 7 does not show in this JupyterLab."""
+    found = list(ROOT.glob(".venv-torch-*/lib/*/site-packages/ipykernel-6.*"))
+    if not found:
+        pytest.skip("`make test-other-torch` installs ipykernel 6")
+    (tmp_path / "ipykernel").symlink_to(found[0].with_name("ipykernel"))
+    lab.add_kernel("old", {"PYTHONPATH": str(tmp_path)})
+    last = "len(workbench.last()._tracing.recording().steps) - 3"
+    notebook = start(
+        FIT, TRAIN, f"import ipykernel\nipykernel.version_info[0], {last}", kernel="old"
+    )
+    cell = notebook.run(1)
+    status, title = cell.get_by_role("status"), cell.locator(".wb-node-title")
+    expect(title).to_contain_text("SumBackward0")
+    notebook.start_running(2)
+    cell.get_by_role("button", name="Previous node in forward order").click()
+    expect(status).to_have_text("Waiting for the kernel, which is busy.")
+    cell.get_by_role("tab", name="Graph").click()
+    assert status.inner_text() == "Waiting for the kernel, which is busy."
+    expect(title).to_contain_text("SumBackward0")
+    (lab.folder / "enough").touch()
+    expect(title).to_contain_text("AddmmBackward0")
+    expect(status).to_be_empty()
+
+    cell.get_by_role("tab", name="Gradients").click()
+    expect(cell.get_by_label("Follow the kernel, as each cell ends")).to_be_checked()
+    major, steps = re.findall(r"\d+", notebook.run(3).locator(".jp-RenderedText").inner_text())
+    assert major == "6"
+    latest = cell.get_by_role("combobox", name="Run").locator("option:checked")
+    expect(latest).to_have_text(f"latest: In[3], Linear, steps 1 to {steps}")
+
+
+NET = """class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1))
+    def forward(self, x):
+        return self[2](self[1](self[0](x) - 100))"""
+BUILD = "model = Net()\noptimizer = torch.optim.Adam(model.parameters())"
+STEPS = """for _ in range(30):
+    optimizer.zero_grad()
+    model(torch.ones(2, 4)).sum().backward()
+    optimizer.step()"""
+
+
+def test_a_dead_layer_is_fixed_and_the_model_is_rebuilt(lab, page, start, expect):
+    loaded = "workbench.last().save('bug.wbtrace')\nworkbench.load('bug.wbtrace')"
+    notebook = start(NET, BUILD, STEPS, "%workbench show", f"%%workbench\n{BUG}", loaded)
+    for index in (1, 2, 3):
+        cell = notebook.run(index)
+    expect(cell.locator(".wb-subject")).to_contain_text("In[4], Net, steps 1 to 30")
+    expect(cell.locator(".wb-tally")).to_contain_text("zero")
+    expect(cell.get_by_role("group", name="Reason").locator("code").first).to_have_text("softplus")
+
+    notebook.set_source(1, NET.replace("- 100", "+ 100"))
+    notebook.run(1)
+    finding = notebook.run(3).locator(".workbench-finding")
+    expect(finding).to_contain_text("instance of the old Net, which In[5] has since redefined")
+    expect(finding).to_contain_text("rerun In[3], which built it")
+    expect(finding).not_to_contain_text("In[4]")
+
+    notebook.set_source(3, f"%%workbench\n{STEPS}")
+    for index in (2, 3, 4):
+        cell = notebook.run(index)
+    expect(cell.locator(".wb-subject")).to_contain_text("In[8], Net, step 30")
+    runs = cell.get_by_role("combobox", name="Run")
+    for tab in ("Memory", "Gradients"):
+        cell.get_by_role("tab", name=tab).click()
+        expect(runs.locator("option:checked")).to_have_text("latest: In[8], Net, steps 1 to 30")
+    expect(cell.locator(".wb-tally")).to_have_text("✓ learning2 layers")
+    expect(cell.locator("g.x2tick").first).to_have_text("30")
+    runs.select_option(label="earlier: In[4] to In[6], Net, steps 1 to 60")
+    expect(cell.locator(".wb-tally")).to_contain_text("zero")
+
+    cell = notebook.run(5)
+    expect(cell.locator(".jp-RenderedText").first).to_contain_text("In[10], line 5")
+    expect(cell.locator(".workbench-finding").get_by_role("link").last).to_have_text("In[10]:5")
+    cell = notebook.run(6)
+    expect(cell.get_by_role("grid", name="Call stack")).to_contain_text("In[10]:2")
+    expect(cell.locator(".workbench-finding")).to_contain_text("In[10]:5")
+    expect(cell.locator("[data-workbench-place]")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_the_tours_link_opens_the_docs(lab, page, expect):
+    shutil.copytree(ROOT / "docs", lab.folder / "docs")
+    (lab.folder / "notebooks").mkdir()
+    shutil.copy(ROOT / "notebooks/tour.ipynb", lab.folder / "notebooks")
+    page.set_viewport_size({"width": 1300, "height": 9000})
+    lab.open(page, "notebooks/tour.ipynb", with_kernel=False)
+    page.get_by_role("link", name="lightly").click()
+    expect(page.get_by_role("tab", name="levels.md")).to_be_visible()
 
 
 def test_the_panels_open_while_the_kernel_is_busy_and_follow_the_theme(page, start, expect):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -171,6 +172,69 @@ def test_a_module_is_found_readable_and_again_and_stays_in_view(
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
         page.get_by_role("button", name="Fold layers.2.self_attn").dispatch_event("click")
         expect(selected).to_have_count(0)
+
+
+class Stage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1)
+
+    def forward(self, x):
+        return self.conv2(self.conv1(x))
+
+
+LONG = "a_backbone_whose_name_alone_fills_a_box_and_a_cell_of_a_table"
+
+
+def long_names():
+    stages = nn.Sequential(
+        OrderedDict(layer1=nn.Sequential(Stage()), layer2=nn.Sequential(Stage()))
+    )
+    model = nn.Sequential(OrderedDict({LONG: stages}))
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        result = model(torch.ones(4, 3, 6, 20))
+        result.register_hook(lambda gradient: gradient)
+        result.sum().backward()
+        optimizer.step()
+
+
+def test_names_dimensions_and_memory_can_be_read(page, visit, tmp_path, expect):
+    visit(write(long_names, tmp_path / "names.html"))
+    expect(page).to_have_title(re.compile("Trace, full"))
+    for stage in ("layer1", "layer2"):
+        expect(page.locator(".wb-frame-title", has_text=f"{stage}.0 (Stage)")).to_have_count(1)
+    expect(page.locator(".wb-box.wb-leaf .wb-title").first).to_have_text("weight")
+    found = search(page, "layer 2 conv")
+    for index, name in enumerate(("layer2.0.conv2", "layer2.0.conv1", "layer2.0.conv1")):
+        expect(found.nth(index)).to_contain_text(name)
+    found.first.click()
+    expect(page.locator(".wb-node-panel")).to_contain_text("activations, freed in backward at")
+    page.get_by_role("tab", name="Mutation").click()
+    events = page.get_by_role("grid", name="Events")
+    expect(events).to_contain_text("sum")
+    expect(events).not_to_contain_text("_backward_hooks")
+    page.get_by_role("tab", name="Layout").click()
+    expect(page.locator(".wb-cells")).to_contain_text("dimension 2: 2 of 6 entries shown")
+
+    page.get_by_role("tab", name="Gradients").click()
+    name = page.get_by_role("grid", name="Layers").locator(".wb-name").first
+    box, text = name.bounding_box(), name.locator("bdi").bounding_box()
+    assert text["x"] < box["x"]
+    assert text["x"] + text["width"] == pytest.approx(box["x"] + box["width"], abs=1)
+    expect(page.locator(".x2title")).to_have_text("step")
+    page.evaluate("document.querySelector('.wb').style.setProperty('--wb-ink', 'rgb(1, 2, 3)')")
+    fills = "texts => [...new Set(texts.map((text) => getComputedStyle(text).fill))]"
+    assert page.locator(".wb-chart text").evaluate_all(fills) == ["rgb(1, 2, 3)"]
+
+    page.get_by_role("tab", name="Memory").click()
+    alive = page.get_by_role("grid", name="Alive at the peak")
+    expect(alive).to_contain_text(f"state of {LONG}.layer2.0.conv1.weight")
+    page.get_by_role("combobox", name="Table").select_option("By module")
+    row = page.get_by_role("row").filter(has_text="layer2.0.conv1")
+    # Adam keeps two moments of each parameter, and a count of 4 bytes.
+    assert row.locator("td").all_inner_texts()[3:5] == ["48 B", "104 B"]
 
 
 def long_history():

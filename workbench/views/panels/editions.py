@@ -28,17 +28,19 @@ class Editions:
         build = self._kept.get(number)
         return build() if build else None
 
-    def when_newer(self, seen: int, tell: Callable[[int], None]) -> None:
-        """Any thread may ask."""
+    def when_newer(self, seen: int, tell: Callable[[Callable[[], int]], None]) -> None:
+        """Any thread may ask. `tell` gets the function that takes it, and gives its number."""
         untold = [tell]
 
         def look() -> None:
             with contained():
                 if untold and self._source.pauses != (seen or self._first):
-                    untold.pop()(self._take())
+                    untold.pop()(self._take)
 
-        self._source.at_next_pause.append(look)
-        questions.kernel().io_loop.add_callback(look)
+        # A state from the middle of a cell would be out of date before an older kernel showed it.
+        when_idle = functools.partial(questions.kernel().io_loop.add_callback, look)
+        self._source.at_next_pause.append(look if questions.answers_while_busy() else when_idle)
+        when_idle()
 
     def _take(self) -> int:
         number, live = self._source.pauses, self._live

@@ -33,13 +33,18 @@ def is_on_the_programs_thread() -> bool:
     return _thread.get_ident() == threading.main_thread().ident
 
 
+def answers_while_busy() -> bool:
+    own = kernel()
+    has_reader = getattr(own, "shell_channel_thread", None) is not None
+    return has_reader and hasattr(own, "shell_channel_thread_main")
+
+
 def listen(comm_id: str, listener: Callable[[Message], None]) -> None:
     """In an older kernel, the comm gets its messages as usual: when no cell runs."""
     global _is_listening
     listeners[comm_id], own = listener, kernel()
-    reader = getattr(own, "shell_channel_thread", None)
-    if reader and hasattr(own, "shell_channel_thread_main") and not _is_listening:
-        _is_listening = True
+    if answers_while_busy() and not _is_listening:
+        _is_listening, reader = True, own.shell_channel_thread
         reader.io_loop.add_callback(own.shell_stream.on_recv, _Sieve(own), copy=False)
 
 

@@ -7,7 +7,9 @@ plotly.js, travel as messages, which no saved notebook holds.
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import anywidget
@@ -41,7 +43,9 @@ class Panels(anywidget.AnyWidget):
     ) -> None:
         answers = explorer.first_answers()
         answers["start"] |= rank_choices(ranks, ranks.kinds) if ranks else {}
-        answers["start"] |= {"follows": explorer.scene.finding is None} if editions else {}
+        if editions:
+            answers["start"]["follows"] = explorer.scene.finding is None
+            answers["start"]["answers_while_busy"] = questions.answers_while_busy()
         super().__init__(_first_answers=answers, _still=still)
         self._ranks, self._rank = ranks, ranks.first if ranks else None
         self._explorer: Explorer | None = explorer
@@ -73,7 +77,7 @@ class Panels(anywidget.AnyWidget):
         if topic == "latest" and self._editions:
             self._editions.when_newer(
                 message.get("edition") or 0,
-                lambda number: self._send_reply(message, answer={"edition": number}),
+                lambda take: self._send_answer(message, lambda _: {"edition": take()}),
             )
         elif topic in TOPICS and not questions.is_on_the_programs_thread():
             questions.kernel().io_loop.add_callback(self._reply, message)
@@ -83,12 +87,20 @@ class Panels(anywidget.AnyWidget):
     def _send_reply(self, message: questions.Message, **reply: object) -> None:
         self._channel.send({"ticket": message["ticket"], **reply})
 
+    def _send_answer(
+        self, message: questions.Message, work: Callable[[questions.Message], Answer]
+    ) -> None:
+        """With the time that it took from the program, by which following is paced."""
+        began = time.thread_time()
+        answer = work(message)
+        self._send_reply(message, answer=answer | {"seconds": time.thread_time() - began})
+
     def _reply(self, message: questions.Message) -> None:
         # The collector is the whole process's, so only the program's thread pauses it.
         answer = without_gc(self._answer) if questions.is_on_the_programs_thread() else self._answer
         try:
             with self._answering:
-                self._send_reply(message, answer=answer(message))
+                self._send_answer(message, answer)
         except _Gone as problem:
             self._send_reply(message, problem=str(problem))
         except Exception as error:

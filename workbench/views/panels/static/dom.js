@@ -19,6 +19,12 @@ export function notesOf(texts) {
   return texts.map((text) => make("p", { class: "wb-note-text" }, text));
 }
 
+// A finding's words have their code between backticks.
+export function proseOf(text) {
+  const pieces = text.split("`");
+  return pieces.length % 2 ? pieces.map((piece, at) => (at % 2 ? make("code", {}, piece) : piece)) : [text];
+}
+
 export function badgeOf(tone, text) {
   return make("span", { class: `wb-badge wb-${tone}` }, text);
 }

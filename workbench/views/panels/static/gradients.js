@@ -1,6 +1,6 @@
 // The Gradients panel.
 import { chart, selectionBand } from "./chart.js";
-import { badgeOf, choiceTable, latestOnly, make, nameOf, notesOf, placeOf } from "./dom.js";
+import { badgeOf, choiceTable, latestOnly, make, nameOf, notesOf, placeOf, proseOf } from "./dom.js";
 import { attributionSection } from "./values.js";
 
 // The signs are there so that colour is not the only signal.
@@ -28,10 +28,10 @@ function layerRow({ name, type, mode, verdicts, latest }) {
 
 function reasonView({ verdict, message, evidence, notes }) {
   const lines = evidence.map((item) => {
-    const cells = [`${item.is_cause ? "▸ " : ""}${item.label}`, placeOf(item), item.source, item.detail];
+    const cells = [`${item.is_cause ? "▸ " : ""}${item.label}`, placeOf(item), item.source, proseOf(item.detail)];
     return make("tr", { class: item.is_cause && "wb-fault" }, cells.map((cell) => make("td", {}, cell)));
   });
-  return make("div", {}, make("p", {}, verdictBadge(verdict), " ", make("b", {}, message)), make("table", {}, lines), notesOf(notes));
+  return make("div", {}, make("p", {}, verdictBadge(verdict), " ", make("b", {}, proseOf(message))), make("table", {}, lines), notesOf(notes.map(proseOf)));
 }
 
 export function gradientsPanel(app) {

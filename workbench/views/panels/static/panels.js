@@ -11,14 +11,23 @@ import { subjectLine } from "./subject.js";
 const TABS = { graph: graphPanel, mutation: mutationPanel, layout: layoutPanel, gradients: gradientsPanel, memory: memoryPanel };
 const PATIENCE_MS = 1500;
 
-export async function openPanels(host, answerer, closed) {
+export async function openPanels(host, source, closed) {
+  let work = 0;
+
+  async function answerer(question, context) {
+    const answer = await source(question, context);
+    work += answer.seconds ?? 0;
+    return answer;
+  }
+
   const start = await answerer(["start"]);
   const status = make("span", { class: "wb-status", role: "status" });
   const frame = make("div", { class: "wb tex2jax_ignore mathjax_ignore" });
   let known = new Map();
   let edition = 0;
   const beginSelecting = latestOnly();
-  let unanswered = 0;
+  let overdue = 0;
+  let problem = "";
   let tab = start.tab;
 
   const app = {
@@ -34,20 +43,29 @@ export async function openPanels(host, answerer, closed) {
       return app.node?.rows[app.row] ?? null;
     },
 
+    // The seconds that the kernel has spent on its answers.
+    get work() {
+      return work;
+    },
+
     async ask(question, context, isOptional = false) {
       const key = question.join(" ");
       const answers = known;
       if (answers.has(key)) return answers.get(key);
       if (isOptional) return answerer(question, { edition });
-      unanswered += 1;
-      const timer = setTimeout(() => (status.textContent = "Waiting for the kernel, which is busy."), PATIENCE_MS);
+      let isOverdue = false;
+      const timer = setTimeout(() => {
+        [isOverdue, overdue] = [true, overdue + 1];
+        say(problem);
+      }, PATIENCE_MS);
       try {
         const answer = await answerer(question, { ...context, edition });
         if (!context) answers.set(key, answer);
         return answer;
       } finally {
         clearTimeout(timer);
-        if (--unanswered === 0 && status.textContent.startsWith("Waiting")) status.textContent = "";
+        overdue -= isOverdue;
+        say(problem);
       }
     },
 
@@ -71,11 +89,11 @@ export async function openPanels(host, answerer, closed) {
 
     // Runs what a click set off. Whatever goes wrong is said in one line.
     async attempt(work) {
-      status.textContent = "";
+      say("");
       try {
         await work();
       } catch (error) {
-        status.textContent = error.message;
+        say(error.message);
       }
     },
 
@@ -108,6 +126,13 @@ export async function openPanels(host, answerer, closed) {
     const page = make("div", { role: "tabpanel", id, "aria-labelledby": button.id, class: `wb-page wb-${name}-page` }, panel.element);
     return { name, panel, button, page };
   });
+
+  // That it waits is said for as long as it does, whatever else is clicked.
+  function say(text) {
+    problem = text;
+    const line = problem || (overdue ? "Waiting for the kernel, which is busy." : "");
+    if (status.textContent !== line) status.textContent = line;
+  }
 
   function refresh() {
     for (const { name, button, page } of tabs) {

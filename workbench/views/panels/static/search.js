@@ -10,16 +10,18 @@ function sourceOf(term) {
 }
 
 function matching(entries, query) {
-  const terms = query.replace(/\bline\s+(\d+)/gi, ":$1").split(/\s+/).filter(Boolean).map(sourceOf);
+  const words = query.replace(/\bline\s+(\d+)/gi, ":$1").split(/\s+/).filter(Boolean);
+  const terms = words.map(sourceOf);
   const patterns = terms.map((term) => new RegExp(term, "i"));
   // "layer 2" means `layers.2` sooner than a layer that has a 2 somewhere else.
-  const pairs = terms.slice(1).map((term, at) => new RegExp(`${terms[at]}s?[\\W_]*${term}`, "i"));
+  // A number goes with the word before it, so the word after it counts for less.
+  const pairs = terms.slice(1).map((term, at) => [new RegExp(`${terms[at]}s?[\\W_]*${term}`, "i"), /^\d+$/.test(words[at + 1]) ? 12 : 3]);
   const fits = (text) => patterns.every((pattern) => pattern.test(text));
   const rank = ({ title, detail }) => {
-    const apart = pairs.filter((pair) => !pair.test(`${title} ${detail}`)).length;
-    return 3 * apart + (fits(title) ? 0 : fits(`${title} ${detail}`) ? 1 : 2);
+    const apart = pairs.reduce((sum, [pair, weight]) => sum + (pair.test(`${title} ${detail}`) ? 0 : weight), 0);
+    return apart + (fits(title) ? 0 : fits(`${title} ${detail}`) ? 1 : 2);
   };
-  const found = entries.filter(({ title, detail, words }) => fits(`${title} ${detail} ${words}`));
+  const found = entries.filter((entry) => fits(`${entry.title} ${entry.detail} ${entry.words}`));
   return found.map((entry) => [rank(entry), entry]).sort((a, b) => a[0] - b[0]).map(([, entry]) => entry);
 }
 

@@ -10,7 +10,7 @@ export function subjectLine(app) {
   const text = make("span");
   const picker = make("select", { "aria-label": "Run", onchange: pick });
   const box = make("input", { type: "checkbox", checked: app.start.follows, onchange: follow });
-  const control = make("label", { class: "wb-switch" }, box, "Follow the kernel");
+  const control = make("label", { class: "wb-switch" }, box, `Follow the kernel${app.start.answers_while_busy ? "" : ", as each cell ends"}`);
   const element = make("div", { class: "wb-subject" }, text, picker, control);
   const canFollow = "follows" in app.start;
   let listed = null;
@@ -29,12 +29,12 @@ export function subjectLine(app) {
     isFollowing = true;
     try {
       while (isWanted()) {
+        const before = app.work;
         // The answer comes when there is something new.
         const { edition } = await app.ask(["latest"], {}, true);
         if (!isWanted()) break;
-        const began = performance.now();
         await app.renew(edition);
-        const pause = Math.min(Math.max(PAUSE_PER_WORK * (performance.now() - began), LEAST_PAUSE_MS), MOST_PAUSE_MS);
+        const pause = Math.min(Math.max(PAUSE_PER_WORK * (app.work - before) * 1000, LEAST_PAUSE_MS), MOST_PAUSE_MS);
         await new Promise((wake) => setTimeout(wake, pause));
       }
     } catch {
