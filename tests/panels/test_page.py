@@ -170,6 +170,9 @@ def test_a_module_is_found_readable_and_again_and_stays_in_view(
         page.set_viewport_size({"width": 420, "height": 2400})
         expect(selected).to_be_in_viewport(ratio=0.9)
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
+        assert (
+            len({each.bounding_box()["y"] for each in page.locator(".wb-tools button").all()}) == 1
+        )
         page.get_by_role("button", name="Fold layers.2.self_attn").dispatch_event("click")
         expect(selected).to_have_count(0)
 

@@ -38,15 +38,13 @@ export function graphPanel(app) {
   const optionOf = ({ graph, label }) => make("option", { value: graph }, label);
   const chooser = make("select", { "aria-label": "Graph", onchange: () => app.attempt(() => choose(Number(chooser.value))) });
   const tool = (text, label, onclick) => make("button", { "aria-label": label, title: label, onclick }, text);
+  const zooms = [tool("−", "Zoom out", () => view.zoom(1 / 1.3)), tool("+", "Zoom in", () => view.zoom(1.3)), tool("Fit", "Fit the whole graph", view.fit)];
   const tools = make(
     "div",
     { class: "wb-tools" },
     searchBox(app, () => shown?.graph ?? app.start.graph, showResult),
     colours.control,
-    chooser,
-    tool("−", "Zoom out", () => view.zoom(1 / 1.3)),
-    tool("+", "Zoom in", () => view.zoom(1.3)),
-    tool("Fit", "Fit the whole graph", view.fit),
+    make("span", { class: "wb-view-tools" }, chooser, zooms),
   );
   const legend = make("div", { class: "wb-legend" });
 
