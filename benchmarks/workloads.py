@@ -1,4 +1,4 @@
-"""Three training steps, from all overhead to all arithmetic."""
+"""Four training steps, from all overhead to all arithmetic."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.distributions import Categorical
 
 Step = Callable[[], None]
 
@@ -19,6 +21,26 @@ def rnn() -> Step:
         for x in inputs:
             h = torch.tanh(x @ u * 0.1 + h @ w * 0.1)
         h.sum().backward()
+
+    return step
+
+
+def policy_loop() -> Step:
+    """An episode of REINFORCE, with no environment to dilute what tracing costs."""
+    policy = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 2), nn.Softmax(dim=1))
+    optimizer = torch.optim.Adam(policy.parameters(), lr=1e-4)
+    states = list(torch.randn(200, 1, 4))
+
+    def step() -> None:
+        log_probs, rewards = [], []
+        for index, state in enumerate(states):
+            choices = Categorical(policy(state))
+            action = choices.sample()
+            log_probs.append(choices.log_prob(action))
+            rewards.append(float(action.item() == index % 2))
+        optimizer.zero_grad()
+        (torch.cat(log_probs) * (0.5 - torch.tensor(rewards))).sum().backward()
+        optimizer.step()
 
     return step
 
@@ -41,7 +63,7 @@ def gpt2() -> Step:
     return _training_step(model, lambda: model(tokens, labels=tokens).loss)
 
 
-def _training_step(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
+def _training_step(model: nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step() -> None:
@@ -52,4 +74,4 @@ def _training_step(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> 
     return step
 
 
-WORKLOADS = {"RNN": rnn, "ResNet-18": resnet18, "GPT-2": gpt2}
+WORKLOADS = {"RNN": rnn, "policy": policy_loop, "ResNet-18": resnet18, "GPT-2": gpt2}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from workbench import compiled  # noqa: F401  It has to come before what it finds.
 from workbench.api import (
     Trace,
     check_double_backward,

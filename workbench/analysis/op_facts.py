@@ -36,6 +36,12 @@ QUERIES = Names("""
 ATTRIBUTES = Names("_?grad set__?grad grad_fn _set_grad_enabled")
 """They read or set autograd's own state, and are no ops."""
 
+PICKS_A_KERNEL = Names(r"""
+    .*attention.* .*(batch|instance|rms)_norm (lstm|gru|rnn).* ctc_loss .*grid_sample.*
+    affine_grid.* einsum conv.*
+""")
+"""A setting such as `torch.backends.cudnn.enabled` decides their nodes, or their strides."""
+
 # Writes.
 
 IN_PLACE = Names(r"""

@@ -11,6 +11,7 @@ import torch
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from workbench.common import cpython
 from workbench.common.clock import tick
 from workbench.memory.addresses import address_of
 from workbench.record.memory import Block, Role, Saving
@@ -173,6 +174,7 @@ class Allocations:
     def begin_saving(self, saving: Saving) -> NodeSentinel:
         """The saving ends when the returned sentinel is freed, or at `end_saving`."""
         sentinel = NodeSentinel()
+        cpython.untrack(sentinel)
         self._savings[saving.node] = self._watch(sentinel, saving.node, saving)
         return sentinel
 
@@ -187,6 +189,7 @@ class Allocations:
     def _watch(self, target: object, key: int, record: Allocation | Saving) -> _WeakEntry:
         entry = _WeakEntry(target, self._on_freed)
         entry.key, entry.record = key, record
+        cpython.untrack(entry)
         return entry
 
     def alive(self) -> list[Allocation]:

@@ -217,10 +217,9 @@ def _candidate_of(
 
 
 def _is_recurrent(samples: list[OwnedStorage], graph: Hop) -> bool:
-    if samples[1].ownership.graph is samples[-2].ownership.graph:
-        head = row_of(graph.head)
-        if head is None or not head.name.startswith("Add"):
-            return True
+    is_one_graph = samples[1].ownership.graph is samples[-2].ownership.graph
+    if is_one_graph and not type(graph.head).__name__.startswith("Add"):
+        return True
     earlier, later = samples[-3].reached.saver, samples[-2].reached.saver
     return earlier is not None and later is not None and _leads_to(later, earlier)
 

@@ -56,7 +56,7 @@ from workbench.torchapi.module_calls import CalledModule
 
 _MOST_PASSES_PER_ITERATION, _IDLE_ITERATIONS, _MOST_FOLLOWED = 10, 3, 4096
 _MOST_TRACKED, _MOST_REMEMBERED = 64, 4096
-_ITERATIONS_BETWEEN_CHECKS, _LEAST_SIZE = 4, 256
+_ITERATIONS_BETWEEN_CHECKS, _RUN_PER_REST, _LEAST_SIZE = 4, 16, 256
 _BYTES_WORTH_A_FULL_SEARCH = 64_000_000
 
 
@@ -295,7 +295,11 @@ class LeakProbe(Probe):
         if self._iterations.count < self._next_check:
             return
         # A check takes time for each live storage, so the more there are, the rarer it is.
-        if tick() - self._checked_at > (len(self._allocations.live) + len(self._roots)) // 2:
+        now, cost = tick(), (len(self._allocations.live) + len(self._roots)) // 2
+        # It is also rarer in a long run, but comes before the log drops what it has not read.
+        rest = min((now - self._tracker.cell_started_at) // _RUN_PER_REST, self.log.capacity // 4)
+        # Just after a pass, the fewest storages are alive.
+        if now - self._checked_at > max(cost, rest if cause == BACKWARD else 2 * rest):
             self._next_check = self._iterations.count + _ITERATIONS_BETWEEN_CHECKS
             self._ledger.with_logged_results()
             self._check(1 + (LEAST_ITERATIONS << self._searches // 2), None, is_last=False)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from workbench.analysis.op_facts import EXPORTS
+from workbench.common import cpython
 from workbench.common.clock import tick
 from workbench.common.weak import WeakIdDict
 from workbench.memory.allocations import Allocation, Allocations
@@ -51,7 +52,8 @@ class Ledger(Probe):
         self._models: WeakIdDict[int] = WeakIdDict()
         self._last_run: tuple[Node, LiveNode | None, bool] | None = None
         self._backward_op: Op | None = None
-        self._received: list[tuple[ref[Tensor], int]] = []
+        self._receivers: list[int] = []
+        self._received: list[ref[Tensor]] = []
         """Gradients that a hook may keep. Emptied after a pass: `swap_tensors` refuses weakrefs."""
 
     def started(self) -> None:
@@ -93,7 +95,8 @@ class Ledger(Probe):
         allocations = self.allocations
         allocations.most_live = self.log.capacity // 2
         allocations.settle()
-        for op in self.log.ops_since(self._read_until):
+        has_seen_all = 0 < self._since <= self._read_until
+        for op in () if has_seen_all else self.log.ops_with_live_results(self._read_until):
             for state in op.outputs:
                 is_unknown = state.storage_nbytes and state.storage not in allocations.live
                 if is_unknown and state.live_storage() is not None:
@@ -117,7 +120,8 @@ class Ledger(Probe):
             self._enter_optimizer()
         for state in inputs:
             allocations.note(state, op, False)
-        allocations.ended += padding_for(len(inputs) + len(op.outputs) - 1)
+        if len(inputs) > 2 or len(op.outputs) > 1:
+            allocations.ended += padding_for(len(inputs) + len(op.outputs) - 1)
         for state in op.outputs:
             self._note_result(state, op)
 
@@ -223,7 +227,10 @@ class Ledger(Probe):
         self._in_flight.node_started(row, run.received, self._backward_op)
         for gradient in got:
             if gradient is not None:
-                self._received.append((ref(gradient), row.id))
+                reference = cpython.weak_reference(gradient)
+                cpython.untrack(reference)
+                self._received.append(reference)
+                self._receivers.append(row.id)
         if row.leaf is not None:
             self._last_run = row, node, False
 
@@ -266,8 +273,13 @@ class Ledger(Probe):
     def backward_ended(self, backward: Backward) -> None:
         self._finish_last_run()
         self.allocations.settle()
-        received, self._received = self._received, []
-        for reference, node in received:
+        received, receivers, self._received, self._receivers = (
+            self._received,
+            self._receivers,
+            [],
+            [],
+        )
+        for reference, node in zip(received, receivers, strict=False):
             if (gradient := reference()) is not None:
                 self._note_gradient(gradient, node)
         self._in_flight.end_pass()

@@ -51,6 +51,8 @@ class Node(Struct, frozen=True, gc=False, eq=False):
     """Backward from here would run a custom Function, a leaf's hook or a second derivative."""
     leaves: tuple[Node, ...] = ()
     """Its parents that are leaves. Those can last a whole run, and so drop out of the buffer."""
+    depth: int = 0
+    """The most edges on any path from here to a leaf."""
     saved: tuple[Saved, ...] | None = None
     """None if they were not read."""
     leaf: TensorState | None = None

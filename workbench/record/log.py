@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from workbench.record.graph import Backward, GradSwitch, Node
 from workbench.record.ops import Op
@@ -39,6 +39,19 @@ _LEAVES_PER_EVENT = 64
 _ID = attrgetter("id")
 
 
+class Unwritten(Protocol):
+    """Stands among the ops, and among the nodes, for rows that are made only if they are read."""
+
+    @property
+    def id(self) -> int: ...
+
+    def op(self) -> Op: ...
+
+    def nodes(self) -> list[Node]: ...
+
+    def has_a_live_result(self) -> bool: ...
+
+
 def padding_for(tensor_count: int) -> list[None]:
     return [None] * (tensor_count // _TENSORS_PER_OP)
 
@@ -47,8 +60,8 @@ class Log:
     """The hot path appends to `ops`, `nodes` and `runs` itself. All other rows go through `add`."""
 
     def __init__(self) -> None:
-        self.ops: Table[Op] = deque()
-        self.nodes: Table[Node] = deque()
+        self.ops: Table[Op | Unwritten] = deque()
+        self.nodes: Table[Node | Unwritten] = deque()
         self.runs: Table[Node] = deque()
         self.backwards: deque[Backward] = deque(maxlen=_BACKWARD_ROWS)
         self.switches: deque[GradSwitch] = deque(maxlen=_SWITCH_ROWS)
@@ -84,7 +97,7 @@ class Log:
         while oldest and runs and (runs[0] is None or (runs[0].run_id or 0) < oldest.id):
             runs.popleft()
 
-    def _oldest_op(self) -> Op | None:
+    def _oldest_op(self) -> Op | Unwritten | None:
         return next(filter(None, _slice(self.ops, 256, iter)), None)
 
     def pad_for(self, tensor_count: int) -> None:
@@ -131,27 +144,32 @@ class Log:
 
     def ops_since(self, moment: int) -> list[Op]:
         """Earliest first. It costs only as much as it gives."""
-        return sorted({op.id: op for op in _since(self.ops, moment)}.values(), key=_ID)
+        return _in_order(map(_op, _since(self.ops, moment)))
+
+    def ops_with_live_results(self, moment: int) -> list[Op]:
+        """Of those since a moment, at least each that made a storage which is still there."""
+        entries = _since(self.ops, moment)
+        return _in_order([_op(e) for e in entries if type(e) is Op or e.has_a_live_result()])
 
     def nodes_since(self, moment: int) -> list[Node]:
-        return _since(self.nodes, moment)
+        return [node for entry in _since(self.nodes, moment) for node in _nodes(entry)]
 
     def newest_ops(self, count: int) -> list[Op]:
-        return list(itertools.islice(_newest(self.ops), count))
+        return list(map(_op, itertools.islice(_newest(self.ops), count)))
 
     def runs_since(self, moment: int) -> list[Node]:
         return _since(self.runs, moment, attrgetter("run.id"))
 
     def newest_nodes(self) -> Iterator[Node]:
-        return _newest(self.nodes)
+        return (node for entry in _newest(self.nodes) for node in reversed(_nodes(entry)))
 
     def recording(self, since: int = 0) -> Recording:
         """The rows from a moment on. It costs only as much as it gives."""
         runs = self.runs_since(since)
         oldest = self._oldest_op()
         return Recording(
-            op_rows=_since(self.ops, since),
-            node_rows=_since(self.nodes, since) + [node for node in runs if node.id >= since],
+            op_rows=list(map(_op, _since(self.ops, since))),
+            node_rows=self.nodes_since(since) + [node for node in runs if node.id >= since],
             backward_rows=_since(self.backwards, since),
             switch_rows=list(self.switches),
             training_rows=_since(self.training, since),
@@ -161,6 +179,19 @@ class Log:
             readings=_since(self.readings, since),
             evicted=self.evicted and (oldest is None or oldest.id > since),
         )
+
+
+def _op(entry: Any) -> Op:
+    return entry if type(entry) is Op else entry.op()
+
+
+def _nodes(entry: Any) -> Sequence[Node]:
+    return (entry,) if type(entry) is Node else entry.nodes()
+
+
+def _in_order(ops: Iterable[Op]) -> list[Op]:
+    """A later row with the same id takes the place of an earlier one."""
+    return sorted({op.id: op for op in ops}.values(), key=_ID)
 
 
 def _slice(table: deque[Any], count: int, order: Callable[[Any], Any] = reversed) -> list[Any]:

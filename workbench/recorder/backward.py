@@ -26,7 +26,7 @@ from workbench.recorder.node_hooks import HookedPass
 from workbench.recorder.nodes import NodeWriter
 from workbench.recorder.probe import Probes
 from workbench.torchapi.frames import code_of
-from workbench.torchapi.graph import ROW, LiveNode, grad_fn_of, reachable
+from workbench.torchapi.graph import ROW, LiveNode, grad_fn_of
 from workbench.torchapi.modes import is_compiling_autograd, may_compute
 from workbench.torchapi.ranks import current_rank
 from workbench.torchapi.tensors import read_state
@@ -84,7 +84,7 @@ class BackwardPasses:
             self._probes.write(backward)
             if backward.has_hooks:
                 current.hooks = HookedPass(backward, self._nodes, self._probes)
-                current.hooks.add_hooks(reachable(roots))
+                current.hooks.add_hooks(self._nodes.write_all(roots))
         except BaseException:
             self.end(current)
             raise
@@ -129,11 +129,11 @@ class BackwardPasses:
             return  # A pass nested in this one failed, and knows more.
         raised.backward = backward = self._final_row(current, finished=False)
         self._probes.write(backward)
-        nodes, running = reachable(current.roots), None
+        nodes, running = self._nodes.write_all(current.roots), None
         if current.hooks:
             current.hooks.write_unfinished(nodes)
             running = list(current.hooks.running)
-        raised.graph = [self._nodes.write(node) for node in nodes]
+        raised.graph = [node.metadata[ROW] for node in nodes]
         if running == [] and is_anomaly(raised.message):  # It is raised after the node's hooks.
             running = [max(raised.graph, key=lambda row: row.run_id or 0).id]
         if is_freed_graph(raised.message):

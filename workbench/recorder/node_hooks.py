@@ -16,8 +16,9 @@ from workbench.recorder.nodes import NodeWriter, saved_now
 from workbench.recorder.probe import LiveGradients, Probes
 from workbench.torchapi import graph
 from workbench.torchapi.graph import ROW, LiveNode, running_node
-from workbench.torchapi.modes import DisableTorchFunction, never_compiled
+from workbench.torchapi.modes import DisableTorchFunction
 from workbench.torchapi.tensors import read_gradients
+from workbench.torchapi.wrapping import hook_for
 
 
 class HookedPass:
@@ -30,10 +31,11 @@ class HookedPass:
         self.graphless: list[Node] = []
 
     def add_hooks(self, nodes: list[LiveNode]) -> None:
-        on_start, on_end, keep = self._on_node_start, self._on_node_end, self._hooks.add
+        on_start, on_end = hook_for(self._on_node_start), hook_for(self._on_node_end)
+        keep, is_close = self._hooks.add, self._probes.is_close
         for node in nodes:
             row: Node = node.metadata[ROW]
-            if row.saved is None and self._probes.is_close:
+            if row.saved is None and is_close:
                 node.metadata[ROW] = row = replace(row, saved=saved_now(node, row))
                 if row.saved:
                     self._probes.log.nodes.append(row)
@@ -51,7 +53,6 @@ class HookedPass:
                 node.metadata[ROW] = row = replace(node.metadata[ROW], run=run)
                 self._probes.log.runs.append(row)
 
-    @never_compiled
     def _on_node_start(self, received: LiveGradients) -> None:
         try:
             node, probes = running_node(), self._probes
@@ -74,7 +75,6 @@ class HookedPass:
         except Exception:
             report_fault()
 
-    @never_compiled
     def _on_node_end(self, sent: LiveGradients, received: LiveGradients) -> None:
         try:
             node, probes, backward = running_node(), self._probes, self._backward
@@ -106,7 +106,7 @@ class HookedPass:
         gradients = [gradient for gradient in sent if gradient is not None]
         self._nodes.deriving = row
         for root in filter(None, [gradient.grad_fn for gradient in gradients]):
-            self._nodes.write(root, self._backward.op, graph.ANY_SEQUENCE_NR)
+            self._nodes.write(root, self._backward.op, 0, graph.LAST_SEQUENCE_NR)
         self._nodes.deriving = None
         if not (gradients and isinstance(node, BackwardCFunction)):
             return

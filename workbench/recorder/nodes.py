@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from workbench.common import cpython
 from workbench.common.clock import tick
 from workbench.common.faults import call_each, report_fault
 from workbench.record.graph import Node, Saved
 from workbench.record.ops import Op
 from workbench.recorder.probe import Probes
+from workbench.recorder.repeats import Repeats
 from workbench.torchapi.graph import (
     ACCUMULATE_GRAD,
     ANOMALY_STACK,
@@ -21,13 +23,16 @@ from workbench.torchapi.graph import (
     ROW,
     LiveNode,
     grad_fn_of,
+    reachable,
     read_saved,
+    row_by_number,
     sequence_nr,
 )
 from workbench.torchapi.tensors import backward_hooks_of, read_state
 from workbench.torchapi.tracebacks import restore_formatted_stack
 
 _UNCLAIMED_OPS_KEPT = 1024
+_LEAF_NAME = ACCUMULATE_GRAD.__name__
 
 
 class NodeWriter:
@@ -35,6 +40,10 @@ class NodeWriter:
         """`other` is another thread's, which may use what this one's Functions return."""
         self._probes, self._log = probes, probes.log
         self._custom_ops: dict[tuple[int, int], Op] = other._custom_ops if other else {}
+        self.repeats = Repeats(probes)
+        self._row_of_parameter: Callable[[Tensor], Node | None] = (
+            other._row_of_parameter if other else self.repeats.row_of_parameter
+        )
         self.deriving: Node | None = None
         """The node whose backward is making new ones."""
 
@@ -52,80 +61,116 @@ class NodeWriter:
         self,
         root: LiveNode,
         op: Op | None = None,
-        made: range = range(0),
+        first: int = 1,
+        last: int = 0,
         operands: Iterable[object] = (),
     ) -> Node:
         """Record `root` and every unrecorded node under it.
 
-        `op` made those whose sequence number is in `made`, and was given `operands`.
+        `op` made those with a sequence number from `first` to `last`, and was given `operands`.
         """
-        row: Node | None = root.metadata.get(ROW) or self._add(root, op, made, operands)
+        row: Node | None = self._add(root, op, first, last, operands)
         if row is not None:
             return row
         pending = [root]
         while pending:
             node = pending[-1]
-            row = node.metadata.get(ROW) or self._add(node, op, made, operands)
-            if row:
+            row = self._add(node, op, first, last, operands)
+            if row is not None:
                 pending.pop()
-            else:
-                parents = [parent for parent, _ in node.next_functions if parent is not None]
-                pending += [parent for parent in reversed(parents) if ROW not in parent.metadata]
+                continue
+            for parent, _ in reversed(node.next_functions):
+                if parent is not None and ROW not in parent.metadata:
+                    pending.append(parent)
         assert row is not None
         return row
 
+    def write_all(self, roots: Iterable[LiveNode]) -> list[LiveNode]:
+        """The nodes that can be reached from the roots, each with its row in its metadata."""
+        nodes = reachable(roots)
+        for node in nodes:
+            self.write(node)
+        return nodes
+
     def _add(
-        self, node: LiveNode, op: Op | None, made: range, operands: Iterable[object]
+        self, node: LiveNode, op: Op | None, first: int, last: int, operands: Iterable[object]
     ) -> Node | None:
         """None if one of the node's parents has to be added first."""
+        metadata = node.metadata
+        row: Node | None = metadata.get(ROW)
+        if row is not None:
+            return row
+        # What a pass makes may have been numbered by a device's thread.
+        number = sequence_nr(node)
+        is_made = first <= number <= last
+        if not is_made and self.deriving is None and (row := row_by_number(node)) is not None:
+            return row
         links: list[int] = []
-        runs_python = self.deriving is not None
+        runs_python, depth = self.deriving is not None, 0
         parents = []
         leaves: tuple[Node, ...] = ()
         for parent, slot in node.next_functions:
             if parent is None:
-                links += (0, 0)
+                links.append(0)
+                links.append(0)
                 continue
-            known = parent.metadata.get(ROW)
+            theirs = parent.metadata
+            known = theirs.get(ROW)
+            is_leaf = type(parent) is ACCUMULATE_GRAD
             if known is None:
-                if type(parent) is not ACCUMULATE_GRAD:
+                if not is_leaf:
                     return None
-                known = self._add(parent, op, made, operands)
-            links += (known.id, slot)
+                known = self._add(parent, op, first, last, operands)
+            links.append(known.id)
+            links.append(slot)
             parents.append(parent)
+            if is_leaf:
+                leaves += (known,)
             if known.runs_python:
                 runs_python = True
-            if known.leaf is not None:
-                leaves += (known,)
+            depth = max(depth, known.depth + 1)
         probes, kind = self._probes, type(node)
-        maker = op if sequence_nr(node) in made else None
-        is_fresh, saved = maker is not None, None
+        is_close, is_fresh = probes.is_close, False
         if kind is ACCUMULATE_GRAD:
-            leaf, is_fresh = node.variable, False
-            has_hooks = bool(backward_hooks_of(leaf))
-            row = Node(tick(), kind.__name__, (), None, has_hooks, (), None, read_state(leaf))
+            leaf = node.variable
+            if (row := self._row_of_parameter(leaf)) is None:
+                has_hooks = bool(backward_hooks_of(leaf))
+                row = Node(tick(), _LEAF_NAME, (), None, has_hooks, (), 0, None, read_state(leaf))
             call_each(probes.on["leaf_added"], node, op)
         else:
+            maker = op if is_made else None
+            is_fresh, saved = maker is not None, None
             if (name := BUILTIN_NAMES.get(kind)) is None:
                 if is_custom := isinstance(node, BackwardCFunction):
                     runs_python, maker = True, self._claim_custom_op(node, operands) or maker
                 name = kind.__name__ if is_custom else node.name()
-            if is_fresh and probes.is_close:
+            if is_fresh and is_close:
                 saved = read_saved(node)
                 self._log.pad_for(len(saved) + len(links))
             row = Node(
-                tick(), name, tuple(links), maker, runs_python, leaves, saved, None, self.deriving
+                tick(),
+                name,
+                tuple(links),
+                maker,
+                runs_python,
+                leaves,
+                depth,
+                saved,
+                None,
+                self.deriving,
             )
-        if probes.is_close:
+        if is_close:
             for listener in probes.on["node_added"]:
                 try:
                     listener(node, row, is_fresh)
                 except Exception:
                     report_fault()
-        metadata = node.metadata
         if ANOMALY_STACK in metadata:
             metadata[ANOMALY_STACK] = restore_formatted_stack(metadata[ANOMALY_STACK])
         metadata[ROW], metadata[PARENTS] = row, parents
+        # The node holds its metadata from C++, so the collector could free neither anyway.
+        cpython.untrack(parents)
+        cpython.untrack(metadata)
         self._log.nodes.append(row)
         return row
 

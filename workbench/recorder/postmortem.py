@@ -60,7 +60,9 @@ def first_freed(
     log: Log, failed: Backward, nodes: list[LiveNode], is_known_broken: bool
 ) -> tuple[Node, Backward] | None:
     """Of some nodes of a failed pass, the first that an earlier pass had freed, and that pass."""
-    rows = {row.id: row for row in (*log.nodes, *(node.metadata[ROW] for node in nodes)) if row}
+    rows = {
+        row.id: row for row in (*log.nodes_since(0), *(node.metadata[ROW] for node in nodes)) if row
+    }
     earlier = {b.id: b for b in list(log.backwards) if b.id < failed.id and not b.retain_graph}
     # A pass with hooks marks its own nodes. Any other freed all that it led to.
     freed_by: dict[int, Backward] = {}

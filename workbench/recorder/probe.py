@@ -64,17 +64,19 @@ class Probe:
     def line_first_run(self) -> None:
         """It is about to call torch."""
 
-    def before_random_call(self, op: Op, kwargs: dict[str, Any]) -> None: ...
+    def before_random_call(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
+        """`like` is the op, or an earlier one with the same devices."""
 
     def before_call_with_data(self, op: Op, args: Any) -> None:
         """The log has only the outline of some of its arguments."""
 
-    def graph_extended(self, op: Op) -> None:
-        """The op has made a node."""
+    def constant_used(self, tensor: TensorState) -> None:
+        """An op that has made a node was given this, which does not require grad."""
 
     def before_write(self, op: Op, targets: list[Tensor]) -> None: ...
 
-    def after_write(self, op: Op, targets: list[Tensor]) -> None: ...
+    def after_write(self, op: Op, targets: list[Tensor]) -> None:
+        """A routine step need not tell of one to an activation, or to a norm layer's buffers."""
 
     def after_call(
         self, op: Op, args: Any, inputs: list[TensorState], results: list[Tensor], is_write: bool
@@ -182,10 +184,13 @@ class Probes:
         self.log, self.values = Log(), ValueReader()
         self.watch = Watch.ROUTINE
         self.is_close = False
-        """The watch is not routine. The hot path asks this."""
+        """The watch is not routine."""
+        self.reads_each_call = False
         self._plans: Mapping[Watch, Sequence[type[Probe]]] = {}
         self.running: list[Backward] = []
         """The backward passes that are under way, outermost first."""
+        self.parameters: set[int] = set()
+        """The identities of those that a model or an optimizer listed as the last pass began."""
         self.listeners: Listeners = {}
         self.on: dict[str, tuple[Callable[..., Any], ...]] = dict.fromkeys(_EVENTS, ())
         """By event, the methods to call. The hot path tests for an empty one first."""
@@ -239,6 +244,9 @@ class Probes:
             if self._has_threads and methods:
                 methods = [partial(self.lock.run, self._call_if_active, methods)]
             self.on[event] = tuple(methods)
+        self.reads_each_call = bool(
+            self.is_close or self.on["before_call"] or self.on["after_call"]
+        )
 
     def _call_if_active(self, methods: list[Any], *args: Any) -> None:
         """Another thread may have turned a probe off while this one waited for the lock."""
@@ -246,6 +254,10 @@ class Probes:
 
     def notify(self, event: str, *args: Any) -> None:
         call_each(self.on[event], *args)
+
+    def notify_between_passes(self, event: str, *args: Any) -> None:
+        """For probes that read `.grad`, which another thread's pass writes without the GIL."""
+        self.lock.run(lambda: call_each(() if self.running else self.on[event], *args))
 
     def write(self, row: Any) -> None:
         self.lock.run(self._write, row)

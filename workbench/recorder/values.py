@@ -7,13 +7,14 @@ import functools
 import math
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
 
+from workbench.common import cpython
 from workbench.common.faults import contained
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
@@ -43,6 +44,7 @@ LEAST_FLOAT32_ROOT = 1e-18
 _ROW = 1021  # A prime, so that rows do not line up with a tensor's own dimensions.
 _MOST_SCANNED = 4096
 """Past this many elements, a sum is quicker than a look at their bytes."""
+_IS_LITTLE_ENDIAN = sys.byteorder == "little"
 _BATCH, _BATCHES_KEPT = 1024, 256
 _PIECE_BYTES = 2**22
 """No more of a tensor than this is copied at a time."""
@@ -51,7 +53,7 @@ _PIECE_WORDS, _ROWS_ADDED = 2**23, 127
 
 
 def is_cpu(tensor: Tensor) -> bool:
-    """Numbers it waits for no device."""
+    """Reading it waits for no device."""
     return tensor.is_cpu
 
 
@@ -223,23 +225,12 @@ class ValueReader:
 def _is_surely_finite(tensor: Tensor, state: TensorState) -> bool:
     if state.shape is None or state.strides is None or not (address := storage_address(tensor)):
         return False
-    scan = _scan_of(state.itemsize, state.shape, state.strides)
-    if scan is None:
+    size, count = state.itemsize, extent_of(state.shape, state.strides)
+    if 0 in state.shape or count > _MOST_SCANNED or not _IS_LITTLE_ENDIAN:
         return math.isfinite(tensor.detach().sum().item())
-    memory_at, size, last_of_each = scan
     # A NaN or an infinity has every bit of its exponent set, and its last byte holds seven.
-    last_bytes = memory_at(address + state.offset * size)[last_of_each]
+    last_bytes = cpython.every_nth_byte(address + state.offset * size + size - 1, size, count)
     return 0x7F not in last_bytes and 0xFF not in last_bytes
-
-
-@functools.lru_cache(maxsize=1024)
-def _scan_of(
-    size: int, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> tuple[Callable[[int], Any], int, slice] | None:
-    count = extent_of(shape, strides)
-    if 0 in shape or count > _MOST_SCANNED or sys.byteorder != "little":
-        return None
-    return (ctypes.c_char * (count * size)).from_address, size, slice(size - 1, None, size)
 
 
 def has_nonfinite(extremes: Numbers | None) -> bool:

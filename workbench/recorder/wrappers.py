@@ -24,7 +24,8 @@ from workbench.record.frames import Event
 from workbench.record.ops import BROADCAST, DECLARED_WRITE, UPDATE, Op, states_in
 from workbench.record.readings import InferenceEntered
 from workbench.recorder import threads
-from workbench.recorder.mode import Recorder, recorder_in_use, starting_backward
+from workbench.recorder.calls import starting_backward
+from workbench.recorder.mode import Recorder, recorder_in_use
 from workbench.recorder.scratch import Scratch
 from workbench.torchapi import ddp, graph, modes, module_calls, modules, wrapping
 from workbench.torchapi.arguments import encode, flatten_tensors
@@ -219,6 +220,14 @@ def _may_take_fused_path(module: nn.Module, args: Any, kwargs: Any) -> bool:
     return False
 
 
+@not_compiled_itself
+def _check_distribution(recorder: Recorder, check: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Checking arguments is most of a distribution's calls, and they lead nowhere if it passes."""
+    if recorder.calls.run_unlogged(recorder, check, args, kwargs):
+        return None
+    return check(*args, **kwargs)
+
+
 def _write_named(name: str) -> Function:
     """A function that stands in the log for some work that writes to a list of tensors."""
 
@@ -363,6 +372,7 @@ _AROUND: list[tuple[list[wrapping.Target], Function]] = [
     ([wrapping.PARAMETER_NEW], _make_parameter),
     ([wrapping.CLIP_BY_NORM], _clip_by_norm),
     (wrapping.ATTENTION_CALLS, _call_attention),
+    (wrapping.DISTRIBUTION_CHECKS, _check_distribution),
     ([wrapping.ADD_PARAM_GROUP], _add_param_group),
     (wrapping.OPTIMIZER_UPDATES, _update_parameters),
     ([wrapping.DDP_BUFFER_BROADCAST], _broadcast_buffers),

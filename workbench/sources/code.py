@@ -19,6 +19,8 @@ from workbench.sources.relocation import Position, locate, origin_of, starts_in
 from workbench.sources.versions import Version, versions_of
 
 OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
+OWN_FILES = OWN_FOLDER, "workbench/"
+"""How our files' names begin. Cython gives a traceback the name relative to the checkout."""
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 _NOWHERE: Position = (None, None, None, None)
 _TYPED_AT_A_PROMPT = ("<string>", "<stdin>", "<python-input")
@@ -62,7 +64,7 @@ class Code:
         self._versions = () if self._cell or self.installed_in else versions_of(self._file)
         self._label = self.installed_in or _short_name(self._file)
         self._located: tuple[Version | None, Source, Sequence[Position]] | None = None
-        self.is_ours = self._file.startswith(OWN_FOLDER)
+        self.is_ours = self._file.startswith(OWN_FILES)
 
     @property
     def package(self) -> str | None:

@@ -20,6 +20,7 @@ import torch
 from msgspec import Struct
 from torch.overrides import handle_torch_function
 
+from workbench.common import cpython
 from workbench.common.weak import forgetting
 from workbench.record.frames import SCALER_FILES, Module, ModuleCall, Site
 from workbench.record.source import Place, Stack
@@ -50,6 +51,8 @@ class Purpose(Enum):
     """Runs a cell or a script, so nothing outside it is of interest."""
 
 
+# Looking a member up in its enum is slow for the hot path.
+_MODULE_CALL, _LAUNCHER = Purpose.MODULE_CALL, Purpose.LAUNCHER
 _PURPOSES = {
     id(torch.nn.Module._wrapped_call_impl.__code__): Purpose.MODULE_CALL,
     id(torch.optim.Optimizer.profile_hook_step(lambda: None).__code__): Purpose.OPTIMIZER_STEP,
@@ -90,7 +93,7 @@ _codes: dict[int, FrameCode] = {}
 
 def code_of(code: CodeType) -> FrameCode:
     # By id: code objects hash slowly, and equal ones may come from different cells.
-    known = _codes.get(id(code))
+    known = _codes.get(cpython.identity(code))
     if known is None:
         known = _codes[id(code)] = FrameCode(code)
     return known
@@ -178,38 +181,46 @@ def frame_of(
     on_model_call: Callable[[CalledModule], None],
 ) -> LiveFrame:
     """Describe a frame. `thread_root` stands in for the callers that a device thread lacks."""
-    unknown: list[tuple[FrameType, FrameCode]] = []
+    unknown: list[FrameType] = []
+    codes: list[FrameCode] = []
     frame: LiveFrame | None = None
     offset, in_backward = 0, False
     current: FrameType | None = python_frame
+    may_cache = sys.gettrace() is None
+    is_free: list[bool] = []
     while current is not None:
         cached = current.f_trace
         if type(cached) is LiveFrame:
             frame, offset = cached, current.f_lasti
             break
-        code = _codes.get(id(current.f_code)) or code_of(current.f_code)
-        if code.purpose is Purpose.LAUNCHER and unknown:
+        code = code_of(current.f_code)
+        if unknown and code.purpose is _LAUNCHER:
             break
-        unknown.append((current, code))
+        unknown.append(current)
+        codes.append(code)
+        is_free.append(may_cache and cached is None)
         current = current.f_back
     else:
         if thread_root is not None:
             (frame, offset), in_backward = thread_root, True
-    may_cache = sys.gettrace() is None
-    for current, code in reversed(unknown):
-        frame = _called_by(frame, offset, code, in_backward)
-        caller, offset = frame.caller, current.f_lasti
+    while unknown:
+        current, code, caller = unknown.pop(), codes.pop(), frame
+        frame = _called_by(caller, offset, code, in_backward)
+        if unknown:
+            offset = current.f_lasti
         if caller is not None and caller.code.in_checkpoint and not code.is_ours:
             frame.region = checkpoint.region_entered(current, code.installed_in) or frame.region
-        if may_cache and code.is_cacheable and current.f_trace is None:
+        if is_free.pop() and code.is_cacheable:
             current.f_trace = frame
-        if code.purpose is Purpose.MODULE_CALL:
-            frame.called_module = note_call(current.f_locals["self"], frame.called_module)
-            if frame.called_module.is_model:
-                on_model_call(frame.called_module)
-        elif code.purpose is Purpose.OPTIMIZER_STEP:
+        if (purpose := code.purpose) is None:
+            continue
+        if purpose is _MODULE_CALL:
+            called = frame.called_module = note_call(current.f_locals["self"], frame.called_module)
+            if called.is_model:
+                on_model_call(called)
+        elif purpose is Purpose.OPTIMIZER_STEP:
             frame.optimizer = type(current.f_locals["args"][0]).__name__
-        elif code.purpose is Purpose.FUNCTION_METHOD:
+        elif purpose is Purpose.FUNCTION_METHOD:
             frame.in_function = True
             on_function_method(current, code)
     assert frame is not None

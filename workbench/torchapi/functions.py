@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -50,6 +50,15 @@ class TorchCallee:
     is_in_place: bool = False
     may_write: bool = False
     """Its name need not tell, so versions are compared afterwards."""
+    may_repeat: bool = False
+    """What it makes follows from its arguments, so a call can be logged as a `Repeat`."""
+    is_plain: bool = field(init=False)
+    """It is logged, and nothing more needs doing."""
+
+    def __post_init__(self) -> None:
+        special = self.is_attribute, self.starts_backward, self.takes_data, self.may_draw
+        is_plain = not (any(special) or self.escapes_autograd or self.may_write)
+        object.__setattr__(self, "is_plain", is_plain)
 
     @property
     def path(self) -> str | None:
@@ -109,6 +118,10 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
         is_in_place=op_facts.IN_PLACE[name],
         may_write=any(names[name] for names in writes) or not (is_builtin or starts_backward),
     )
+    is_special = starts_backward or callee.escapes_autograd or callee.is_attribute
+    has_data = callee.takes_data and name != "__getitem__"
+    if is_torchs and is_repeatable(function) and not (is_special or has_data):
+        callee = replace(callee, may_repeat=True)
     if is_torchs:
         CALLEES[function] = callee
     return callee

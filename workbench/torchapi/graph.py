@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter, methodcaller
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -13,8 +16,11 @@ from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 
 from workbench.analysis.op_facts import saved_tensor_readers
+from workbench.common import cpython
 from workbench.record.graph import Node, Saved
+from workbench.record.ops import Op
 from workbench.torchapi.tensors import read_state
+from workbench.torchapi.tracebacks import restore_formatted_stack
 
 LiveNode = Any
 ROW = "workbench"
@@ -25,28 +31,86 @@ PARENTS = "workbench.parents"
 A node's edges keep its parents alive anyway. Holding them here as well makes their last release
 go through Python's containers, which unwind such chains in a loop.
 """
+_LEAF = "workbench.leaf"
 ANOMALY_STACK = "traceback_"
 ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad
+_COPY_SLICES = torch._C._functions.CopySlices  # type: ignore[attr-defined]
 BUILTIN_NAMES = {
     kind: kind.__name__
     for kind in vars(torch._C._functions).values()
     if isinstance(kind, type) and kind is not ACCUMULATE_GRAD
 }
-ANY_SEQUENCE_NR = range(2**64)
-RUNS_FIRST = range(2**64 - 1, 2**64)
-"""The sequence number of the node that an op with no derivative leaves, to fail early."""
+LAST_SEQUENCE_NR = 2**64 - 1
+"""An op with no derivative leaves a node with this one, so that it runs first and fails early."""
 _RAW_SAVED, _SAVED = "_raw_saved_", "_saved_"
 
 next_sequence_nr: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+sequence_nr: Callable[[LiveNode], int] = methodcaller("_sequence_nr")
 running_node: Callable[[], LiveNode] = torch._C._current_autograd_node
 
 
-def sequence_nr(node: LiveNode) -> int:
-    return node._sequence_nr()  # type: ignore[no-any-return]
+class UnseenNodes:
+    """The main thread's calls whose nodes have not been shown to Python, in the order of making."""
+
+    def __init__(self) -> None:
+        self.young: list[Any] = []
+        self._old: list[Any] = []
+        _tables.append(ref(self, _tables.remove))
+
+    def age(self) -> list[Any]:
+        self.young, self._old = [], self.young
+        return self.young
+
+    def row_numbered(self, number: int) -> Node | None:
+        for calls in (self.young, self._old):
+            if calls and calls[0].first_number <= number:
+                call = calls[bisect_right(calls, number, key=_FIRST_NUMBER) - 1]
+                return call.node_numbered(number)  # type: ignore[no-any-return]
+        return None
+
+
+_tables: list[ref[UnseenNodes]] = []
+_FIRST_NUMBER = attrgetter("first_number")
 
 
 def row_of(node: LiveNode) -> Node | None:
-    return None if node is None else node.metadata.get(ROW)
+    if node is None:
+        return None
+    row: Node | None = node.metadata.get(ROW)
+    return row_by_number(node) if row is None else row
+
+
+def row_by_number(node: LiveNode) -> Node | None:
+    """The node keeps the row from then on. The name tells it from another thread's."""
+    number = sequence_nr(node)
+    for reference in _tables[::-1]:
+        table = reference()
+        row = None if table is None else table.row_numbered(number)
+        if row is not None and row.name == BUILTIN_NAMES.get(type(node)):
+            metadata = node.metadata
+            metadata[ROW] = row
+            if ANOMALY_STACK in metadata:
+                metadata[ANOMALY_STACK] = restore_formatted_stack(metadata[ANOMALY_STACK])
+            return row
+    return None
+
+
+class HeldLeaf:
+    """Stored in a leaf's node, which holds the leaf anyway. Neither takes a weak reference."""
+
+    __slots__ = ("__weakref__", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def weak_leaf(node: LiveNode) -> ref[HeldLeaf]:
+    """It is alive for as long as the AccumulateGrad node is."""
+    metadata = node.metadata
+    if _LEAF not in metadata:
+        metadata[_LEAF] = HeldLeaf(node.variable)
+        cpython.untrack(metadata[_LEAF])  # So that no search of the heap takes it for an owner.
+    return ref(metadata[_LEAF])
 
 
 def grad_fn_of(tensor: Tensor) -> LiveNode:
@@ -54,6 +118,18 @@ def grad_fn_of(tensor: Tensor) -> LiveNode:
         return tensor.grad_fn
     except RuntimeError:  # A view whose base has changed in a way that autograd cannot replay.
         return None
+
+
+def made_by(op: Op, results: Iterable[Tensor]) -> list[LiveNode]:
+    """The nodes of an op that has just been recorded, each after its parents."""
+    made: dict[int, LiveNode] = {}
+    pending = list(map(grad_fn_of, results))
+    for node in pending:
+        row = None if node is None else node.metadata.get(ROW)
+        if row is not None and row.op is op and row.id not in made:
+            made[row.id] = node
+            pending += [parent for parent, _ in node.next_functions]
+    return [made[node_id] for node_id in sorted(made)]
 
 
 def parents_of(node: LiveNode) -> list[LiveNode]:
@@ -83,7 +159,7 @@ def _saved_attributes(kind: type) -> list[tuple[str, str]]:
 
 def saving_node(node: LiveNode) -> LiveNode:
     """An in-place op on a view keeps its real node inside a CopySlices; torch 2.14 shows it."""
-    if type(node).__name__ == "CopySlices":
+    if type(node) is _COPY_SLICES:
         return getattr(node, "_wrapped_node", None) or node
     return node
 

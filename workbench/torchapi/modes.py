@@ -18,19 +18,21 @@ DisableTorchFunction = _C.DisableTorchFunction
 EnableTorchFunction = _C._EnableTorchFunction
 DisableAutocast = _C._DisableAutocast
 function_mode_count = _C._len_torch_function_stack
+mode_at = _C._get_function_stack_at
+pop_mode, push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
 are_function_modes_enabled = _C._is_torch_function_mode_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_jit_tracing = _C._is_tracing
 is_forward_ad_enabled = _C._is_fwd_grad_enabled
-_is_in_a_transform = _C._are_functorch_transforms_active
+is_in_a_transform = _C._are_functorch_transforms_active
 
 
 def may_compute() -> bool:
     """Not where the user's own mode, a transform or a graph capture would see our ops."""
-    if dispatch_mode_count() or _is_in_a_transform():
+    if dispatch_mode_count() or is_in_a_transform():
         return False
-    return not (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
+    return not is_capturing()
 
 
 def is_capturing() -> bool:
@@ -38,20 +40,21 @@ def is_capturing() -> bool:
 
 
 def current_modes() -> list[Any]:
-    return list(map(_C._get_function_stack_at, range(function_mode_count())))
+    return list(map(mode_at, range(function_mode_count())))
 
 
 def push(mode: object, position: int | None = None) -> None:
-    above = _pop_down_to(function_mode_count() if position is None else position)
+    above = [] if position is None else _pop_down_to(position)
     _push_all([mode, *above])
 
 
 def remove(mode: object) -> int | None:
     """Returns where the mode was, if it was there."""
-    position = next((index for index, other in enumerate(current_modes()) if other is mode), None)
-    if position is not None:
-        _push_all([other for other in _pop_down_to(position) if other is not mode])
-    return position
+    for position in range(function_mode_count()):
+        if mode_at(position) is mode:
+            _push_all([other for other in _pop_down_to(position) if other is not mode])
+            return position
+    return None
 
 
 def remove_when_back(mode: object) -> None:
@@ -67,12 +70,12 @@ def remove_when_back(mode: object) -> None:
 
 
 def _pop_down_to(position: int) -> list[Any]:
-    return [_C._pop_torch_function_stack() for _ in range(function_mode_count() - position)][::-1]
+    return [pop_mode() for _ in range(function_mode_count() - position)][::-1]
 
 
 def _push_all(modes: list[Any]) -> None:
     for mode in modes:
-        _C._push_on_torch_function_stack(mode)
+        push_mode(mode)
 
 
 def never_compile_code(code: CodeType, callees_too: bool = True) -> None:

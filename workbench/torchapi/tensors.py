@@ -18,12 +18,15 @@ from torch._C import (  # type: ignore[attr-defined]
     _has_storage,
     _storage_id,
 )
+from torch.nn import Parameter
 
+from workbench.common import cpython
 from workbench.record.graph import Gradients
 from workbench.record.tensors import Shard, TensorState
 
-PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TENSORS = frozenset({Tensor, Parameter})
 LAZY_DEVICES = ("meta", "xla", "lazy")
+_MOST_SHAPES, _MOST_OF_A_SHAPE = 1024, 16
 Reader = Callable[[Tensor], TensorState]
 
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
@@ -36,38 +39,95 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-_device_name = cache(str)
+@cache
+def _device_name(device: torch.device) -> str:
+    return sys.intern(str(device))
 
 
-@lru_cache(maxsize=1024)
-def _layout(shape: Any, strides: Any, nbytes: int, dtype: torch.dtype) -> tuple[Any, ...]:
-    """Rows share one copy of each layout. Symbolic sizes cannot be hashed, and raise TypeError."""
-    return tuple(shape), strides, nbytes, dtype_name(dtype), dtype.itemsize
+class Layout:
+    """What many tensors have in common. Rows share one copy of each."""
+
+    __slots__ = (
+        "device",
+        "dtype",
+        "dtype_name",
+        "itemsize",
+        "other",
+        "requires_grad",
+        "shape",
+        "size",
+        "strides",
+    )
+
+    def __init__(self, tensor: Tensor, other: Layout | None) -> None:
+        self.size, self.shape, self.strides = tensor.shape, tuple(tensor.shape), tensor.stride()
+        self.dtype, self.itemsize = tensor.dtype, tensor.itemsize
+        self.dtype_name, self.device = dtype_name(tensor.dtype), _device_name(tensor.device)
+        self.requires_grad = tensor.requires_grad
+        self.other = other
+        """An earlier one of the same shape."""
+
+
+_layouts: dict[tuple[int, ...], Layout] = {}
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    """Symbolic sizes cannot be hashed, and raise TypeError."""
+    shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
+    device = "cpu" if tensor.is_cpu else _device_name(tensor.device)
+    requires_grad, count = tensor.requires_grad, 0
+    first = layout = _layouts.get(shape)
+    while layout is not None:
+        if (
+            layout.dtype is dtype
+            and layout.requires_grad == requires_grad
+            and layout.strides == strides
+            and layout.device == device
+        ):
+            return layout
+        layout, count = layout.other, count + 1
+    if len(_layouts) >= _MOST_SHAPES:
+        _layouts.clear()
+    layout = Layout(tensor, first if count < _MOST_OF_A_SHAPE else None)
+    _layouts[layout.shape] = layout
+    return layout
+
+
+def state_of(
+    layout: Layout, offset: Any, version: int, nbytes: int, identity: int, reference: Any
+) -> TensorState:
+    return TensorState(
+        layout.shape,
+        layout.strides,
+        offset,
+        layout.dtype_name,
+        layout.device,
+        version,
+        layout.requires_grad,
+        cpython.identity(reference),
+        nbytes,
+        layout.itemsize,
+        identity,
+        None,
+        reference,
+    )
 
 
 def read_state(tensor: Tensor) -> TensorState:
     """It never raises."""
+    kind = type(tensor)
     # No weak reference to the tensor itself: torch.utils.swap_tensors would refuse it.
-    if type(tensor) in PLAIN_TENSORS:
+    if kind is Tensor or kind is Parameter:
         try:
             storage = tensor.untyped_storage()
-            reference = ref(storage)
-            shape, strides, nbytes, dtype, itemsize = _layout(
-                tensor.shape, tensor.stride(), storage.nbytes(), tensor.dtype
-            )
-            return TensorState(
-                shape,
-                strides,
-                tensor.storage_offset(),  # type: ignore[arg-type]
-                dtype,
-                "cpu" if tensor.is_cpu else _device_name(tensor.device),
+            reference = cpython.weak_reference(storage)
+            cpython.untrack(reference)
+            return state_of(
+                layout_of(tensor),
+                tensor.storage_offset(),
                 tensor._version,
-                tensor.requires_grad,
-                id(reference),
-                nbytes,
-                itemsize,
-                id(tensor),
-                None,
+                storage.nbytes(),
+                cpython.identity(tensor),
                 reference,
             )
         except (RuntimeError, TypeError):
@@ -112,21 +172,19 @@ def _read_gradient(gradient: Tensor) -> TensorState:
     """
     if type(gradient) is Tensor:
         try:
-            shape, strides, _, dtype, itemsize = _layout(
-                gradient.shape, gradient.stride(), 0, gradient.dtype
-            )
+            layout = layout_of(gradient)
             return TensorState(
-                shape,
-                strides,
+                layout.shape,
+                layout.strides,
                 gradient.storage_offset(),  # type: ignore[arg-type]
-                dtype,
-                "cpu" if gradient.is_cpu else _device_name(gradient.device),
+                layout.dtype_name,
+                layout.device,
                 gradient._version,
-                gradient.requires_grad,
+                layout.requires_grad,
                 -_storage_id(gradient),
                 0,
-                itemsize,
-                id(gradient),
+                layout.itemsize,
+                cpython.identity(gradient),
             )
         except (RuntimeError, TypeError):
             pass

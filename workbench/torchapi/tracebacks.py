@@ -10,14 +10,14 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from workbench.common.faults import contained
-from workbench.sources.code import OWN_FOLDER
+from workbench.sources.code import OWN_FILES
 
 _DISPATCHER = "handle_torch_function"
 _FORMATTED_FRAME = re.compile(r' *File "(.*)", line \d+, in (.*)')
 
 
 def _call_through(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+    return function(*args) if kwargs is None else function(*args, **kwargs)
 
 
 CALL_THROUGH = _call_through.__code__
@@ -26,7 +26,7 @@ CALL_THROUGH = _call_through.__code__
 
 def added_by_tracing(frames: Sequence[tuple[str, str]]) -> list[bool]:
     """Which of a stack's (file, function) pairs, outermost first, an untraced run would lack."""
-    added = [file.startswith(OWN_FOLDER) for file, _ in frames]
+    added = [file.startswith(OWN_FILES) for file, _ in frames]
     for depth in range(1, len(frames) - 1):
         # A Python function hands itself to the mode, which calls it a second time.
         # In a traceback, our own frame between the two is already gone.
@@ -50,7 +50,7 @@ def restore_formatted_stack(entries: list[str]) -> list[str]:
 def drop_leading_frames(error: BaseException) -> None:
     """Call before a bare `raise`, which does not add the current frame again."""
     traceback = error.__traceback__
-    while traceback and traceback.tb_frame.f_code.co_filename.startswith(OWN_FOLDER):
+    while traceback and traceback.tb_frame.f_code.co_filename.startswith(OWN_FILES):
         traceback = traceback.tb_next
     BaseException.with_traceback(error, traceback)  # A frozen dataclass would refuse `=`.
 
@@ -84,7 +84,7 @@ def show_at_the_users_line(
 ) -> None:
     """Around the function that sees every warning which has passed the filters."""
     is_new = True
-    if message.filename.startswith(OWN_FOLDER) or message.filename.endswith("overrides.py"):
+    if message.filename.startswith(OWN_FILES) or message.filename.endswith("overrides.py"):
         with contained():
             is_new = _reattribute(message, sys._getframe(2))
     if is_new:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 
-from workbench.torchapi.modes import not_compiled_itself
+from workbench.torchapi.modes import never_compiled, not_compiled_itself
 from workbench.torchapi.tracebacks import drop_leading_frames
 
 Function = Callable[..., Any]
@@ -60,6 +60,9 @@ START_PROCESSES = [
     Target(sys.modules[name], "start_processes")
     for name in ("torch.multiprocessing", "torch.multiprocessing.spawn")
 ]
+DISTRIBUTION_CHECKS = [
+    Target(torch.distributions.Distribution, name) for name in ("__init__", "_validate_sample")
+]
 GRAPH_REPLAY = Target(torch.cuda.CUDAGraph, "replay")
 SHOW_WARNING = Target(warnings, "_showwarnmsg")
 
@@ -67,6 +70,16 @@ SHOW_WARNING = Target(warnings, "_showwarnmsg")
 def wrap_excepthook(thread: Any, around: Function) -> None:
     """Programs and pytest replace `threading.excepthook`, so this wraps what calls it."""
     thread._invoke_excepthook = functools.partial(around, thread._invoke_excepthook)
+
+
+def hook_for(function: Function) -> Function:
+    """Keeps `torch.compile` out of all that it calls, which takes a frame of Python's."""
+
+    @never_compiled
+    def hook(*args: Any) -> None:
+        function(*args)
+
+    return hook
 
 
 def wrap(original: Function, around: Function, find: Callable[[], object]) -> Function:

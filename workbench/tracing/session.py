@@ -234,7 +234,7 @@ def _configure(recorder: Recorder) -> None:
     sessions = [session for session in _running if session._recorder is recorder]
     options, probes = [session._options for session in sessions], recorder.probes
     request = next(filter(None, (each.break_request for each in options)), None)
-    recorder.is_on = bool(sessions)
+    recorder.calls.is_on = bool(sessions)
     is_full = bool(request) or any(each.level == "full" or each.summaries for each in options)
     plans = SCHEDULE["full" if is_full else "light"]
     kinds: list[type[Probe]] = [SummaryProbe] * any(each.summaries for each in options)

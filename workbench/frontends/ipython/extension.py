@@ -14,6 +14,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 from IPython.core.magic_arguments import MagicArgumentParser
 
+from workbench import compiled
 from workbench.api import Trace
 from workbench.common.faults import contained
 from workbench.common.settings import DEFAULT_TIME_LIMIT, BreakRequest, settings
@@ -198,6 +199,7 @@ class Extension:
             f"workbench: {state}; {len(recording.ops):,} calls and {len(recording.nodes):,} nodes "
             f"in a {settings.buffer_mb:g} MB buffer{dropped}; "
             + (f"latest finding: {kinds}" if kinds else "no findings")
+            + f"\nThe recorder is {compiled.status()}."
         )
 
     def _run_at_full_level(self, cell: str, checks_gradients: bool) -> None:

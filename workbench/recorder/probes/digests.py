@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from workbench.analysis.op_facts import EXPORTS
+from workbench.common import cpython
 from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node, NodeRun
 from workbench.record.ops import Op, states_in
@@ -152,7 +153,9 @@ class DigestProbe(Probe):
                 self._lines.add(watch)
 
     def _add(self, node: LiveNode, watch: SavedTensorWatch) -> None:
-        node.metadata.setdefault(_WATCHES, []).append(watch)
+        watches = node.metadata.setdefault(_WATCHES, [])
+        watches.append(watch)
+        cpython.untrack(watches)
         self._index.add(watch)
 
     # What may change it.

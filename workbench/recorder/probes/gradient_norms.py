@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from workbench.analysis.steps import scaling_of
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node, NodeRun
+from workbench.record.ops import Op
 from workbench.record.readings import NonfiniteEndpoint
 from workbench.record.training import (
     Gradient,
@@ -30,7 +32,7 @@ from workbench.recorder.probes.step_numbers import StepNumbers
 from workbench.recorder.probes.training import Training
 from workbench.recorder.values import LEAST_FLOAT32_ROOT, Numbers
 from workbench.torchapi import module_calls, modules
-from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode, reachable
+from workbench.torchapi.graph import ACCUMULATE_GRAD, HeldLeaf, LiveNode, reachable, weak_leaf
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.ranks import current_rank
 from workbench.torchapi.tensors import (
@@ -41,9 +43,10 @@ from workbench.torchapi.tensors import (
     local_part,
     norms_and_peaks,
     read_state,
+    version_of,
 )
 
-_MOST_LINES = 256
+_LEAST_SWEPT = 256
 _LAYOUTS = (torch.strided, torch.sparse_coo)
 _MISSING, _UNMEASURED = Gradient(GradientState.MISSING), Gradient(GradientState.UNMEASURED)
 
@@ -53,7 +56,9 @@ class GradientNormProbe(Probe):
         super().__init__(probes)
         self._measured_at = 0
         self.numbers = StepNumbers(probes)
-        self._has_loose_leaves: set[Hashable] = set()
+        self._loose: dict[int, ref[HeldLeaf]] = {}
+        """The leaves in live graphs that no model or optimizer was last seen to list."""
+        self._next_sweep = _LEAST_SWEPT
         self._walks = Backoff(2)
         self.backward_ended(None)
 
@@ -74,30 +79,41 @@ class GradientNormProbe(Probe):
         self.is_scaled = False
         self.latest: list[tuple[Leaf, Gradient]] = []
         """Of the pass that is ending."""
-        self._roots: list[LiveNode] = []
+        self._before: list[tuple[Tensor, object]] = []
+        """Each loose leaf, with a mark of its gradient as the pass began."""
 
     @property
     def loss_scale(self) -> float:
         return next(filter(None, self._scale), 1.0)
 
+    def leaf_added(self, node: LiveNode, op: Op | None) -> None:
+        if (identity := id(node.variable)) not in self.probes.parameters:
+            self._loose[identity] = weak_leaf(node)
+            if len(self._loose) > self._next_sweep:
+                self._sweep()
+
+    def _sweep(self) -> list[Tensor]:
+        listed = self.probes.parameters
+        known = ((key, each) for key, each in self._loose.items() if key not in listed)
+        held = {key: leaf for key, each in known if (leaf := each()) is not None}
+        self._loose = {key: ref(leaf) for key, leaf in held.items()}
+        self._next_sweep = max(_LEAST_SWEPT, 2 * len(held))
+        return [leaf.tensor for leaf in held.values()]
+
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
-        if not backward.is_nested:
-            self._roots = roots
+        if backward.is_nested or backward.has_hooks:
+            return
+        # A leaf's node can be older than the trace, if each graph overlaps with the next.
+        for node in reachable(roots) if self._walks.is_due(backward.user_frame) else ():
+            if type(node) is ACCUMULATE_GRAD:
+                self.leaf_added(node, None)
+        self._before = [(leaf, _mark_of(leaf)) for leaf in self._sweep()]
 
     def _reach_without_hooks(self, backward: Backward) -> None:
-        """Models and optimizers list most leaves. Only a walk over the graph finds any others."""
-        if backward.op and backward.op.name == "grad":
-            return
-        filled, listed = self.probes.get(Training).filled_in_this_pass()
-        line = backward.user_frame
-        if line in self._has_loose_leaves or self._walks.is_due(line):
-            leaves = (n.variable for n in reachable(self._roots) if type(n) is ACCUMULATE_GRAD)
-            loose = [t for t in leaves if id(t) not in listed and t.is_leaf and t.grad is not None]
-            if len(self._has_loose_leaves) > _MOST_LINES:
-                self._has_loose_leaves.clear()
-            (self._has_loose_leaves.add if loose else self._has_loose_leaves.discard)(line)
-            filled += loose
-        self._reached = {id(tensor): (tensor, True) for tensor in filled}
+        if not (backward.op and backward.op.name == "grad"):
+            filled = self.probes.get(Training).filled_in_this_pass()
+            filled += [leaf for leaf, mark in self._before if _mark_of(leaf) not in (None, mark)]
+            self._reached = {id(tensor): (tensor, True) for tensor in filled}
 
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool
@@ -210,6 +226,12 @@ class GradientNormProbe(Probe):
             for pair in parameters:
                 owned.setdefault(id(pair[0]), pair)
         return owned
+
+
+def _mark_of(leaf: Tensor) -> object:
+    """It differs once a pass has filled or added to the gradient. None if there is none."""
+    grad = leaf.grad if leaf.is_leaf else None
+    return None if grad is None else (id(grad), version_of(grad))
 
 
 def shared(leaves: list[Leaf], rows: Sequence[GradientNorms | Updates]) -> Sequence[Leaf]:

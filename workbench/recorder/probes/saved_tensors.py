@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from workbench.analysis.op_facts import READS_ONLY_SIGNS
+from workbench.common import cpython
 from workbench.record.ops import Op
 from workbench.record.readings import SavedBy
 from workbench.record.tensors import TensorState
@@ -148,7 +149,11 @@ class WatchIndex:
         self._added, self._next_sweep = 0, _LEAST_SWEPT
 
     def add(self, watch: SavedTensorWatch) -> None:
-        self._by_storage.setdefault(watch.state.storage, []).append(ref(watch))
+        reference, known = ref(watch), self._by_storage.setdefault(watch.state.storage, [])
+        known.append(reference)
+        cpython.untrack(watch)
+        cpython.untrack(reference)
+        cpython.untrack(known)
         if watch.is_shared:
             self._shared.append(ref(watch))
         self._added += 1

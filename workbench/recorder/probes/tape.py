@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,12 +13,14 @@ from torch import Tensor
 
 from workbench.record.data import Data
 from workbench.record.graph import Backward
-from workbench.record.ops import Op, states_in
+from workbench.record.ops import Op
+from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes
 from workbench.torchapi.modes import may_compute
 
 MOST_HELD_BYTES = 64 * 2**20
 _MOST_HELD, _MOST_STATES, _MOST_DATA, _LARGEST_DATA = 4096, 512, 256, 4096
+_CPU = torch.device("cpu")
 
 
 class RandomState(NamedTuple):
@@ -29,8 +31,8 @@ class RandomState(NamedTuple):
 
 
 def random_state_of(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
+    if device is _CPU or device.type == "cpu":
+        return torch.default_generator.get_state()
     return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
 
 
@@ -44,31 +46,37 @@ def set_random_state(device: torch.device, state: Tensor) -> None:
 class Tape(Probe):
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
-        self.random_states: dict[int, RandomState] = {}
+        self.random_states: OrderedDict[int, RandomState] = OrderedDict()
         """By op id, as it was before the call."""
-        self.data: dict[int, list[Any]] = {}
+        self.data: OrderedDict[int, list[Any]] = OrderedDict()
         """By op id, the lists and arrays that the log has only the outline of."""
 
-    def before_random_call(self, op: Op, kwargs: dict[str, Any]) -> None:
+    def before_random_call(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
         if not may_compute():
             return
         if (generator := kwargs.get("generator")) is not None:
             state = RandomState(generator.device, generator.get_state(), False)
         else:
             # The default device is a mode's affair, which has already put it among the keywords.
-            named = kwargs.get("device") or next((each.device for each in op.inputs), "cpu")
-            device = torch.device(named)
-            module = getattr(torch, device.type, None)
-            is_ready = getattr(module, "is_initialized", lambda: True)
-            if device.type != "cpu" and not (hasattr(module, "get_rng_state") and is_ready()):
+            inputs, keywords = like.inputs, kwargs or like.kwargs or kwargs
+            named = keywords.get("device") or (inputs[0].device if inputs else "cpu")
+            named = named.strip("'") if type(named) is str else named  # A row has its `repr`.
+            device = _CPU if named == "cpu" else torch.device(named)
+            if device is not _CPU and not _has_a_random_state(device):
                 return
             state = RandomState(device, random_state_of(device), True)
-        _keep(self.random_states, op.id, state, _MOST_STATES)
+        _keep(self.random_states, op_id, state, _MOST_STATES)
 
     def before_call_with_data(self, op: Op, args: Any) -> None:
         data = list(_data_in(op.args, args))
         if data and all(size <= _LARGEST_DATA for size, _ in data):
             _keep(self.data, op.id, [copy.copy(value) for _, value in data], _MOST_DATA)
+
+
+def _has_a_random_state(device: torch.device) -> bool:
+    module = getattr(torch, device.type, None)
+    is_ready = getattr(module, "is_initialized", lambda: True)
+    return device.type == "cpu" or (hasattr(module, "get_rng_state") and is_ready())
 
 
 def is_outlined(value: object) -> bool:
@@ -84,10 +92,10 @@ def _data_in(encoded: Any, values: Any) -> Iterator[tuple[int, Any]]:
             yield math.prod(outline.shape if type(outline) is Data else value.shape), value
 
 
-def _keep(table: dict[int, Any], key: int, value: object, most: int) -> None:
+def _keep(table: OrderedDict[int, Any], key: int, value: object, most: int) -> None:
     table[key] = value
     if len(table) > most:
-        del table[next(iter(table))]
+        table.popitem(last=False)
 
 
 class HeldInputs(Probe):
@@ -99,22 +107,13 @@ class HeldInputs(Probe):
         self._sizes: deque[tuple[int, int]] = deque()
         self._bytes = 0
 
-    def graph_extended(self, op: Op) -> None:
-        for state in op.args:
-            if type(state) is tuple:
-                for each in states_in(state):
-                    if not each.requires_grad:
-                        self._hold(each)
-            elif not getattr(state, "requires_grad", True) and state.storage not in self._held:
-                self._hold(state)
-
-    def _hold(self, state: Any) -> None:
+    def constant_used(self, tensor: TensorState) -> None:
         # One that is larger is most likely a frozen weight or a data set, which stays anyway.
-        if state.storage in self._held or state.storage_nbytes > MOST_HELD_BYTES // 2:
+        if tensor.storage in self._held or tensor.storage_nbytes > MOST_HELD_BYTES // 2:
             return
-        self._held[state.storage] = state.live_storage()
-        self._sizes.append((state.storage, state.storage_nbytes))
-        self._bytes += state.storage_nbytes
+        self._held[tensor.storage] = tensor.live_storage()
+        self._sizes.append((tensor.storage, tensor.storage_nbytes))
+        self._bytes += tensor.storage_nbytes
         while self._bytes > MOST_HELD_BYTES or len(self._sizes) > _MOST_HELD:
             storage, size = self._sizes.pop()  # The first are the batch, so the latest go.
             del self._held[storage]

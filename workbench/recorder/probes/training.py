@@ -76,6 +76,7 @@ class Training(Probe):
         self._optimizers: dict[int, tuple[ref[Any], _Source]] = {}
         self._freed: list[ref[Any]] = []
         self._in_pass: list[tuple[Any, _Source, list[Tensor]]] = []
+        self._in_pass_leaves: dict[int, Tensor] = {}
         self._last_pass: Backward | None = None
         self._is_in_pass = False
         self._filled: dict[int, bool] = {}
@@ -221,17 +222,16 @@ class Training(Probe):
             return
         followed = self._followed.items()
         self._in_pass = [(own, each, self._parameters_of(own, each)) for own, each in followed]
-        self._look_at(self._leaves_in_pass())
+        self._in_pass_leaves = {id(p): p for _, _, own in self._in_pass for p in own}
+        self.probes.parameters = set(self._in_pass_leaves)
+        self._look_at(self._in_pass_leaves.values())
         self._last_pass, self._is_in_pass = backward, True
-
-    def _leaves_in_pass(self) -> Iterable[Tensor]:
-        return {id(p): p for _, _, parameters in self._in_pass for p in parameters}.values()
 
     def backward_returned(self, backward: Backward, result: object) -> None:
         if backward.op and backward.op.name == "grad":
             self._note_results(backward.op, result)
             return
-        self._look_at(self._leaves_in_pass())
+        self._look_at(self._in_pass_leaves.values())
         filled = self._filled
         (self._eager.difference_update if is_capturing() else self._eager.update)(filled)
         unwritten = [leaf for leaf in filled if not filled[leaf] and leaf in self._grads]
@@ -248,10 +248,8 @@ class Training(Probe):
             self.flush()
             self._write("replaced", self._grads.keys() - self._eager, event)
 
-    def filled_in_this_pass(self) -> tuple[list[Tensor], set[int]]:
-        """Of the parameters of models and optimizers: those filled, and the identities of all."""
-        leaves = list(self._leaves_in_pass())
-        return [leaf for leaf in leaves if id(leaf) in self._filled], set(map(id, leaves))
+    def filled_in_this_pass(self) -> list[Tensor]:
+        return [leaf for key, leaf in self._in_pass_leaves.items() if key in self._filled]
 
     def _note_results(self, op: Op, gradients: Any) -> None:
         inputs = states_in([(op.kwargs or {}).get("inputs", op.args[1:2])])
@@ -260,7 +258,7 @@ class Training(Probe):
                 self._by_hand.gradient_taken(leaf, read_state(gradient))
 
     def backward_ended(self, backward: Backward) -> None:
-        self._in_pass, self._is_in_pass, self._filled = [], False, {}
+        self._in_pass, self._in_pass_leaves, self._is_in_pass, self._filled = [], {}, False, {}
 
     def _look_at(self, leaves: Iterable[Tensor], flushes: bool = True) -> None:
         """Write what has happened to their gradients since the last look."""

@@ -56,7 +56,8 @@ class UnversionedWriteProbe(Probe):
         writers = {storage: op for storage, op in self._writers.items() if lines[storage] in due}
         self._writers, self._found = {}, []
         for node in graph.reachable(roots) if writers else ():
-            row: Node = node.metadata[graph.ROW]
+            if (row := graph.row_of(node)) is None:
+                continue
             for saved in graph.read_saved(node):
                 op = writers.get(saved.tensor.storage) if saved.tensor else None
                 if saved.tensor and op and row.op and row.op.id < op.id:

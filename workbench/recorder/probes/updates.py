@@ -51,7 +51,7 @@ class UpdateProbe(Probe):
     def backward_returned(self, backward: Backward, result: object) -> None:
         """Weights that have hardly moved are followed at every step, in case they do."""
         if self._stuck and not self.probes.is_close and may_compute():
-            for leaf in self.probes.get(Training).filled_in_this_pass()[0]:
+            for leaf in self.probes.get(Training).filled_in_this_pass():
                 if id(leaf) in self._stuck:
                     self._take(leaf, leaf.grad)
 

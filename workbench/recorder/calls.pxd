@@ -1,0 +1,44 @@
+cimport cython
+
+from workbench.recorder.repeats cimport Repeat, Repeats
+from workbench.recorder.templates cimport Template
+
+@cython.final
+cdef class CallWriter:
+    cdef public bint is_on
+    cdef object _probes, _log, _write_node, _passes, _errors, _on_method, _grad_mode
+    cdef object _last_frame
+    cdef dict _on
+    cdef set _offsets_seen
+    cdef Repeats _repeats
+    cdef unsigned long long _next_node
+    cdef bint _is_main_thread
+
+    @cython.locals(
+        kwargs=dict, repeat=Repeat, first_node=cython.ulonglong, end=cython.ulonglong,
+        is_observed=bint, is_repeat=bint, is_unlogged=bint, is_alike=bint, starts_backward=bint,
+    )
+    cpdef run(self, mode, func, types, tuple args, dict given)
+
+    cdef bint _may_repeat(self) except -1
+
+    @cython.locals(repeat=Repeat, template=Template, grad_enabled=bint)
+    cdef Repeat _begin_repeat(self, callee, caller, tuple args, dict kwargs)
+
+    cdef _learn(self, op, Repeat repeat, tuple args, result, list results)
+
+    cpdef frame_of(self, caller)
+
+    @cython.locals(on=dict, is_plain=bint, is_in_step=bint, may_write=bint, seen=set)
+    cdef tuple _begin(self, callee, caller, tuple args, dict kwargs)
+
+    @cython.locals(shown=tuple, keywords=dict, encoded=list, named=dict)
+    cdef _op_of(self, callee, frame, caller, tuple args, dict kwargs)
+
+    cdef _before_attribute(self, name, caller, tuple args)
+
+    @cython.locals(on=dict, grad_enabled=bint, is_plain=bint, results=list, encoded=tuple)
+    cdef list _finish(self, op, callee, first_node, tuple args, dict kwargs, result, targets)
+
+cdef list _new_and_differentiable(list results, tuple args)
+cdef list _changed(values, encoded)

@@ -1,0 +1,22 @@
+cimport cython
+
+from workbench.common cimport cpython
+
+ctypedef unsigned long long sequence_number
+
+@cython.final
+cdef class NodeWriter:
+    cdef object _probes, _log
+    cdef public object deriving
+    cdef readonly object repeats, _row_of_parameter
+    cdef readonly dict _custom_ops
+
+    @cython.locals(pending=list)
+    cpdef write(self, root, op=*, sequence_number first=*, sequence_number last=*, operands=*)
+
+    @cython.locals(
+        metadata=dict, theirs=dict, links=list, parents=list, number=sequence_number,
+        runs_python=bint, is_leaf=bint, is_close=bint, is_fresh=bint, is_made=bint,
+        depth=Py_ssize_t,
+    )
+    cdef _add(self, node, op, sequence_number first, sequence_number last, operands)

@@ -1,0 +1,93 @@
+cimport cython
+
+from workbench.common cimport cpython
+from workbench.recorder.templates cimport Result, Template
+from workbench.torchapi cimport tensors
+from workbench.torchapi.seen cimport SeenTensor
+from workbench.torchapi.tensors cimport Layout
+
+cdef Py_ssize_t NO_INDEX, _DEEPEST, _MOST_BRANCHES, _MOST_TENSORS, _LONGEST_LIST, _DEEPEST_LIST
+cdef Py_ssize_t _MOST_FLOATS
+cdef size_t _SLOTS
+
+@cython.final
+cdef class Branch:
+    cdef dict others
+    cdef object last_key
+    cdef Branch last
+    cdef Template template
+    cdef long long visits
+
+@cython.final
+cdef class Repeat:
+    cdef readonly long long id
+    cdef readonly unsigned long long first_number
+    cdef long offset
+    cdef object frame, _op, _nodes
+    cdef tuple inputs, outputs, node_ids
+    cdef Branch branch
+    cdef Template template
+
+    @cython.locals(seen=SeenTensor, template=Template)
+    cpdef op(self)
+
+    @cython.locals(seen=SeenTensor, inputs=tuple, rows=list, links=list, index=Py_ssize_t)
+    cpdef nodes(self)
+
+    @cython.locals(seen=SeenTensor)
+    cpdef bint has_a_live_result(self) except -1
+
+@cython.final
+cdef class Repeats:
+    cdef object _probes, _log, _unseen
+    cdef dict _on, _parameters
+    cdef list _young, _roots, _seen
+    cdef Py_ssize_t _room, _branches
+    cdef long long era
+
+    cdef pass_ended(self)
+
+    @cython.locals(inputs=list, branch=Branch, repeat=Repeat, seen=SeenTensor)
+    cdef Repeat begin(self, callee, bint grad_enabled, tuple args, dict kwargs)
+
+    @cython.locals(following=Branch)
+    cdef Branch _next(self, Branch branch, key)
+
+    @cython.locals(seen=SeenTensor, address=size_t, index=Py_ssize_t, is_negative_zero=bint, is_crowded=bint)
+    cdef Branch _follow(self, Branch branch, tuple values, list inputs, bint has_edges, int depth)
+
+    @cython.locals(seen=SeenTensor, layout=Layout, is_known=bint)
+    cdef SeenTensor _look_at(self, tensor, size_t address, bint needs_edge)
+
+    @cython.locals(seen=SeenTensor, known=SeenTensor)
+    cdef SeenTensor _parameter(self, tensor)
+
+    @cython.locals(seen=SeenTensor)
+    cpdef row_of_parameter(self, tensor)
+
+    @cython.locals(template=Template, inputs=tuple, results=tuple, outputs=list, index=Py_ssize_t)
+    cdef bint finish(
+        self, Repeat repeat, result, unsigned long long first_number, long long count
+    ) except -1
+
+    @cython.locals(
+        template=Template, like=Result, seen=SeenTensor, given=SeenTensor, node_ids=list,
+        index=Py_ssize_t, place=Py_ssize_t, depth=cython.longlong, runs_python=bint,
+    )
+    cdef _link(self, Repeat repeat, unsigned long long first_number)
+
+    cdef _keep(self, SeenTensor seen)
+
+    @cython.locals(seen=SeenTensor, index=Py_ssize_t)
+    cdef bint is_unwritten(self, Repeat repeat, tuple args, dict kwargs) except -1
+
+    @cython.locals(branch=Branch, seen=SeenTensor, edges=list)
+    cdef learn(self, Repeat repeat, op, result, first_number, count)
+
+    cdef note_edges(self, op, tuple args, list results)
+
+    @cython.locals(seen=SeenTensor)
+    cdef _note_edge(self, tensor, node, slot)
+
+@cython.locals(layout=Layout, seen=SeenTensor, viewed=SeenTensor)
+cdef SeenTensor _result_like(Result like, tensor, tuple inputs)

@@ -1,0 +1,78 @@
+"""What was read of a plain tensor, in a form that is cheaper to make and to check than its row."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from workbench.common import cpython
+from workbench.record.graph import Node
+from workbench.record.tensors import TensorState
+from workbench.torchapi import tensors
+from workbench.torchapi.tensors import Layout
+
+
+class SeenTensor:
+    """Its reads raise RuntimeError for a sparse or inference tensor, or one of `torch.func`."""
+
+    __slots__ = (
+        "_state",
+        "depth",
+        "era",
+        "identity",
+        "layout",
+        "leaf",
+        "nbytes",
+        "node_id",
+        "offset",
+        "reference",
+        "runs_python",
+        "slot",
+        "version",
+        "weak_leaf",
+    )
+
+    def place(self, tensor: Tensor, layout: Layout, offset: Any, version: int, nbytes: int) -> None:
+        self.identity, self.layout = cpython.address(tensor), layout
+        self.reference = cpython.weak_reference(tensor.untyped_storage())
+        self.offset, self.version, self.nbytes = offset, version, nbytes
+        self._state: TensorState | None = None
+        self.node_id = self.slot = self.depth = self.era = 0
+        """The edge that an op which uses it gets, and the `Repeats.era` in which that holds."""
+        self.runs_python = False
+        self.leaf: Node | None = None
+        self.weak_leaf: Any = None
+        cpython.untrack(self.reference)
+        cpython.untrack(self)
+
+    def read(self, tensor: Tensor, layout: Layout) -> None:
+        nbytes = tensor.untyped_storage().nbytes()
+        self.place(tensor, layout, tensor.storage_offset(), tensor._version, nbytes)
+
+    def link_to(self, row: Node, slot: int) -> None:
+        self.node_id, self.slot = row.id, slot
+        self.depth, self.runs_python = row.depth, row.runs_python
+        self.leaf = None if row.leaf is None else row
+
+    def has_its_storage(self, tensor: Tensor) -> bool:
+        return cpython.weak_reference(tensor.untyped_storage()) is self.reference
+
+    def has_its_version(self, tensor: Tensor) -> bool:
+        return tensor._version == self.version
+
+    def is_still(self, tensor: Tensor) -> bool:
+        """For one with an edge: whether the tensor at its address is the same, and unchanged."""
+        # The version comes first, since asking an outdated view would rebuild its node.
+        if not (self.has_its_storage(tensor) and self.has_its_version(tensor)):
+            return False
+        if self.leaf is None:
+            return not tensor.is_leaf
+        return self.weak_leaf() is not None and tensor.requires_grad
+
+    def state(self) -> TensorState:
+        if self._state is None:
+            self._state = tensors.state_of(
+                self.layout, self.offset, self.version, self.nbytes, self.identity, self.reference
+            )
+        return self._state

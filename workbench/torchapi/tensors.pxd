@@ -1,0 +1,22 @@
+cimport cython
+
+from workbench.common cimport cpython
+
+cdef size_t _MOST_OF_A_SHAPE
+cdef dict _layouts
+
+@cython.final
+cdef class Layout:
+    cdef object size, shape, strides, dtype, dtype_name, itemsize, device
+    cdef bint requires_grad
+    cdef Layout other
+
+@cython.locals(first=Layout, layout=Layout, count=size_t, requires_grad=bint)
+cpdef Layout layout_of(tensor)
+
+cdef state_of(Layout layout, offset, version, nbytes, identity, reference)
+
+cpdef read_state(tensor)
+
+@cython.locals(layout=Layout)
+cdef _read_gradient(gradient)
