@@ -40,14 +40,19 @@ NOT_ON_STAND_IN = deferred or numpy or lstm or never_sees or a_debugger or save_
 	or held_it_already or values_that_did_it or gives_other_values
 STAND_IN_NOTEBOOKS = tour checkpoint-mismatch memory-leak nonfinite out-of-memory
 
-.PHONY: lab test test-slow test-other-torch test-gpu test-exhaustive lint score score-repro bench docs \
+.PHONY: compile lab test test-slow test-other-torch test-gpu test-exhaustive lint score score-repro bench docs \
 	extension check-extension test-other-torch-all test-stand-in wheels
+
+# An edited module of the hot path turns all of it back into Python until this has run.
+compile: $(VENV)/installed
+	$(BIN)/python hatch_build.py
 
 lab: $(VENV)/installed
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --ServerApp.root_dir=. \
 		notebooks/tour.ipynb
 
 test: $(VENV)/installed
+	-$(BIN)/python hatch_build.py
 	$(BIN)/pytest $(IN_PARALLEL) -m "not slow"
 	$(BIN)/pytest --numprocesses 2 --dist loadscope --nbval --nbval-current-env notebooks/
 
@@ -64,7 +69,7 @@ test-gpu: $(GPU_SETUP)
 
 wheels:
 	rm -rf $(WHEELS)
-	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) .
+	WORKBENCH_COMPILED=0 $(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) .
 	$(PYTHON) -c "import tomllib; \
 		needed = tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies']; \
 		print(*(each for each in needed if not each.startswith('torch')), sep='\n')" \
@@ -92,6 +97,8 @@ test-stand-in: $(VENV)/installed
 test-exhaustive: $(VENV)/installed
 	$(BIN)/python tests/databases.py
 
+# `make test` has the hot path compiled, so this has it as Python.
+test-other-torch: export WORKBENCH_COMPILED = 0
 test-other-torch: $(OTHER)/installed
 	$(OTHER)/bin/pytest $(IN_PARALLEL) -m "not models" -k "not ($(ALIKE_ON_ANY_TORCH))" \
 		$(NEAR_TORCH) $(NEAR_JUPYTER)
@@ -120,8 +127,8 @@ score-repro: $(VENV)/installed
 	$(if $(CASES),,$(error give the folder of the cases: make score-repro CASES=...))
 	$(BIN)/python benchmarks/reproductions.py $(CASES)
 
-bench: $(VENV)/installed
-	status=0; for name in overhead stalls floors parts scale panels; do \
+bench: compile
+	status=0; for name in overhead stalls scale panels; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; \
 	done; exit $$status
 
@@ -147,5 +154,5 @@ $(VENV)/installed: pyproject.toml
 
 $(OTHER)/installed: pyproject.toml tests/hosted.txt
 	$(PYTHON) -m venv $(OTHER)
-	$(OTHER)/bin/pip install --quiet "torch==$(OTHER_TORCH)" --requirement tests/hosted.txt --editable ".[test]"
+	WORKBENCH_COMPILED=0 $(OTHER)/bin/pip install --quiet "torch==$(OTHER_TORCH)" --requirement tests/hosted.txt --editable ".[test]"
 	touch $@

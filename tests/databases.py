@@ -12,14 +12,17 @@ import sys
 import warnings
 import weakref
 from functools import partial
+from unittest import mock
 
 import torch
+from repeated import become_routine, one_round, wrong_nodes
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
 import workbench
 from workbench.common import faults
+from workbench.recorder.probes import novelty
 
 UNINITIALISED = ("empty", "new_empty", "resize")
 LEVELS = ("light", "full")
@@ -69,6 +72,23 @@ def noticed(run, operands, tracing, has_values):
     storages = [weakref.ref(r.untyped_storage()) for r in results if torch._C._has_storage(r)]
     del results
     return facts | {"lifetimes": [storage() is None for storage in storages]}
+
+
+def repeats_of(run, _operands):
+    """How many of a fourth round's ops are repeats, or None if its rows differ from the first's."""
+    rounds = []
+    with mock.patch.object(novelty, "FIRST_PASSES", 0), workbench.trace("light"):
+        try:
+            run()  # A lazy module makes its parameters.
+            become_routine()
+            for _ in range(4):
+                torch.manual_seed(0)
+                rounds.append(one_round(run))
+                if wrong_nodes(tensors_in(rounds[-1][2])):
+                    return None
+        except Exception:
+            return 0
+    return rounds[-1][1] if rounds[0][0] == rounds[-1][0] else None
 
 
 def op_inputs(op, dtype):
@@ -135,11 +155,11 @@ def main():
     torch.set_warn_always(True)
     warnings.simplefilter("ignore")
     gc.freeze()
-    count = differences = 0
+    count = differences = repeated = 0
     for name, indices, make_samples in entries(random.Random(0), most):
         has_values = not name.startswith(UNINITIALISED)
         # Samples may share tensors, so each way has its own, and runs them all.
-        first, second, *own = (make_samples() for _ in range(2 + len(LEVELS)))
+        first, second, in_a_loop, *own = (make_samples() for _ in range(3 + len(LEVELS)))
         for index in sorted(indices):
             count += 1
             plain = outcome(first, contextlib.nullcontext(), has_values)
@@ -155,7 +175,14 @@ def main():
                     what = ", ".join(apart) or "an internal error"
                     print(f"{name}[{index}] at the {level} level: {what}", flush=True)
                     faults.first_fault = None
-    print(f"{count:,} samples, {differences:,} differences")
+            torch.manual_seed(0)
+            repeats = repeats_of(*next(in_a_loop))
+            repeated += bool(repeats)
+            if repeats is None or faults.first_fault:
+                differences += 1
+                print(f"{name}[{index}] is logged otherwise as a repeat", flush=True)
+                faults.first_fault = None
+    print(f"{count:,} samples, {repeated:,} with repeats, {differences:,} differences")
     return int(differences > 0)
 
 

@@ -51,6 +51,29 @@ def test_the_installed_package_diagnoses(source, tmp_path):
     assert "function openPanels" in (tmp_path / "bug.html").read_text("utf-8")
 
 
+@pytest.mark.parametrize("has_a_compiler", [True, False])
+def test_the_status_says_whether_it_was_compiled(has_a_compiler, tmp_path, monkeypatch):
+    clone, target = tmp_path / "clone", tmp_path / "site-packages"
+    shutil.copytree(
+        CHECKOUT, clone, ignore=shutil.ignore_patterns(".*", "binaries", "node_modules")
+    )
+    monkeypatch.delenv("WORKBENCH_COMPILED", raising=False)
+    if not has_a_compiler:
+        monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    pip("install", "--no-deps", "--target", target, clone)
+    cells = "import torch\n%load_ext workbench\n%workbench status\ntorch.ones(2, 3).t().view(-1)"
+    done = subprocess.run(
+        [sys.executable, "-m", "IPython", "-c", cells],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(target), "IPYTHONDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    said = "compiled." if has_a_compiler else "uncompiled, which is slower"
+    assert f"The recorder is {said}" in done.stdout
+    assert "noncontiguous-view" in done.stdout + done.stderr
+
+
 def test_the_wheels_plugin_leaves_a_projects_own_workbench_alone(tmp_path):
     programs, project = tmp_path / "env" / "bin", tmp_path / "project"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", programs.parent], check=True)

@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader
 
 import workbench
 from workbench.common import faults
-from workbench.recorder import backward, mode, node_hooks, nodes, values
+from workbench.recorder import backward, calls, node_hooks, nodes, values
+from workbench.torchapi import graph
 
 
 def stale_exp():
@@ -136,12 +137,12 @@ def broken(*args, **kwargs):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (mode.Recorder, "_begin"),
-        (mode.Recorder, "_finish"),
-        (mode, "frame_of"),
-        (nodes.NodeWriter, "write"),
+        (calls, "is_any_autocast_enabled"),
+        (calls, "force_setattr"),
+        (calls, "is_jit_tracing"),
+        (nodes, "sequence_nr"),
         (node_hooks, "read_gradients"),
-        (node_hooks.HookedPass, "add_hooks"),
+        (graph, "NodeHooks"),
         (values.ValueReader, "extremes"),
         (values.ValueReader, "digest"),
         (backward.BackwardPasses, "succeed"),

@@ -167,6 +167,7 @@ class Repeats:
         if len(self._young) > most // 2:
             self._young = self._unseen.age()
         self._room = most - len(self._young)
+        self._seen = [None] * _SLOTS  # The pass has begun a new era.
 
     # Before the call.
 
