@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -96,10 +95,10 @@ class LossSearch:
         new = [each for each in passes if each.id > since]
         # A loss can be computed before the pass of another, as a generator's may be.
         start = [0, *(each.id for each in passes if not each.is_partial)][-3:][0] if new else since
-        ops = sorted(self._log.newest_ops(_MOST_OPS), key=_ID)
-        if not (new or (ops and ops[-1].id > since)):
+        if not (new or self._log.count_of_ops_since(since)):
             return
-        ops = ops[max(min(bisect_left(ops, start, key=_ID), len(ops) - _FEWEST_OPS), 0) :]
+        count = min(max(self._log.count_of_ops_since(start), _FEWEST_OPS), _MOST_OPS)
+        ops = sorted(self._log.newest_ops(count), key=_ID)
         around = LossOps(ops, new, since)
         found = [op for op in filter(self._is_wanted, ops) if op.id in around.on_the_way]
         lines = [(op.user_frame, op.offset) for op in found]

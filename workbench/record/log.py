@@ -146,6 +146,9 @@ class Log:
         """Earliest first. It costs only as much as it gives."""
         return _in_order(map(_op, _since(self.ops, moment)))
 
+    def count_of_ops_since(self, moment: int) -> int:
+        return len(_since(self.ops, moment))
+
     def ops_with_live_results(self, moment: int) -> list[Op]:
         """Of those since a moment, at least each that made a storage which is still there."""
         entries = _since(self.ops, moment)
