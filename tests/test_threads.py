@@ -243,6 +243,32 @@ def test_threads_that_train_at_once_draw_no_alarm_and_still_get_errors(
     assert not answer.certain and "Two threads" in repr(answer)
 
 
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_no_gradient_is_read_while_another_thread_runs_backward(level):
+    def program(loop):
+        loop.model[0].weight.register_hook(lambda _: (barrier.wait(20), barrier.wait(20), None)[2])
+        worker = threading.Thread(target=loop.run, args=(1,))
+        worker.start()
+        barrier.wait(20)
+        spy = property(lambda tensor: read.append(tensor.shape))
+        try:
+            with mock.patch.object(torch.Tensor, "grad", spy):
+                with torch.no_grad():
+                    loop.model(loop.x)
+                with contextlib.suppress(RuntimeError), workbench.trace(level) as inner:
+                    a_bad_view()
+                assert inner.findings
+                return trace._tracing.memory_snapshot()
+        finally:
+            barrier.wait(20)
+            worker.join()
+
+    barrier, read = threading.Barrier(2), []
+    with workbench.trace(level) as trace:
+        assert program(Loop()).is_partial
+    assert read == []
+
+
 @pytest.fixture
 def two_devices(monkeypatch):
     """Torch's own DataParallel, whose copies between devices are made on the CPU."""

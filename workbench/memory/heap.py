@@ -27,6 +27,7 @@ from workbench.memory.roots import Root, Roots, UnreachableObjects, module_of
 from workbench.record.memory import Role
 from workbench.record.owners import NO_OBJECT, Access, OwnerKind, Reference, ReferenceChain
 from workbench.record.tensors import TensorState
+from workbench.recorder.backward import is_backward_running_elsewhere
 from workbench.torchapi import modules
 from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode, parents_of, saved_slots, sequence_nr
 from workbench.torchapi.tensors import base_of, read_state
@@ -96,7 +97,7 @@ class Heap:
         self._queue += deferred
         self.parents.update(dict.fromkeys(map(id, [self, deferred, *vars(self).values()])))
         self._search(self.roots.of_libraries(), _MOST_IN_ALL)
-        self.is_partial = bool(self._queue)
+        self.is_partial |= bool(self._queue)
         if not self.is_partial:
             with closing(UnreachableObjects(self.parents)) as unreachable:
                 self.parents[id(unreachable)] = None
@@ -231,6 +232,9 @@ class Heap:
         # Reading a view's `grad_fn` can rebuild it, and the base's leads to all saved tensors.
         if (base := base_of(tensor)) is not None:
             self._visit(base, self._to_base.setdefault(id(base), self._add(Hop(()), tensor)))
+            return
+        if is_backward_running_elsewhere():
+            self.is_partial = True
             return
         if tensor.grad_fn is not None:
             self._heads.append(tensor)

@@ -50,6 +50,7 @@ from workbench.record.owners import (
     ReferenceChain,
 )
 from workbench.record.tensors import TensorState
+from workbench.recorder.backward import is_backward_running_elsewhere
 from workbench.recorder.probe import Probe, Probes
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.module_calls import CalledModule
@@ -307,6 +308,8 @@ class LeakProbe(Probe):
     def _check(self, least_fresh: int, error: BaseException | None, is_last: bool) -> None:
         self._tracker.follow(since=self._checked_at)
         self._checked_at = tick()
+        if is_backward_running_elsewhere():
+            return
         self._roots = [root for root in self._roots if root() is not None]
         marks = (mark for root in self._roots if (mark := root()))
         fresh_roots = sum(mark.backward.id > self._searched_at for mark in marks)

@@ -87,7 +87,7 @@ class MemorySnapshot:
     """Largest first."""
     allocators: Mapping[str, AllocatorStats]
     is_partial: bool = False
-    """The heap was too large to search to its end."""
+    """The heap was too large to search to its end, or another thread's pass was changing it."""
 
     def on(self, device: str) -> list[Owner]:
         return [owner for owner in self.owners if owner.device == device]

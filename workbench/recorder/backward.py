@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 
 from workbench.common.clock import tick
 from workbench.common.collector import without_gc
+from workbench.common.ranks import current_rank
 from workbench.record.frames import Frame
 from workbench.record.graph import Backward
 from workbench.record.messages import is_anomaly, is_freed_graph
@@ -28,7 +30,6 @@ from workbench.recorder.probe import Probes
 from workbench.torchapi.frames import code_of
 from workbench.torchapi.graph import ROW, LiveNode, grad_fn_of
 from workbench.torchapi.modes import is_compiling_autograd, may_compute
-from workbench.torchapi.ranks import current_rank
 from workbench.torchapi.tensors import read_state
 from workbench.torchapi.tracebacks import entries_of
 
@@ -39,6 +40,14 @@ class RunningPass:
     roots: list[LiveNode]
     hooks: HookedPass | None = None
     last_custom: CustomRun | None = None
+
+
+_thread_of: dict[RunningPass, int] = {}
+
+
+def is_backward_running_elsewhere() -> bool:
+    """The engine sets `.grad` and frees saved tensors without the GIL, so none may be read then."""
+    return bool(set(_thread_of.copy().values()) - {get_ident()})
 
 
 class BackwardPasses:
@@ -97,9 +106,11 @@ class BackwardPasses:
             probes.on_overlap()
         if probes.has_overlapped:
             current.row = replace(current.row, is_concurrent=True)
+        _thread_of[current] = get_ident()
         self.running, probes.running = [*self.running, current], [*probes.running, current.row]
 
     def _leave(self, current: RunningPass) -> None:
+        _thread_of.pop(current, None)
         self.running = [each for each in self.running if each is not current]
         self._probes.running = [row for row in self._probes.running if row.id != current.row.id]
         if not current.row.is_nested:

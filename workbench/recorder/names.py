@@ -15,6 +15,7 @@ from workbench.analysis.syntax import assigned_to
 from workbench.common.faults import contained
 from workbench.common.weak import WeakIdDict
 from workbench.record.tensors import NamedTensor
+from workbench.recorder.backward import is_backward_running_elsewhere
 from workbench.torchapi import module_calls, modules
 from workbench.torchapi.frames import code_of, python_frames
 from workbench.torchapi.modes import DisableTorchFunction
@@ -76,7 +77,8 @@ def _add(names: dict[int, NamedTensor], name: str, value: Any, in_module: bool) 
         return
     state = read_state(value)
     names[id(value)] = NamedTensor(name, state, in_module)
-    if is_plain_leaf(value) and (gradient := value.grad) is not None:
+    may_read_grad = is_plain_leaf(value) and not is_backward_running_elsewhere()
+    if may_read_grad and (gradient := value.grad) is not None:
         named = NamedTensor(f"{name}.grad", read_state(gradient), False, state)
         names.setdefault(id(gradient), named)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import sys
 
-from workbench.torchapi.ranks import current_rank
+from workbench.common.ranks import current_rank
 from workbench.version import __version__
 
 

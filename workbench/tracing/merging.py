@@ -9,13 +9,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from workbench.common.ranks import PLACEHOLDER
 from workbench.engine import identity_of
 from workbench.record.findings import Finding
 from workbench.record.recording import Recording
 from workbench.record.stored import Diagnosis, Ranks, Stored
 from workbench.store.file import load
 from workbench.store.redaction import is_redacted, redacted
-from workbench.torchapi.ranks import PLACEHOLDER
 from workbench.tracing.traces import LoadedTracing, Tracing
 from workbench.views.render.wording import ranks_text
 

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 
 from workbench.common.faults import contained
-from workbench.torchapi.ranks import current_rank
+from workbench.common.ranks import current_rank
 
 _MOST_SECONDS, _MOST_SECONDS_OF_A_RANK = 120, 25
 """torchrun and `mp.spawn` kill a rank 30 s after they terminate it."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.common.clock import tick
 from workbench.common.collector import without_gc
 from workbench.common.faults import contained
+from workbench.common.ranks import current_rank, filled_in, own_path
 from workbench.common.settings import BreakRequest, Level, Options
 from workbench.engine import Engine, Standing, joined
 from workbench.record.findings import Finding
@@ -19,7 +20,6 @@ from workbench.record.owners import MemorySnapshot
 from workbench.record.recording import Recording
 from workbench.record.stored import Diagnosis, Ranks, Stored
 from workbench.torchapi.imports import AfterTorchImport
-from workbench.torchapi.ranks import current_rank, filled_in, own_path
 from workbench.torchapi.tracebacks import restore_traceback
 from workbench.tracing.strict import StrictError, Strictness
 from workbench.tracing.termination import pause_if_terminated

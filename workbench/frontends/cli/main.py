@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from workbench import api
+from workbench.common.ranks import own_path
 from workbench.common.settings import (
     DEFAULT_TIME_LIMIT,
     BreakRequest,
@@ -19,7 +20,6 @@ from workbench.engine import known_kinds
 from workbench.frontends.cli.outputs import outputs_of, write_all
 from workbench.frontends.cli.program import CannotRun, Command, execute
 from workbench.frontends.cli.running import run_program
-from workbench.torchapi.ranks import own_path
 from workbench.tracing.merging import files_of
 from workbench.version import __version__
 from workbench.views.render.wording import printable

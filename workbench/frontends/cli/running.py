@@ -10,12 +10,12 @@ from typing import Any
 
 from workbench import api
 from workbench.common.faults import contained
+from workbench.common.ranks import Rank, note_spawning
 from workbench.common.settings import Options, settings, update_settings
 from workbench.frontends.cli.outputs import Writer, relabelled, write_all, write_early
 from workbench.frontends.cli.spawning import Spawning
 from workbench.frontends.live import OnStandardError
 from workbench.torchapi.imports import AfterTorchImport
-from workbench.torchapi.ranks import Rank, note_spawning
 from workbench.torchapi.tracebacks import drop_leading_frames
 from workbench.tracing.early import SaveEarly
 from workbench.tracing.termination import SaveOnSigterm

@@ -14,6 +14,7 @@ from torch import Tensor
 from workbench.analysis.steps import scaling_of
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
+from workbench.common.ranks import current_rank
 from workbench.record.graph import Backward, Node, NodeRun
 from workbench.record.ops import Op
 from workbench.record.readings import NonfiniteEndpoint
@@ -34,7 +35,6 @@ from workbench.recorder.values import LEAST_FLOAT32_ROOT, Numbers
 from workbench.torchapi import module_calls, modules
 from workbench.torchapi.graph import ACCUMULATE_GRAD, HeldLeaf, LiveNode, reachable, weak_leaf
 from workbench.torchapi.modes import may_compute
-from workbench.torchapi.ranks import current_rank
 from workbench.torchapi.tensors import (
     LAZY_DEVICES,
     PLAIN_TENSORS,

@@ -31,6 +31,9 @@ MODULE = (*SHARE, "parameters", "optimizer state", "module")
 CHECKPOINT = ("would free", "module")
 USAGE = ("step", "phase", "total", *(role.value for role in Role), "unattributed", "reserved")
 _OWNERS_SHOWN = 12
+_PARTIAL = (
+    "The heap was not searched to its end: it is too large, or another thread was running backward."
+)
 
 
 class Section(NamedTuple):
@@ -71,7 +74,7 @@ class OwnersSheet(Sheet):
             owners = snapshot.on(device)
             total = bytes_text(sum(owner.nbytes for owner in owners))
             notes = [note] if (note := unattributed_note(snapshot, device)) else []
-            notes += ["The heap is too large to search to its end."] * snapshot.is_partial
+            notes += [_PARTIAL] * snapshot.is_partial
             table = owners_table(owners, _OWNERS_SHOWN)
             sections.append(Section(f"{device}: {total} in tensors", table, notes))
         return sections or [Section("No tensor holds any memory.", Table((), ()))]
