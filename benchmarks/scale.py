@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 STEPS_TO_FILL_THE_BUFFER = 40
+STEPS_TO_TRAIN = 20
 LOADING = """
 import time, torch
 from IPython.core.interactiveshell import InteractiveShell
@@ -70,6 +71,53 @@ def microseconds_per_node(level: str, nodes: int) -> float:
         return (time.perf_counter() - start) / nodes * 1e6
 
 
+def microseconds_per_step(level: str, steps: int) -> float:
+    from torch import nn
+
+    return seconds_to_train(nn.Linear(4, 4), level, steps) / steps * 1e6
+
+
+def microseconds_per_module(level: str, modules: int) -> float:
+    """In one step. They have no parameters, so that only their number grows."""
+    from torch import nn
+
+    model = nn.Sequential(nn.Linear(4, 4), *(nn.Tanh() for _ in range(modules)))
+    return seconds_to_train(model, level, STEPS_TO_TRAIN) / STEPS_TO_TRAIN / modules * 1e6
+
+
+def microseconds_per_parameter(level: str, parameters: int) -> float:
+    """In one step. They are all of one module."""
+    import torch
+    from torch import nn
+
+    class Sum(nn.ParameterList):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return torch.stack([x * weight for weight in self]).mean(0)
+
+    model = Sum(torch.randn(parameters, 4).unbind())
+    return seconds_to_train(model, level, STEPS_TO_TRAIN) / STEPS_TO_TRAIN / parameters * 1e6
+
+
+def seconds_to_train(model: Any, level: str, steps: int) -> float:
+    import torch
+
+    import workbench
+
+    with workbench.trace(level):
+        chain(60).backward()
+        torch.optim.SGD(model.parameters())  # The first optimizer imports much of torch.
+    with workbench.trace(level) as trace:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        start = time.perf_counter()
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (model(torch.randn(8, 4)) - 1).square().mean().backward()
+            optimizer.step()
+        seconds = time.perf_counter() - start
+    assert not trace.findings, trace.findings
+    return seconds
+
+
 def seconds_to_diagnose(level: str, nodes: int) -> float:
     """From the moment that the engine refuses the node, to the finding's text."""
     import torch
@@ -106,6 +154,14 @@ def milliseconds_per_rank(level: str, ranks: int) -> float:
         return (time.perf_counter() - start) / ranks * 1e3
 
 
+USUAL_SIZES = {
+    "step": (microseconds_per_step, 1000),
+    "node": (microseconds_per_node, 20_000),
+    "module": (microseconds_per_module, 300),
+    "parameter": (microseconds_per_parameter, 500),
+}
+
+
 def printed_by(program: str) -> float:
     command = [sys.executable, "-c", program]
     as_installed = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
@@ -133,9 +189,12 @@ def main() -> int:
         few, many = (afresh(megabytes_after, level, count) for count in (steps, 10 * steps))
         text = f"{level}: {few:.1f} MB after {steps} RNN steps, {many:.1f} MB after {10 * steps}"
         report(text, many <= min(100, 1.05 * few))
-        few, many = (afresh(microseconds_per_node, level, count) for count in (20_000, 200_000))
-        text = f"{level}: {few:.0f} us a node among 20,000, {many:.0f} us among 200,000"
-        report(text, many <= 1.5 * few)
+        for unit, (measure, size) in USUAL_SIZES.items():
+            few, many = (afresh(measure, level, count) for count in (size, 10 * size))
+            text = (
+                f"{level}: {few:.0f} us a {unit} among {size:,}, {many:.0f} us among {10 * size:,}"
+            )
+            report(text, many <= 1.5 * few)
         seconds = afresh(seconds_to_diagnose, level, 100_000)
         report(f"{level}: a failure among 100,000 nodes diagnosed in {seconds:.2f} s", seconds <= 2)
     few, many = (afresh(milliseconds_per_rank, "full", count) for count in (32, 256))
