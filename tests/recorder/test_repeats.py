@@ -254,7 +254,7 @@ def test_a_very_deep_graph_of_repeats_is_freed_on_a_small_stack():
 def test_a_distribution_still_refuses_bad_arguments(level):
     def refusal():
         with pytest.raises(ValueError) as caught:
-            Normal(torch.zeros(2), -torch.ones(2))
+            Normal(torch.zeros(2), -torch.ones(2), validate_args=True)
         return str(caught.value), [entry.name for entry in caught.traceback]
 
     untraced = refusal()
