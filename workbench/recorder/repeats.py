@@ -326,6 +326,8 @@ class Repeats:
             node_ids.append(tick())
         repeat.node_ids, repeat.first_number = tuple(node_ids), first_number
         cpython.untrack(repeat.node_ids)
+        if not self._young:
+            self._unseen.start()
         self._young.append(repeat)
         self._room -= 1
         index = 0

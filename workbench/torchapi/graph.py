@@ -55,7 +55,11 @@ class UnseenNodes:
     def __init__(self) -> None:
         self.young: list[Any] = []
         self._old: list[Any] = []
-        _tables.append(ref(self, _tables.remove))
+        self._reference = ref(self, _tables.discard)
+
+    def start(self) -> None:
+        """Not before it has a call, since a node with no row is looked for in every table."""
+        _tables.add(self._reference)
 
     def age(self) -> list[Any]:
         self.young, self._old = [], self.young
@@ -69,7 +73,7 @@ class UnseenNodes:
         return None
 
 
-_tables: list[ref[UnseenNodes]] = []
+_tables: set[ref[UnseenNodes]] = set()
 _FIRST_NUMBER = attrgetter("first_number")
 
 
@@ -83,7 +87,7 @@ def row_of(node: LiveNode) -> Node | None:
 def row_by_number(node: LiveNode) -> Node | None:
     """The node keeps the row from then on. The name tells it from another thread's."""
     number = sequence_nr(node)
-    for reference in _tables[::-1]:
+    for reference in tuple(_tables):
         table = reference()
         row = None if table is None else table.row_numbered(number)
         if row is not None and row.name == BUILTIN_NAMES.get(type(node)):
