@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 import workbench
+from workbench.torchapi import graph
 
 pytestmark = pytest.mark.usefixtures("routine")
 ROUNDS = 5
@@ -270,3 +271,20 @@ def test_a_distribution_compiles_into_one_graph(level):
     with workbench.trace(level):
         compiled = torch.compile(log_prob, backend="eager", fullgraph=True)(x)
     assert torch.equal(compiled, log_prob(x))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_only_a_trace_that_has_repeats_is_asked_for_a_nodes_row():
+    gc.collect()
+    before = len(graph._tables)
+    with workbench.trace("full") as first:
+        rnn().backward()
+    assert len(graph._tables) == before
+    with workbench.trace("light") as second:
+        become_routine()
+        for _ in range(ROUNDS):
+            rnn().backward()
+        assert len(graph._tables) == before + 1
+    del first, second
+    gc.collect()
+    assert len(graph._tables) == before

@@ -55,11 +55,10 @@ class UnseenNodes:
     def __init__(self) -> None:
         self.young: list[Any] = []
         self._old: list[Any] = []
-        self._reference = ref(self, _tables.discard)
 
     def start(self) -> None:
         """Not before it has a call, since a node with no row is looked for in every table."""
-        _tables.add(self._reference)
+        _tables.add(ref(self, _tables.discard))
 
     def age(self) -> list[Any]:
         self.young, self._old = [], self.young
