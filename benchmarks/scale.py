@@ -90,11 +90,12 @@ def microseconds_per_parameter(level: str, parameters: int) -> float:
     import torch
     from torch import nn
 
-    class Sum(nn.ParameterList):
+    class Mean(nn.Module):
         def forward(self, x: torch.Tensor) -> torch.Tensor:
-            return torch.stack([x * weight for weight in self]).mean(0)
+            return torch.stack([x * weight for weight in self.weights]).mean(0)
 
-    model = Sum(torch.randn(parameters, 4).unbind())
+    model = Mean()
+    model.weights = nn.ParameterList(torch.randn(parameters, 4).unbind())
     return seconds_to_train(model, level, STEPS_TO_TRAIN) / STEPS_TO_TRAIN / parameters * 1e6
 
 
