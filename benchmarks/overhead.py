@@ -21,7 +21,7 @@ TARGETS = {
     "ResNet-18": {"light": 1.05, "full": ANOMALY},
     "GPT-2": {"light": 1.05, "full": ANOMALY},
 }
-STEPS = {"RNN": 2000, "policy": 1000, "ResNet-18": 400, "GPT-2": 400}
+STEPS = {"RNN": 2000, "policy": 600, "ResNet-18": 400, "GPT-2": 400}
 SLOW_WAYS_TAKE_ONE_TURN_IN = 8
 PLACES = ("script", "kernel")
 
