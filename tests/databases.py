@@ -74,14 +74,18 @@ def noticed(run, operands, tracing, has_values):
     return facts | {"lifetimes": [storage() is None for storage in storages]}
 
 
-def repeats_of(run, _operands):
+def repeats_of(run, operands):
     """How many of a fourth round's ops are repeats, or None if its rows differ from the first's."""
     rounds = []
     with mock.patch.object(novelty, "FIRST_PASSES", 0), workbench.trace("light"):
         try:
             run()  # A lazy module makes its parameters.
+            # A BatchNorm with no momentum takes it from its count of batches.
+            counts = [(t, t.clone()) for t in operands if t.dtype == torch.int64 and not t.dim()]
             become_routine()
             for _ in range(4):
+                for count, first in counts:
+                    count.copy_(first)
                 torch.manual_seed(0)
                 rounds.append(one_round(run))
                 if wrong_nodes(tensors_in(rounds[-1][2])):
