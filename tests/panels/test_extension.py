@@ -13,6 +13,9 @@ import pytest
 
 pytestmark = pytest.mark.browser
 both_apps = pytest.mark.parametrize("app", ["lab", "notebook"])
+both_apps_one_slow = pytest.mark.parametrize(
+    "app", ["lab", pytest.param("notebook", marks=pytest.mark.slow)]
+)
 
 SETUP = "%load_ext workbench\nimport torch"
 NO_PANELS = f"{SETUP}, workbench\nworkbench.configure(panels=False)"
@@ -71,7 +74,7 @@ def refusal(page, words):
     return page.get_by_role("alert").filter(has_text=words).first
 
 
-@both_apps
+@both_apps_one_slow
 def test_lines_are_marked_until_their_cell_is_edited_or_rerun(start, page, expect, app):
     notebook = start(app, SETUP, MODEL, STEP)
     model, step = (notebook.cell(index).locator(".workbench-mark") for index in (1, 2))
@@ -335,7 +338,7 @@ def test_an_output_with_only_a_count_and_a_checksum_edits_a_cell_that_is_as_it_r
     expect(refusal(page, "Not applied: old.py:1")).to_be_visible()
 
 
-@both_apps
+@both_apps_one_slow
 def test_the_toolbar_shows_and_switches_the_level(start, page, expect, app):
     notebook = start(app, "%workbench status", "%workbench on")
     button = page.get_by_role("button", name="Autograd:")
@@ -353,7 +356,7 @@ def test_the_toolbar_shows_and_switches_the_level(start, page, expect, app):
     expect(button).to_have_text("Autograd: off")
 
 
-@both_apps
+@both_apps_one_slow
 def test_the_side_area_follows_the_latest_finding_and_runs_commands(start, page, expect, app):
     notebook = start(app, SETUP, MODEL, "w = torch.ones(2, 3).t()\nw.view(-1)", STEP)
     side = page.locator(".workbench-side")
