@@ -97,7 +97,11 @@ model = build(); plant(model, mix_tokens); train(model)
 }
 
 
-@pytest.fixture(scope="module", params=[RESNET, GPT2], ids=["resnet18", "distilgpt2"])
+@pytest.fixture(
+    scope="module",
+    params=[RESNET, pytest.param(GPT2, marks=pytest.mark.slow)],
+    ids=["resnet18", "distilgpt2"],
+)
 def setup(request):
     return request.param
 

@@ -119,7 +119,7 @@ def test_a_fix_is_one_undoable_edit_and_is_refused_on_a_changed_line(start, page
     assert notebook.source(1) == edited
 
 
-@both_apps
+@both_apps_one_slow
 def test_a_place_leads_to_its_line_from_a_finding_and_from_a_panel(start, page, expect, app):
     notebook = start(app, SETUP, MODEL, STEP)
     output = notebook.cell(2)
@@ -254,6 +254,7 @@ def test_an_identical_line_is_never_taken_for_the_one_that_ran(start, page, expe
     assert notebook.source(1) == "# moved\n" * 5 + TWINS.replace(before, after, 1)
 
 
+@pytest.mark.slow
 def test_after_a_restart_a_cell_is_not_known_by_its_count(start, page, expect):
     notebook = start("lab", SETUP, MODEL, STEP, MODEL, "torch.ones(2, 3).t().view(-1)")
     notebook.restart()
@@ -281,6 +282,7 @@ def test_after_a_restart_a_cell_is_not_known_by_its_count(start, page, expect):
     assert "y *= 2" in cursor_line(page)
 
 
+@pytest.mark.slow
 def test_the_cell_that_loads_the_extension_is_known_too(start, expect):
     source = f"{SETUP}\n{MODEL}\n{STEP}\n"
     notebook = start("lab", source)
@@ -411,6 +413,7 @@ def test_the_latest_finding_is_never_one_of_the_past(start, page, expect):
     expect(refusal(page, "No finding now")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_exporting_a_reproduction_opens_it(lab, start, page, expect):
     notebook = start("lab", SETUP, MODEL, f"x = y = 1\n{STEP}")
     notebook.pick_from_palette("Export a Reproduction")

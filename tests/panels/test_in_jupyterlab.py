@@ -325,6 +325,7 @@ def test_the_tours_link_opens_the_docs(lab, page, expect):
     expect(page.get_by_role("tab", name="levels.md")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_the_panels_open_while_the_kernel_is_busy_and_follow_the_theme(page, start, expect):
     body = BUG.replace("\n", "\n    ")
     notebook = start(f"with workbench.expect('inplace-mutation'):\n    {body}\ntime.sleep(600)")
@@ -344,6 +345,7 @@ def test_the_panels_open_while_the_kernel_is_busy_and_follow_the_theme(page, sta
     assert ImageStat.Stat(Image.open(io.BytesIO(shot)).convert("L")).median[0] < 60
 
 
+@pytest.mark.slow
 def test_a_leak_opens_on_the_memory_panel(start, expect):
     leak = """%%workbench
 history = []
@@ -361,6 +363,7 @@ for _ in range(12):
     expect(cell.locator(".wb-code [aria-current]")).to_contain_text("history.append")
 
 
+@pytest.mark.slow
 def test_choosing_a_rank(lab, start, expect):
     save_ranks(lab.folder, [a_healthy_step, a_stale_result, a_healthy_step])
     cell = start('workbench.load("trace-{rank}.wbtrace")').run(1)

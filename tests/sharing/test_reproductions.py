@@ -308,6 +308,7 @@ stream.sum().backward()
 """
 
 
+@pytest.mark.slow
 def test_from_a_script_with_no_home_or_login_in_any_file(tmp_path):
     home = tmp_path / "quillfeather"
     home.mkdir()
@@ -333,6 +334,7 @@ def test_from_a_script_with_no_home_or_login_in_any_file(tmp_path):
     assert nbval(tmp_path / "bug.ipynb").returncode == 0
 
 
+@pytest.mark.slow
 def test_from_a_notebook_to_a_regression_test(tmp_path):
     with running_kernel(tmp_path) as kernel:
         kernel.ok("%load_ext workbench\nimport torch")
