@@ -13,7 +13,12 @@ class Names(dict[str, bool]):
     """
 
     def __init__(self, patterns: str) -> None:
-        self._pattern = re.compile("|".join(patterns.split()))
+        self._patterns = patterns
+
+    @functools.cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        """Compiling them all would be a tenth of what `%load_ext` takes."""
+        return re.compile("|".join(self._patterns.split()))
 
     def __missing__(self, name: str) -> bool:
         return self.setdefault(name, self._pattern.fullmatch(name) is not None)
@@ -30,7 +35,7 @@ QUERIES = Names("""
     shape size dim ndim ndimension numel nelement stride storage_offset dtype device layout
     requires_grad is_(leaf|cpu|cuda|meta|mps|xpu|sparse|nested|quantized|mkldnn|complex)
     is_(floating_point|contiguous|inference) element_size itemsize nbytes data_ptr untyped_storage
-    get_device _version _base _is_view __len__ __hash__
+    get_device _version _base _is_view __len__ __hash__ _record_function_.*
 """)
 """They make no tensor, change nothing and never warn, so they skip the recorder altogether."""
 ATTRIBUTES = Names("_?grad set__?grad grad_fn _set_grad_enabled")
@@ -41,6 +46,12 @@ PICKS_A_KERNEL = Names(r"""
     affine_grid.* einsum conv.*
 """)
 """A setting such as `torch.backends.cudnn.enabled` decides their nodes, or their strides."""
+
+SHAPED_BY_ITS_OPERANDS = _with_any_underscores("""
+    [ri]?(add|sub|mul|div|truediv|pow) neg abs square sqrt rsqrt exp log clamp matmul b?mm addmm
+    linear relu gelu silu tanh sigmoid softmax log_softmax layer_norm sum mean cat stack
+""")
+"""If those are all floats, no value and no global setting decides the result's shape or dtype."""
 
 # Writes.
 

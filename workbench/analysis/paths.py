@@ -15,14 +15,14 @@ from workbench.record.tensors import TensorState
 def path_to(recording: Recording, roots: Iterable[int], target: int) -> list[int]:
     """The shortest chain of nodes from a root to the target."""
     came_from: dict[int, int | None] = dict.fromkeys(roots)
-    queue = list(came_from)
+    queue, nodes = list(came_from), recording.nodes
     for node_id in queue:
         if node_id == target:
             path = [target]
             while (previous := came_from[path[-1]]) is not None:
                 path.append(previous)
             return path[::-1]
-        for parent in recording.nodes[node_id].parents if node_id in recording.nodes else ():
+        for parent in nodes[node_id].links[::2] if node_id in nodes else ():
             if parent not in came_from:
                 came_from[parent] = node_id
                 queue.append(parent)
@@ -31,10 +31,9 @@ def path_to(recording: Recording, roots: Iterable[int], target: int) -> list[int
 
 def reachable_from(recording: Recording, roots: Iterable[int]) -> set[int]:
     queue = list(roots)
-    seen = set(queue)
+    seen, nodes = set(queue), recording.nodes
     for node_id in queue:
-        node = recording.nodes.get(node_id)
-        for parent in node.parents if node else ():
+        for parent in nodes[node_id].links[::2] if node_id in nodes else ():
             if parent not in seen:
                 seen.add(parent)
                 queue.append(parent)

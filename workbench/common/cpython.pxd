@@ -1,9 +1,18 @@
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_FromVoidPtr
 from cpython.weakref cimport PyWeakref_NewRef
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
 cdef extern from "Python.h":
+    ctypedef struct PyFrameObject
+    ctypedef struct PyTypeObject
+    PyTypeObject *Py_TYPE(object value)
+    bint PyType_IS_GC(PyTypeObject *kind)
     void PyObject_GC_UnTrack(void *container)
+    int PyFrame_GetLasti(PyFrameObject *frame)
+    object PyFrame_GetGlobals(PyFrameObject *frame)
+    object frame_code "(PyObject *) PyFrame_GetCode"(PyFrameObject *frame)
+    object PyFunction_New(object code, object namespace)
 
 cdef inline object identity(object value):
     return PyLong_FromVoidPtr(<void *> value)
@@ -15,12 +24,36 @@ cdef inline object weak_reference(object value):
     return PyWeakref_NewRef(value, None)
 
 cdef inline void untrack(object container) noexcept:
-    PyObject_GC_UnTrack(<void *> container)
+    if PyType_IS_GC(Py_TYPE(container)):  # A class that is declared `no_gc` is never tracked.
+        PyObject_GC_UnTrack(<void *> container)
 
-cdef inline bytes every_nth_byte(size_t address, Py_ssize_t step, Py_ssize_t count):
-    cdef bytes picked = PyBytes_FromStringAndSize(NULL, count)
-    cdef char *into = PyBytes_AS_STRING(picked)
-    cdef Py_ssize_t index
-    for index in range(count):
-        into[index] = (<char *> address)[index * step]
-    return picked
+cdef inline int offset_of(object frame) noexcept:
+    return PyFrame_GetLasti(<PyFrameObject *> frame)
+
+cdef inline object code_run_by(object frame):
+    return frame_code(<PyFrameObject *> frame)
+
+cdef inline object function_in(object frame, object code):
+    return PyFunction_New(code, PyFrame_GetGlobals(<PyFrameObject *> frame))
+
+cdef enum:
+    MOST_SCANNED = 262144
+
+cdef inline bint has_a_huge_float(size_t address, size_t size, size_t count) noexcept:
+    # Adding one to seven set bits carries into the eighth, so a word tests several floats at once.
+    cdef uint64_t ones = 0, carried = 0
+    cdef uint64_t words[8]
+    cdef size_t index, end = address + size * count
+    for index in range(8 // size):
+        ones |= <uint64_t> 1 << (8 * (index * size + size - 1))
+    cdef uint64_t sevens = ones * 0x7F
+    while address + sizeof(words) <= end:
+        memcpy(words, <void *> address, sizeof(words))
+        for index in range(8):
+            carried |= (words[index] & sevens) + ones
+        address += sizeof(words)
+    while address < end:
+        if (<unsigned char *> address)[size - 1] & 0x7F == 0x7F:
+            return True
+        address += size
+    return carried & (ones * 0x80) != 0

@@ -3,10 +3,15 @@
 import ctypes
 import weakref
 from collections.abc import Callable
+from operator import attrgetter
+from types import CodeType, FrameType, FunctionType
+from typing import Any
 
 identity = address = id
 """Compiled, the second gives a number in C."""
 weak_reference = weakref.ref
+offset_of: Callable[[FrameType], int] = attrgetter("f_lasti")
+code_run_by: Callable[[FrameType], CodeType] = attrgetter("f_code")
 untrack: Callable[[object], None] = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyObject_GC_UnTrack", ctypes.pythonapi)
 )
@@ -17,5 +22,16 @@ imported that takes a tenth of a second.
 """
 
 
-def every_nth_byte(address: int, step: int, count: int) -> bytes:
-    return ctypes.string_at(address, step * (count - 1) + 1)[::step]
+def function_in(frame: FrameType, code: CodeType) -> Callable[..., Any]:
+    """It has the frame's globals."""
+    return FunctionType(code, frame.f_globals)
+
+
+MOST_SCANNED = 4096
+"""Past this many floats, torch's `sum` is quicker than a look at their bytes. It is more in C."""
+
+
+def has_a_huge_float(address: int, size: int, count: int) -> bool:
+    """A NaN or an infinity has every bit of its exponent set, and its last byte holds seven."""
+    last_bytes = ctypes.string_at(address, size * count)[size - 1 :: size]
+    return 0x7F in last_bytes or 0xFF in last_bytes

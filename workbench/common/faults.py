@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from workbench.common.clock import tick
 from workbench.record.messages import is_device_fault, is_out_of_memory
@@ -50,12 +50,16 @@ def report_fault() -> None:
             )
 
 
-@contextlib.contextmanager
-def contained() -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        report_fault()
+class contained:
+    """A class, since a generator takes three times as long to enter and to leave."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> bool:
+        if is_a_fault := isinstance(error, Exception):
+            report_fault()
+        return is_a_fault
 
 
 def call_each(functions: Iterable[Callable[..., object]], *args: object) -> None:

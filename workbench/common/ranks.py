@@ -26,8 +26,10 @@ def current_rank() -> Rank | None:
     distributed = sys.modules.get("torch.distributed")
     if hasattr(distributed, "is_initialized") and distributed and distributed.is_initialized():
         _last_seen = Rank(distributed.get_rank(), distributed.get_world_size())
-    known = _last_seen, _from_the_launcher(), _spawned_as
-    return next((rank for rank in known if rank and rank.of > 1), None)
+    for rank in (_last_seen, _from_the_launcher(), _spawned_as):
+        if rank and rank.of > 1:
+            return rank
+    return None
 
 
 def note_spawning(rank: Rank) -> None:

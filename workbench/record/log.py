@@ -7,7 +7,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from workbench.record.graph import Backward, GradSwitch, Node
 from workbench.record.ops import Op
@@ -35,21 +35,24 @@ Table = deque[Row | None]
 _BYTES_PER_OP, _TENSORS_PER_OP = 2500, 3
 _BACKWARD_ROWS, _SWITCH_ROWS = 512, 256
 _NORMS_SHARE_OF_BUFFER = 0.05
-_LEAVES_PER_EVENT = 64
+_LEAVES_PER_EVENT = _MOST_OUT_OF_ORDER = 64
 _ID = attrgetter("id")
 
 
-class Unwritten(Protocol):
+class Unwritten:
     """Stands among the ops, and among the nodes, for rows that are made only if they are read."""
 
-    @property
-    def id(self) -> int: ...
+    __slots__ = ("id",)
+    id: int
 
-    def op(self) -> Op: ...
+    def op(self) -> Op:
+        raise NotImplementedError
 
-    def nodes(self) -> list[Node]: ...
+    def nodes(self) -> list[Node]:
+        raise NotImplementedError
 
-    def has_a_live_result(self) -> bool: ...
+    def has_a_live_result(self) -> bool:
+        raise NotImplementedError
 
 
 def padding_for(tensor_count: int) -> list[None]:
@@ -58,6 +61,8 @@ def padding_for(tensor_count: int) -> list[None]:
 
 class Log:
     """The hot path appends to `ops`, `nodes` and `runs` itself. All other rows go through `add`."""
+
+    __slots__ = ("__dict__", "__weakref__", "nodes", "ops", "runs")
 
     def __init__(self) -> None:
         self.ops: Table[Op | Unwritten] = deque()
@@ -151,8 +156,7 @@ class Log:
 
     def ops_with_live_results(self, moment: int) -> list[Op]:
         """Of those since a moment, at least each that made a storage which is still there."""
-        entries = _since(self.ops, moment)
-        return _in_order([_op(e) for e in entries if type(e) is Op or e.has_a_live_result()])
+        return _in_order(_with_live_results(_since(self.ops, moment)))
 
     def nodes_since(self, moment: int) -> list[Node]:
         return [node for entry in _since(self.nodes, moment) for node in _nodes(entry)]
@@ -161,7 +165,7 @@ class Log:
         return list(map(_op, itertools.islice(_newest(self.ops), count)))
 
     def runs_since(self, moment: int) -> list[Node]:
-        return _since(self.runs, moment, attrgetter("run.id"))
+        return _since(self.runs, moment, True)
 
     def newest_nodes(self) -> Iterator[Node]:
         return (node for entry in _newest(self.nodes) for node in reversed(_nodes(entry)))
@@ -188,6 +192,18 @@ def _op(entry: Any) -> Op:
     return entry if type(entry) is Op else entry.op()
 
 
+def _with_live_results(entries: list[Any]) -> list[Op]:
+    ops = []
+    for entry in entries:
+        if type(entry) is Op:
+            ops.append(entry)
+            continue
+        unwritten = entry
+        if unwritten.has_a_live_result():
+            ops.append(unwritten.op())
+    return ops
+
+
 def _nodes(entry: Any) -> Sequence[Node]:
     return (entry,) if type(entry) is Node else entry.nodes()
 
@@ -206,20 +222,35 @@ def _slice(table: deque[Any], count: int, order: Callable[[Any], Any] = reversed
 
 def _newest(table: Table[Row]) -> Iterator[Row]:
     """Rows that another thread adds meanwhile can make a few come twice."""
-    start, count = 0, 64
+    start, count = 0, 8
     while rows := _slice(table, count)[start:]:
         yield from filter(None, rows)
         start, count = count, 4 * count
 
 
-def _since(table: deque[Any], moment: int, key: Callable[[Any], int] = _ID) -> list[Any]:
+def _since(table: deque[Any], moment: int, are_runs: bool = False) -> list[Any]:
     """A row is written when its event ends, so ids are only nearly in order."""
-    if not moment:
-        return list(filter(None, list(table)))
-    count = 64
-    while True:
-        latest = _slice(table, count)
-        rows = list(filter(None, latest))
-        if len(latest) < count or (len(rows) >= 8 and max(map(key, rows[-8:])) < moment):
-            return [row for row in reversed(rows) if key(row) >= moment]
-        count *= 4
+    while moment:
+        rows, older = [], 0
+        try:
+            for row in reversed(table):
+                if row is None:
+                    continue
+                if (row.run.id if are_runs else _id_of(row)) >= moment:
+                    rows.append(row)
+                    older = 0
+                elif (older := older + 1) >= _MOST_OUT_OF_ORDER:
+                    break
+        except RuntimeError:  # Another thread has added a row.
+            table = table.copy()
+            continue
+        rows.reverse()
+        return rows
+    return list(filter(None, list(table)))
+
+
+def _id_of(row: Any) -> int:
+    if isinstance(row, Unwritten):
+        unwritten = row
+        return unwritten.id
+    return row.id  # type: ignore[no-any-return]

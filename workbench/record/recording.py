@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from workbench.record.failures import Failure
@@ -33,6 +35,8 @@ END_OF_TIME = 2**63
 
 Key = TypeVar("Key")
 Row = TypeVar("Row")
+
+_ID, _OP, _LEAVES = attrgetter("id"), attrgetter("op"), attrgetter("leaves")
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Recording:
 
     @cached_property
     def nodes(self) -> Mapping[int, Node]:
-        return _by_id([*(leaf for node in self.node_rows for leaf in node.leaves), *self.node_rows])
+        return _by_id([*chain.from_iterable(map(_LEAVES, self.node_rows)), *self.node_rows])
 
     @cached_property
     def backwards(self) -> Mapping[int, Backward]:
@@ -123,8 +127,15 @@ class Recording:
     @cached_property
     def all_ops(self) -> Mapping[int, Op]:
         """The `ops`, and those outside the buffer that a node, the ledger or the failure holds."""
-        rows: list[Any] = [*self.node_rows, *self.memory.blocks, *self.memory.savings, self.failure]
-        return _by_id([*(row.op for row in rows if row and row.op), *self.op_rows])
+        rows: list[Any] = [*self.node_rows, *self.memory.blocks, *self.memory.savings]
+        held = filter(None, map(_OP, [*rows, self.failure] if self.failure else rows))
+        return _by_id([*held, *self.op_rows])
+
+    def op_with_id(self, op_id: int) -> Op | None:
+        """One of `all_ops`, which are gathered only if it is neither among the ops nor a node."""
+        if op_id in self.ops or op_id in self.nodes:
+            return self.ops.get(op_id)
+        return self.all_ops.get(op_id)
 
     @cached_property
     def consumers(self) -> Mapping[int, Sequence[int]]:
@@ -182,5 +193,6 @@ def _key(tensor: TensorState) -> tuple[int, int]:
 
 
 def _by_id(rows: Iterable[Any]) -> dict[int, Any]:
-    latest = {row.id: row for row in rows}
-    return {key: latest[key] for key in sorted(latest)}
+    """The sort is stable, so of the rows with one id the last is the one that stays."""
+    ordered = sorted(rows, key=_ID)
+    return dict(zip(map(_ID, ordered), ordered, strict=True))

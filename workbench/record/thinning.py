@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from workbench.record.training import GradientNorms, GradientState, Leaf, Updates
+from workbench.record.training import Gradient, GradientNorms, GradientState, Leaf, Updates
 
 Row = TypeVar("Row", GradientNorms, Updates)
 _Entry = tuple[float, int, int, Leaf, Any]
@@ -17,6 +18,11 @@ _Entry = tuple[float, int, int, Leaf, Any]
 
 _MOST_ROWS, _ALWAYS_KEPT = 200, 4
 _BYTES_PER_LEAF, _BYTES_PER_VALUE, _BYTES_PER_EXTREMES = 700, 64, 1200
+_SIZES = {
+    GradientState.NONFINITE: float("inf"),
+    GradientState.MISSING: None,
+    GradientState.UNMEASURED: None,
+}
 
 
 class ThinnedRows(deque[Row], Generic[Row]):
@@ -36,7 +42,7 @@ class ThinnedRows(deque[Row], Generic[Row]):
         self._extremes: dict[int, tuple[_Entry, _Entry, _Entry]] = {}
 
     def add(self, row: Row) -> None:
-        for earlier in list(self)[-_ALWAYS_KEPT:]:
+        for earlier in list(islice(reversed(self), _ALWAYS_KEPT)):
             if earlier.number == row.number and earlier.leaves is row.leaves:
                 self.remove(earlier)
         self.append(row)
@@ -80,11 +86,12 @@ class ThinnedRows(deque[Row], Generic[Row]):
             if size is None:
                 continue
             entry = size, row.id, row.number, leaf, value
-            known = extremes.pop(leaf.tensor.identity, None)
-            if known is None or known[2][3].tensor.shape != leaf.tensor.shape:
+            tensor = leaf.tensor
+            known = extremes.pop(tensor.identity, None)
+            if known is None or known[2][3].tensor.shape != tensor.shape:
                 known = entry, entry, entry
             least, greatest, latest = known
-            extremes[leaf.tensor.identity] = (
+            extremes[tensor.identity] = (
                 entry if size < least[0] else least,
                 entry if size > greatest[0] else greatest,
                 entry if row.id > latest[1] else latest,
@@ -110,21 +117,29 @@ class ThinnedRows(deque[Row], Generic[Row]):
 
 
 def _is_over(rows: Sequence[GradientNorms | Updates], allowed_bytes: float) -> bool:
-    leaves = {id(row.leaves): len(row.leaves) for row in rows}
-    values = sum(len(row.leaves) for row in rows)
-    size = sum(leaves.values()) * _BYTES_PER_LEAF + values * _BYTES_PER_VALUE
-    return len(rows) > _MOST_ROWS or size > allowed_bytes
+    if len(rows) > _MOST_ROWS:
+        return True
+    size, counted, last = 0, set(), None
+    for row in rows:
+        leaves = row.leaves
+        size += len(leaves) * _BYTES_PER_VALUE
+        if leaves is not last and id(leaves) not in counted:
+            counted.add(id(leaves))
+            size += len(leaves) * _BYTES_PER_LEAF
+        last = leaves
+    return size > allowed_bytes
+
+
+def _sized_gradients(row: GradientNorms) -> list[tuple[float | None, Gradient]]:
+    measured = GradientState.MEASURED  # An enum's member is slow to hash.
+    return [
+        (each.norm if each.state is measured else _SIZES.get(each.state, each.norm), each)
+        for each in row.gradients
+    ]
 
 
 def thinned_norms() -> ThinnedRows[GradientNorms]:
-    sizes = {
-        GradientState.NONFINITE: float("inf"),
-        GradientState.MISSING: None,
-        GradientState.UNMEASURED: None,
-    }
-    return ThinnedRows(
-        GradientNorms, lambda row: ((sizes.get(g.state, g.norm), g) for g in row.gradients)
-    )
+    return ThinnedRows(GradientNorms, _sized_gradients)
 
 
 def thinned_updates() -> ThinnedRows[Updates]:

@@ -1,7 +1,14 @@
 cimport cython
 
+from workbench.common cimport cpython
 from workbench.recorder.repeats cimport Repeat, Repeats
 from workbench.recorder.templates cimport Template
+from workbench.torchapi cimport frames
+from workbench.torchapi.functions cimport TorchCallee
+
+cdef dict CALLEES, _NO_KEYWORDS
+cdef object Tensor, Parameter, FunctionType, LiveFrame, CALL_THROUGH, _CALLER_DEPTH, _getframe
+cdef object tick, next_sequence_nr, function_mode_count, is_grad_enabled
 
 @cython.final
 cdef class CallWriter:
@@ -15,7 +22,8 @@ cdef class CallWriter:
     cdef bint _is_main_thread
 
     @cython.locals(
-        kwargs=dict, repeat=Repeat, first_node=cython.ulonglong, end=cython.ulonglong,
+        kwargs=dict, callee=TorchCallee, repeat=Repeat,
+        first_node=cython.ulonglong, end=cython.ulonglong,
         is_observed=bint, is_repeat=bint, is_unlogged=bint, is_alike=bint, starts_backward=bint,
     )
     cpdef run(self, mode, func, types, tuple args, dict given)
@@ -23,22 +31,24 @@ cdef class CallWriter:
     cdef bint _may_repeat(self) except -1
 
     @cython.locals(repeat=Repeat, template=Template, grad_enabled=bint)
-    cdef Repeat _begin_repeat(self, callee, caller, tuple args, dict kwargs)
+    cdef Repeat _begin_repeat(self, TorchCallee callee, caller, tuple args, dict kwargs)
 
     cdef _learn(self, op, Repeat repeat, tuple args, result, list results)
 
     cpdef frame_of(self, caller)
 
-    @cython.locals(on=dict, is_plain=bint, is_in_step=bint, may_write=bint, seen=set)
-    cdef tuple _begin(self, callee, caller, tuple args, dict kwargs)
+    @cython.locals(on=dict, is_in_step=bint, seen=set)
+    cdef tuple _begin(self, TorchCallee callee, caller, tuple args, dict kwargs)
 
     @cython.locals(shown=tuple, keywords=dict, encoded=list, named=dict)
-    cdef _op_of(self, callee, frame, caller, tuple args, dict kwargs)
+    cdef _op_of(self, TorchCallee callee, frame, caller, tuple args, dict kwargs)
 
     cdef _before_attribute(self, name, caller, tuple args)
 
-    @cython.locals(on=dict, grad_enabled=bint, is_plain=bint, results=list, encoded=tuple)
-    cdef list _finish(self, op, callee, first_node, tuple args, dict kwargs, result, targets)
+    @cython.locals(on=dict, grad_enabled=bint, results=list, encoded=tuple)
+    cdef list _finish(
+        self, op, TorchCallee callee, first_node, tuple args, dict kwargs, result, targets
+    )
 
 cdef list _new_and_differentiable(list results, tuple args)
 cdef list _changed(values, encoded)

@@ -14,6 +14,7 @@ from torch import Tensor, int32, int64, is_grad_enabled, is_inference_mode_enabl
 from torch.nn import Parameter
 
 from workbench.analysis import op_facts
+from workbench.common import cpython
 from workbench.common.clock import tick
 from workbench.common.faults import call_each, contained, report_fault
 from workbench.record.data import without_data
@@ -28,9 +29,9 @@ from workbench.recorder.nodes import NodeWriter
 from workbench.recorder.probe import Probes
 from workbench.recorder.repeats import Repeat
 from workbench.recorder.templates import BATCH_NORM_FILE
-from workbench.torchapi import modes
+from workbench.torchapi import frames, modes
 from workbench.torchapi.arguments import encode, flatten_tensors
-from workbench.torchapi.frames import LiveFrame, frame_of, past_dispatcher
+from workbench.torchapi.frames import LiveFrame
 from workbench.torchapi.functions import CALLEES, TorchCallee, autocast_dtype, callee_of
 from workbench.torchapi.graph import LAST_SEQUENCE_NR, next_sequence_nr
 from workbench.torchapi.modes import (
@@ -108,8 +109,8 @@ class CallWriter:
                     pass
             if caller is not None:
                 if types or type(func) is FunctionType:
-                    caller = past_dispatcher(caller)
-                call_through = FunctionType(CALL_THROUGH, caller.f_globals)
+                    caller = frames.past_dispatcher(caller)
+                call_through = cpython.function_in(caller, CALL_THROUGH)
             # torch.jit.trace would take our reads for the program's.
             if caller is not None and self.is_on and not is_jit_tracing():
                 first_node = next_sequence_nr()
@@ -143,7 +144,7 @@ class CallWriter:
                     if is_repeat:
                         op = repeat.op()
                     elif op is None:  # It would not have been logged, had it not failed.
-                        caller = past_dispatcher(_getframe(_CALLER_DEPTH))
+                        caller = frames.past_dispatcher(_getframe(_CALLER_DEPTH))
                         op = self._op_of(callee, self.frame_of(caller), caller, args, kwargs)
                     self._fail(error, op, args, kwargs)
             raise
@@ -203,7 +204,7 @@ class CallWriter:
     def _begin_repeat(
         self, callee: TorchCallee, caller: FrameType, args: Args, kwargs: Kwargs | None
     ) -> Repeat | None:
-        if not callee.may_repeat:
+        if not (callee.may_repeat and self._may_repeat()):
             return None
         frame: Any = caller.f_trace
         if frame is not self._last_frame:
@@ -211,8 +212,8 @@ class CallWriter:
             if frame.optimizer is not None or frame.region is not None:
                 return None
             self._last_frame, self._offsets_seen = frame, frame.code.offsets_seen
-        offset, grad_enabled = caller.f_lasti, is_grad_enabled()
-        if not self._may_repeat() or offset not in self._offsets_seen or is_any_autocast_enabled():
+        offset, grad_enabled = cpython.offset_of(caller), is_grad_enabled()
+        if offset not in self._offsets_seen or is_any_autocast_enabled():
             return None
         if not grad_enabled and is_inference_mode_enabled():
             return None
@@ -243,7 +244,7 @@ class CallWriter:
             return frame
         running = self._passes.running
         thread_root = (running[-1].row.frame, running[-1].row.offset) if running else None
-        return frame_of(caller, thread_root, self._on_method, self._on_model_call)
+        return frames.frame_of(caller, thread_root, self._on_method, self._on_model_call)
 
     def _on_model_call(self, called: CalledModule) -> None:
         if not is_jit_tracing():
@@ -254,8 +255,7 @@ class CallWriter:
         self, callee: TorchCallee, caller: FrameType, args: Args, kwargs: Kwargs
     ) -> tuple[Op | None, list[Tensor] | None, bool]:
         """The op so far, the tensors that it will write to, and whether only its memory counts."""
-        is_plain = callee.is_plain
-        if not is_plain and callee.is_attribute:
+        if callee.is_attribute:
             self._before_attribute(callee.name, caller, args)
             return None, None, False
         frame, on = self.frame_of(caller), self._on
@@ -269,16 +269,13 @@ class CallWriter:
             seen.add(offset)
             call_each(on["line_first_run"])
         op = self._op_of(callee, frame, caller, args, kwargs)
-        if is_plain:
-            pass
-        elif callee.may_draw:
+        if callee.may_draw:
             call_each(on["before_random_call"], op.id, op, kwargs)
         elif callee.takes_data and not (len(args) == 2 and type(args[1]) in _PLAIN_INDICES):
             call_each(on["before_call_with_data"], op, args)
         if before_call := on["before_call"]:
             call_each(before_call, op)
-        may_write = bool(kwargs) or (not is_plain and callee.may_write)
-        if may_write and (targets := _write_targets(callee, args, kwargs)):
+        if (kwargs or callee.may_write) and (targets := _write_targets(callee, args, kwargs)):
             call_each(on["before_write"], op, targets)
             return op, targets, False
         return op, None, False
@@ -334,7 +331,7 @@ class CallWriter:
         targets: list[Tensor] | None,
     ) -> list[Tensor]:
         """The tensors whose nodes it has written."""
-        grad_enabled, is_plain, log, on = op.grad_enabled, callee.is_plain, self._log, self._on
+        grad_enabled, log, on = op.grad_enabled, self._log, self._on
         read = read_state if grad_enabled or not is_inference_mode_enabled() else read_unusual_state
         outputs: tuple[TensorState, ...]
         if type(result) is Tensor:
@@ -345,7 +342,7 @@ class CallWriter:
             if len(results) > 1:
                 log.pad_for(len(results))
         written: Sequence[Tensor] = ()
-        if not is_plain and callee.may_write:
+        if callee.may_write:
             written = _written_but_not_returned(op, args, kwargs, outputs)
             outputs += tuple(map(read, written))
             if callee.name == "register_hook":
@@ -373,7 +370,7 @@ class CallWriter:
                     listener(op, args, inputs, touched, targets is not None)
                 except Exception:
                     report_fault()
-        if not is_plain and callee.escapes_autograd:
+        if callee.escapes_autograd:
             call_each(on["after_escape"], op, args, result)
         if op.frame.region is not None:  # type: ignore[attr-defined]
             call_each(on["after_checkpointed_call"], op, [*results, *written])
@@ -382,15 +379,15 @@ class CallWriter:
             # Asking a view for its node would rebuild it early, and so reorder the backward pass.
             results.append(tensor if (base := base_of(tensor)) is None else base)
         end = next_sequence_nr()
-        if not is_plain and callee.starts_backward:
+        if callee.starts_backward:
             # The nodes that `grad` makes may be numbered by a device's thread.
             first, last = 0, LAST_SEQUENCE_NR
         elif end != first_node:
             first, last = first_node, end - 1
             for listener in on["constant_used"]:
                 for state in states_in(op.given):
-                    if not state.requires_grad:
-                        listener(state)
+                    if not state.requires_grad and state.reference is not None:
+                        listener(state.reference, state.storage_nbytes)
         elif not grad_enabled:
             return []
         else:

@@ -70,8 +70,8 @@ class Probe:
     def before_call_with_data(self, op: Op, args: Any) -> None:
         """The log has only the outline of some of its arguments."""
 
-    def constant_used(self, tensor: TensorState) -> None:
-        """An op that has made a node was given this, which does not require grad."""
+    def constant_used(self, storage: Callable[[], Any], nbytes: int) -> None:
+        """An op that has made a node was given a tensor over it that does not require grad."""
 
     def before_write(self, op: Op, targets: list[Tensor]) -> None: ...
 
@@ -180,6 +180,9 @@ _EVENTS = [name for name, value in vars(Probe).items() if callable(value) and na
 class Probes:
     """The probes that are on, and the listeners to their rows. A fault in one stops no other."""
 
+    # These are read at each call, and a slot is quicker to reach than a dictionary.
+    __slots__ = ("__dict__", "is_close", "log", "on", "reads_each_call", "running")
+
     def __init__(self) -> None:
         self.log, self.values = Log(), ValueReader()
         self.watch = Watch.ROUTINE
@@ -257,7 +260,10 @@ class Probes:
 
     def notify_between_passes(self, event: str, *args: Any) -> None:
         """For probes that read `.grad`, which another thread's pass writes without the GIL."""
-        self.lock.run(lambda: call_each(() if self.running else self.on[event], *args))
+        if self._has_threads:
+            self.lock.run(lambda: call_each(() if self.running else self.on[event], *args))
+        elif not self.running:
+            call_each(self.on[event], *args)
 
     def write(self, row: Any) -> None:
         self.lock.run(self._write, row)

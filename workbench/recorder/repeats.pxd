@@ -1,6 +1,7 @@
 cimport cython
 
 from workbench.common cimport cpython
+from workbench.record.log cimport Unwritten
 from workbench.recorder.templates cimport Result, Template
 from workbench.torchapi cimport tensors
 from workbench.torchapi.seen cimport SeenTensor
@@ -9,6 +10,8 @@ from workbench.torchapi.tensors cimport Layout
 cdef Py_ssize_t NO_INDEX, _DEEPEST, _MOST_BRANCHES, _MOST_TENSORS, _LONGEST_LIST, _DEEPEST_LIST
 cdef Py_ssize_t _MOST_FLOATS
 cdef size_t _SLOTS
+cdef frozenset _SETTINGS
+cdef object Tensor, Parameter, Size, tick
 
 @cython.final
 cdef class Branch:
@@ -18,13 +21,14 @@ cdef class Branch:
     cdef Template template
     cdef long long visits
 
-@cython.final
-cdef class Repeat:
-    cdef readonly long long id
+@cython.no_gc
+cdef class Repeat(Unwritten):
     cdef readonly unsigned long long first_number
     cdef long offset
     cdef object frame, _op, _nodes
-    cdef tuple inputs, outputs, node_ids
+    cdef long long node_id
+    cdef tuple inputs, others, later_ids
+    cdef SeenTensor output
     cdef Branch branch
     cdef Template template
 
@@ -35,7 +39,7 @@ cdef class Repeat:
     cpdef nodes(self)
 
     @cython.locals(seen=SeenTensor)
-    cpdef bint has_a_live_result(self) except -1
+    cdef bint has_a_live_result(self) except -1
 
 @cython.final
 cdef class Repeats:
@@ -65,20 +69,20 @@ cdef class Repeats:
     @cython.locals(seen=SeenTensor)
     cpdef row_of_parameter(self, tensor)
 
-    @cython.locals(template=Template, inputs=tuple, results=tuple, outputs=list, index=Py_ssize_t)
+    @cython.locals(template=Template, inputs=tuple)
     cdef bint finish(
         self, Repeat repeat, result, unsigned long long first_number, long long count
     ) except -1
 
-    @cython.locals(
-        template=Template, like=Result, seen=SeenTensor, given=SeenTensor, node_ids=list,
-        index=Py_ssize_t, place=Py_ssize_t, depth=cython.longlong, runs_python=bint,
-    )
+    @cython.locals(template=Template, seen=SeenTensor, index=Py_ssize_t)
     cdef _link(self, Repeat repeat, unsigned long long first_number)
+
+    @cython.locals(given=SeenTensor, place=Py_ssize_t, depth=cython.longlong, runs_python=bint)
+    cdef _give_edge(self, SeenTensor seen, Result like, Repeat repeat)
 
     cdef _keep(self, SeenTensor seen)
 
-    @cython.locals(seen=SeenTensor, index=Py_ssize_t)
+    @cython.locals(index=Py_ssize_t)
     cdef bint is_unwritten(self, Repeat repeat, tuple args, dict kwargs) except -1
 
     @cython.locals(branch=Branch, seen=SeenTensor, edges=list)
@@ -88,6 +92,14 @@ cdef class Repeats:
 
     @cython.locals(seen=SeenTensor)
     cdef _note_edge(self, tensor, node, slot)
+
+cdef tuple _ticks(Py_ssize_t count)
+
+@cython.locals(seen=SeenTensor, is_as_expected=bint)
+cdef Py_ssize_t _count_unwritten(values, Repeat repeat, Py_ssize_t index) except -2
+
+@cython.locals(likes=list, outputs=list)
+cdef bint _read_results(Repeat repeat, tuple results) except -1
 
 @cython.locals(layout=Layout, seen=SeenTensor, viewed=SeenTensor)
 cdef SeenTensor _result_like(Result like, tensor, tuple inputs)

@@ -9,6 +9,7 @@ one logs only what is its own, and its rows are made if someone asks for them.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import isfinite
 from typing import Any
 
 from torch import Size, Tensor, device, dtype, memory_format
@@ -17,12 +18,12 @@ from torch.nn import Parameter
 from workbench.common import cpython
 from workbench.common.clock import tick
 from workbench.record.graph import Node
+from workbench.record.log import Unwritten
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probes
 from workbench.recorder.templates import NO_INDEX, Result, Template, template_of
 from workbench.torchapi import graph, tensors
-from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode
 from workbench.torchapi.modes import is_in_a_transform
 from workbench.torchapi.seen import SeenTensor
@@ -32,7 +33,7 @@ _DEEPEST = 2048
 _SLOTS, _MOST_BRANCHES, _MOST_TENSORS, _LONGEST_LIST, _DEEPEST_LIST = 4093, 16384, 8, 16, 2
 _MOST_FLOATS = 64
 """For one argument. A schedule gives it a new value at each step."""
-_SETTINGS = (type(None), type(...), dtype, device, memory_format)
+_SETTINGS = frozenset({type(...), dtype, device, memory_format})
 _NEGATIVE_ZERO = object()
 
 
@@ -49,7 +50,7 @@ class Branch:
         self.visits = 0
 
 
-class Repeat:
+class Repeat(Unwritten):
     """One call. It stands in the log for its op, and for its nodes."""
 
     __slots__ = (
@@ -58,14 +59,14 @@ class Repeat:
         "branch",
         "first_number",
         "frame",
-        "id",
         "inputs",
-        "node_ids",
+        "later_ids",
+        "node_id",
         "offset",
-        "outputs",
+        "others",
+        "output",
         "template",
     )
-    id: int
     frame: Any
     offset: int
     template: Any
@@ -73,8 +74,12 @@ class Repeat:
     branch: Branch | None
     """Where its template goes, if it is the one to learn from."""
     inputs: tuple[SeenTensor, ...]
-    outputs: tuple[SeenTensor, ...]
-    node_ids: tuple[int, ...]
+    output: SeenTensor | None
+    others: tuple[SeenTensor, ...]
+    """Its outputs after the first. Most calls have none, and so need no tuple of their own."""
+    node_id: int
+    later_ids: tuple[int, ...]
+    """Those of its nodes after the first."""
     first_number: int
     """The sequence number that its first node has."""
     _op: Op | None
@@ -88,7 +93,7 @@ class Repeat:
         for seen in self.inputs:
             given.append(seen.state())
         outputs = []
-        for seen in self.outputs:
+        for seen in () if self.output is None else (self.output, *self.others):
             outputs.append(seen.state())
         like, states = template.op, iter(given)
         args = _with_states(like.args, states)
@@ -103,8 +108,9 @@ class Repeat:
         if self._nodes is not None:
             return self._nodes
         op, inputs = self.op(), self.inputs
+        ids = (self.node_id, *self.later_ids)
         rows: list[Node] = []
-        for node_id, (name, _, edges) in zip(self.node_ids, self.template.nodes, strict=True):
+        for node_id, (name, _, edges) in zip(ids, self.template.nodes, strict=True):
             links: list[int] = []
             leaves: tuple[Node, ...] = ()
             runs_python, depth = False, 0
@@ -131,7 +137,9 @@ class Repeat:
         return None
 
     def has_a_live_result(self) -> bool:
-        for seen in self.outputs:  # noqa: SIM110
+        if self.output is not None and self.output.reference() is not None:
+            return True
+        for seen in self.others:  # noqa: SIM110
             if seen.reference() is not None:
                 return True
         return False
@@ -190,8 +198,9 @@ class Repeats:
         if branch is None:
             return None
         repeat = Repeat.__new__(Repeat)
-        repeat.template, repeat.inputs, repeat.outputs = branch.template, tuple(inputs), ()
-        repeat._op = repeat._nodes = None
+        repeat.template, repeat.inputs = branch.template, tuple(inputs)
+        repeat.output = repeat._op = repeat._nodes = None
+        repeat.others = repeat.later_ids = ()
         # Most calls that come only once have a shape or a number that will not come again.
         repeat.branch, branch.visits = branch if branch.visits == 1 else None, branch.visits + 1
         if repeat.template is not None and repeat.template.nodes:
@@ -239,7 +248,7 @@ class Repeats:
                 if is_crowded and value not in branch.others:
                     return None
                 branch = self._next(branch, _NEGATIVE_ZERO if is_negative_zero else value)
-            elif kind in _SETTINGS:
+            elif value is None or kind in _SETTINGS:
                 branch = self._next(branch, value)
             elif kind is str:
                 branch = self._next(self._next(branch, repr), value)
@@ -300,18 +309,16 @@ class Repeats:
         template, inputs = repeat.template, repeat.inputs
         if count != template.count or type(result) is not template.result_type:
             return False
-        results = (result,) if template.result_type is Tensor else template.tensors_in(result)
-        if len(results) != len(template.results):
-            return False
-        outputs, index = [], 0
-        for tensor in results:
-            seen = _result_like(template.results[index], tensor, inputs)
-            if seen is None:
+        if template.result_type is Tensor:
+            repeat.output = _result_like(template.results[0], result, inputs)
+            if repeat.output is None:
                 return False
-            outputs.append(seen)
-            index += 1  # noqa: SIM113
-        repeat.outputs, log = tuple(outputs), self._log
-        cpython.untrack(repeat.outputs)
+        elif template.result_type is float:
+            if not isfinite(result):
+                return False
+        elif not _read_results(repeat, template.tensors_in(result)):
+            return False
+        log = self._log
         if template.padding:
             log.pad_for(template.padding)
         log.ops.append(repeat)
@@ -321,31 +328,35 @@ class Repeats:
         return True
 
     def _link(self, repeat: Repeat, first_number: int) -> None:
-        template, node_ids = repeat.template, []
-        for _ in template.nodes:
-            node_ids.append(tick())
-        repeat.node_ids, repeat.first_number = tuple(node_ids), first_number
-        cpython.untrack(repeat.node_ids)
+        template = repeat.template
+        repeat.node_id, repeat.first_number = tick(), first_number
+        if len(template.nodes) > 1:
+            repeat.later_ids = _ticks(len(template.nodes) - 1)
         if not self._young:
             self._unseen.start()
         self._young.append(repeat)
         self._room -= 1
-        index = 0
-        for seen in repeat.outputs:
-            like = template.results[index]
-            if like.node != NO_INDEX:
-                depth, runs_python = 0, False
-                for place in like.inputs:
-                    given = repeat.inputs[place]
-                    depth, runs_python = max(depth, given.depth), runs_python or given.runs_python
-                seen.node_id, seen.slot = node_ids[like.node], like.slot
-                seen.depth, seen.runs_python = depth + len(node_ids), runs_python
-                self._keep(seen)
-            index += 1  # noqa: SIM113
+        self._give_edge(repeat.output, template.results[0], repeat)
+        index = 1
+        for seen in repeat.others:
+            self._give_edge(seen, template.results[index], repeat)
+            index += 1
         for seen in repeat.inputs:
             if not seen.layout.requires_grad:
                 for listener in self._on["constant_used"]:
-                    listener(seen.state())
+                    listener(seen.reference, seen.nbytes)
+
+    def _give_edge(self, seen: Any, like: Result, repeat: Repeat) -> None:
+        if like.node == NO_INDEX:
+            return
+        depth, runs_python = 0, False
+        for place in like.inputs:
+            given = repeat.inputs[place]
+            depth, runs_python = max(depth, given.depth), runs_python or given.runs_python
+        seen.node_id = repeat.later_ids[like.node - 1] if like.node else repeat.node_id
+        seen.slot, seen.runs_python = like.slot, runs_python
+        seen.depth = depth + 1 + len(repeat.later_ids)
+        self._keep(seen)
 
     def _keep(self, seen: SeenTensor) -> None:
         seen.era = self.era
@@ -353,13 +364,10 @@ class Repeats:
 
     def is_unwritten(self, repeat: Repeat, args: Any, kwargs: Any) -> bool:
         """A function in Python can write to an argument without saying so in its name."""
-        index = 0
-        for tensor in flatten_tensors(args if kwargs is None else (*args, *kwargs.values()), -1):
-            seen = repeat.inputs[index]
-            if not (index == repeat.template.written or seen.has_its_version(tensor)):
-                return False
-            index += 1  # noqa: SIM113
-        return True
+        index = _count_unwritten(args, repeat, 0)
+        if kwargs is not None:
+            index = _count_unwritten(kwargs.values(), repeat, index)
+        return index == len(repeat.inputs)
 
     # After a call that was read in full.
 
@@ -404,6 +412,41 @@ class Repeats:
             self._keep(seen)
 
 
+def _ticks(count: int) -> tuple[int, ...]:
+    ids = tuple([tick() for _ in range(count)])
+    cpython.untrack(ids)
+    return ids
+
+
+def _count_unwritten(values: Any, repeat: Repeat, index: int) -> int:
+    """Goes through the call's inputs from `index` on. `NO_INDEX` once one has been written to."""
+    for value in values:
+        kind = type(value)
+        if index == NO_INDEX:
+            break
+        if kind is Tensor or kind is Parameter:
+            seen = repeat.inputs[index]
+            is_as_expected = index == repeat.template.written or seen.has_its_version(value)
+            index = index + 1 if is_as_expected else NO_INDEX
+        elif kind is tuple or kind is list:
+            index = _count_unwritten(value, repeat, index)
+    return index
+
+
+def _read_results(repeat: Repeat, results: tuple[Any, ...]) -> bool:
+    likes, outputs = repeat.template.results, []
+    if len(results) != len(likes):
+        return False
+    for tensor, like in zip(results, likes):  # noqa: B905
+        if (seen := _result_like(like, tensor, repeat.inputs)) is None:
+            return False
+        outputs.append(seen)
+    if outputs:
+        repeat.output, repeat.others = outputs[0], tuple(outputs[1:])
+        cpython.untrack(repeat.others)
+    return True
+
+
 def _result_like(like: Result, tensor: Any, inputs: tuple[SeenTensor, ...]) -> SeenTensor | None:
     """A shape can depend on values, as that of `nonzero` does, and a dtype on torch's default."""
     layout = like.layout
@@ -421,7 +464,7 @@ def _result_like(like: Result, tensor: Any, inputs: tuple[SeenTensor, ...]) -> S
         has_its_node = like.node == NO_INDEX or type(tensor.grad_fn) is like.node_type
         if not has_its_node or tensors.layout_of(tensor) is not layout:
             return None
-    elif tensor.dtype is not layout.dtype or tensor.shape != layout.size:
+    elif not (like.is_foreseen or (tensor.dtype is layout.dtype and tensor.shape == layout.size)):
         return None
     seen = SeenTensor.__new__(SeenTensor)
     if like.viewed == NO_INDEX:

@@ -8,7 +8,7 @@ cdef class Result:
     cdef public object offset, version, nbytes, node_type
     cdef public tuple inputs
     cdef public Py_ssize_t viewed, node, slot
-    cdef public bint is_its_input, is_written, may_differ
+    cdef public bint is_foreseen, is_its_input, is_written, may_differ
 
 @cython.final
 cdef class Template:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.analysis.op_facts import PICKS_A_KERNEL
+from workbench.analysis.op_facts import PICKS_A_KERNEL, SHAPED_BY_ITS_OPERANDS
 from workbench.record.data import Data
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
@@ -25,6 +25,7 @@ Edges = tuple[tuple[int, int], ...]
 class Result:
     __slots__ = (
         "inputs",
+        "is_foreseen",
         "is_its_input",
         "is_written",
         "layout",
@@ -56,6 +57,9 @@ class Result:
         has_moved = not given or state.device != given[0].device
         self.may_differ = has_moved or PICKS_A_KERNEL[op.name]
         """Its strides, device or node do not follow from the arguments, so they are compared."""
+        has_only_floats = all(each.is_floating for each in given)
+        self.is_foreseen = has_only_floats and SHAPED_BY_ITS_OPERANDS[op.name]
+        """Not even its shape and dtype need to be compared."""
         self.node, self.slot = NO_INDEX, 0
         self.node_type: type | None = None
         self.inputs: tuple[int, ...] = ()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from workbench.common import cpython
 from workbench.common.faults import contained
@@ -42,8 +43,8 @@ _SUMMED = frozenset({"float64", "float32", "bfloat16"})
 _NORMED = (torch.float32, torch.float64)
 LEAST_FLOAT32_ROOT = 1e-18
 _ROW = 1021  # A prime, so that rows do not line up with a tensor's own dimensions.
-_MOST_SCANNED = 4096
-"""Past this many elements, a sum is quicker than a look at their bytes."""
+_FEW = 4096
+"""So many cells are scanned even if most lie between a tensor's elements."""
 _IS_LITTLE_ENDIAN = sys.byteorder == "little"
 _BATCH, _BATCHES_KEPT = 1024, 256
 _PIECE_BYTES = 2**22
@@ -94,7 +95,7 @@ class ValueReader:
         if is_readable(tensor) and is_cpu(tensor) and tensor.dtype in _NORMED:
             if self.may_be_on_its_way(tensor):
                 return None
-            norm: float = torch.linalg.vector_norm(tensor.detach()).item()
+            norm: float = vector_norm(tensor.detach() if tensor.requires_grad else tensor).item()
             return norm if LEAST_FLOAT32_ROOT < norm < math.inf else None
         return None
 
@@ -226,11 +227,10 @@ def _is_surely_finite(tensor: Tensor, state: TensorState) -> bool:
     if state.shape is None or state.strides is None or not (address := storage_address(tensor)):
         return False
     size, count = state.itemsize, extent_of(state.shape, state.strides)
-    if 0 in state.shape or count > _MOST_SCANNED or not _IS_LITTLE_ENDIAN:
+    is_dense = count <= _FEW or count <= math.prod(state.shape)
+    if 0 in state.shape or count > cpython.MOST_SCANNED or not (is_dense and _IS_LITTLE_ENDIAN):
         return math.isfinite(tensor.detach().sum().item())
-    # A NaN or an infinity has every bit of its exponent set, and its last byte holds seven.
-    last_bytes = cpython.every_nth_byte(address + state.offset * size + size - 1, size, count)
-    return 0x7F not in last_bytes and 0xFF not in last_bytes
+    return not cpython.has_a_huge_float(address + state.offset * size, size, count)
 
 
 def has_nonfinite(extremes: Numbers | None) -> bool:

@@ -31,7 +31,7 @@ from workbench.torchapi import ddp, graph, modes, module_calls, modules, wrappin
 from workbench.torchapi.arguments import encode, flatten_tensors
 from workbench.torchapi.functions import CALLEES, TorchCallee
 from workbench.torchapi.modes import DisableTorchFunction, never_compiled, not_compiled_itself
-from workbench.torchapi.tensors import read_state
+from workbench.torchapi.tensors import is_plain_leaf, read_state
 from workbench.torchapi.tracebacks import show_at_the_users_line
 from workbench.torchapi.wrapping import Function, Patch
 
@@ -235,7 +235,8 @@ def _write_named(name: str) -> Function:
     def write(_tensors: list[Tensor], run: Callable[[], Any], **_facts: object) -> Any:
         return run()
 
-    CALLEES[write] = TorchCallee(name, is_in_place=True, may_write=True)
+    callee = CALLEES[write] = TorchCallee(name)
+    callee.is_in_place = callee.may_write = True
     return write
 
 
@@ -308,6 +309,31 @@ def _add_param_group(recorder: Recorder, add: Function, optimizer: Any, /, param
         raise
 
 
+@never_compiled
+def _list_group(
+    recorder: Recorder, gather: Function, optimizer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """It asks five questions of each parameter, and makes no tensor once they all have a state."""
+    position = None
+    with contained(), DisableTorchFunction():
+        if args and _has_all_states(optimizer, args[0]["params"]):
+            position = modes.remove(recorder)
+    try:
+        return gather(optimizer, *args, **kwargs)
+    finally:
+        if position is not None:
+            modes.push(recorder, position)
+
+
+def _has_all_states(optimizer: Any, parameters: list[Tensor]) -> bool:
+    if isinstance(optimizer, torch.optim.SGD):  # It makes its states as it updates.
+        return True
+    known = {id(parameter) for parameter, state in optimizer.state.items() if state}
+    return known.issuperset(map(id, parameters)) or all(
+        id(each) in known or (is_plain_leaf(each) and each.grad is None) for each in parameters
+    )
+
+
 @not_compiled_itself
 def _update_parameters(recorder: Recorder, update: Function, /, *args: Any, **kwargs: Any) -> Any:
     """An optimizer's arithmetic is most of a step's calls, so it is soon recorded as one op."""
@@ -374,6 +400,7 @@ _AROUND: list[tuple[list[wrapping.Target], Function]] = [
     (wrapping.ATTENTION_CALLS, _call_attention),
     (wrapping.DISTRIBUTION_CHECKS, _check_distribution),
     ([wrapping.ADD_PARAM_GROUP], _add_param_group),
+    (wrapping.GROUP_LISTINGS, _list_group),
     (wrapping.OPTIMIZER_UPDATES, _update_parameters),
     ([wrapping.DDP_BUFFER_BROADCAST], _broadcast_buffers),
     ([wrapping.DDP_REDUCER_INIT], _build_reducer),

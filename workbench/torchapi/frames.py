@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
+from sys import gettrace
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
@@ -25,8 +25,8 @@ from workbench.common.weak import forgetting
 from workbench.record.frames import SCALER_FILES, Module, ModuleCall, Site
 from workbench.record.source import Place, Stack
 from workbench.sources.code import Code
-from workbench.torchapi import checkpoint
-from workbench.torchapi.module_calls import CalledModule, note_call
+from workbench.torchapi import checkpoint, module_calls
+from workbench.torchapi.module_calls import CalledModule
 from workbench.torchapi.wrapping import ENGINE
 
 DISPATCHER = handle_torch_function.__code__
@@ -65,6 +65,9 @@ _LAUNCHERS = {
 
 
 class FrameCode(Code):
+    # These are read for each frame, and a slot is quicker to reach than a dictionary.
+    __slots__ = ("in_checkpoint", "is_cacheable", "is_engine", "offsets_seen", "purpose")
+
     def __init__(self, code: CodeType) -> None:
         super().__init__(code)
         is_launcher = (self.installed_in, self.name) in _LAUNCHERS
@@ -181,41 +184,37 @@ def frame_of(
     on_model_call: Callable[[CalledModule], None],
 ) -> LiveFrame:
     """Describe a frame. `thread_root` stands in for the callers that a device thread lacks."""
-    unknown: list[FrameType] = []
-    codes: list[FrameCode] = []
+    unknown: list[tuple[FrameType, FrameCode, bool]] = []
     frame: LiveFrame | None = None
     offset, in_backward = 0, False
     current: FrameType | None = python_frame
-    may_cache = sys.gettrace() is None
-    is_free: list[bool] = []
+    may_cache = gettrace() is None
     while current is not None:
         cached = current.f_trace
         if type(cached) is LiveFrame:
-            frame, offset = cached, current.f_lasti
+            frame, offset = cached, cpython.offset_of(current)
             break
-        code = code_of(current.f_code)
+        code = code_of(cpython.code_run_by(current))
         if unknown and code.purpose is _LAUNCHER:
             break
-        unknown.append(current)
-        codes.append(code)
-        is_free.append(may_cache and cached is None)
+        unknown.append((current, code, may_cache and cached is None))
         current = current.f_back
     else:
         if thread_root is not None:
             (frame, offset), in_backward = thread_root, True
     while unknown:
-        current, code, caller = unknown.pop(), codes.pop(), frame
-        frame = _called_by(caller, offset, code, in_backward)
-        if unknown:
-            offset = current.f_lasti
+        current, code, is_free = unknown.pop()
+        caller, frame = frame, _called_by(frame, offset, code, in_backward)
+        offset = cpython.offset_of(current)
         if caller is not None and caller.code.in_checkpoint and not code.is_ours:
             frame.region = checkpoint.region_entered(current, code.installed_in) or frame.region
-        if is_free.pop() and code.is_cacheable:
+        if is_free and code.is_cacheable:
             current.f_trace = frame
         if (purpose := code.purpose) is None:
             continue
         if purpose is _MODULE_CALL:
-            called = frame.called_module = note_call(current.f_locals["self"], frame.called_module)
+            called = module_calls.note_call(current.f_locals["self"], frame.called_module)
+            frame.called_module = called
             if called.is_model:
                 on_model_call(called)
         elif purpose is Purpose.OPTIMIZER_STEP:
@@ -250,15 +249,16 @@ def frame_at_end_of(entries: Sequence[TracebackType]) -> tuple[LiveFrame, int]:
         frame = _called_by(frame, offset, code_of(entry.tb_frame.f_code), False)
         offset = entry.tb_lasti
         if frame.code.purpose is Purpose.MODULE_CALL:
-            frame.called_module = note_call(entry.tb_frame.f_locals["self"], frame.called_module)
+            module = entry.tb_frame.f_locals["self"]
+            frame.called_module = module_calls.note_call(module, frame.called_module)
     assert frame is not None
     return frame, offset
 
 
 def past_dispatcher(frame: FrameType) -> FrameType:
     """A Python function reaches the mode by way of itself and `handle_torch_function`."""
-    if frame.f_code is DISPATCHER and frame.f_back is not None:
-        return frame.f_back.f_back or frame
+    if cpython.code_run_by(frame) is DISPATCHER and (function := frame.f_back) is not None:
+        return function.f_back or frame
     return frame
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,35 +29,26 @@ _NAMESPACES = (
 )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class TorchCallee:
     """A record's `Callee`, with the flags that the recorder needs at every call."""
 
-    name: str
-    function: Callable[..., Any] | None = None
-    """Only torch's own, since another's closure could hold tensors."""
-    forward: Code | None = None
-    """Of a custom Function."""
-    is_query: bool = False
-    is_attribute: bool = False
-    starts_backward: bool = False
-    takes_data: bool = False
-    may_draw: bool = False
-    """It may take random numbers."""
-    escapes_autograd: bool = False
-    """It hands out values or memory that autograd does not follow."""
-    is_in_place: bool = False
-    may_write: bool = False
-    """Its name need not tell, so versions are compared afterwards."""
-    may_repeat: bool = False
-    """What it makes follows from its arguments, so a call can be logged as a `Repeat`."""
-    is_plain: bool = field(init=False)
-    """It is logged, and nothing more needs doing."""
-
-    def __post_init__(self) -> None:
-        special = self.is_attribute, self.starts_backward, self.takes_data, self.may_draw
-        is_plain = not (any(special) or self.escapes_autograd or self.may_write)
-        object.__setattr__(self, "is_plain", is_plain)
+    def __init__(
+        self, name: str, function: Callable[..., Any] | None = None, forward: Code | None = None
+    ) -> None:
+        self.name, self.function = name, function
+        """Only torch's own function, since another's closure could hold tensors."""
+        self.forward = forward
+        """Of a custom Function."""
+        self.is_query = self.is_attribute = self.starts_backward = False
+        self.takes_data = self.is_in_place = False
+        self.may_draw = False
+        """It may take random numbers."""
+        self.escapes_autograd = False
+        """It hands out values or memory that autograd does not follow."""
+        self.may_write = False
+        """Its name need not tell, so versions are compared afterwards."""
+        self.may_repeat = False
+        """What it makes follows from its arguments, so a call can be logged as a `Repeat`."""
 
     @property
     def path(self) -> str | None:
@@ -106,22 +96,19 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
     is_builtin = inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
     escapes = (op_facts.SKIPS_THE_VERSION, op_facts.GIVES_A_FLOAT, op_facts.EXPORTS)
     writes = (op_facts.IN_PLACE, op_facts.UPDATES_RUNNING_STATISTICS)
-    callee = TorchCallee(
-        name=name,
-        function=function if is_torchs else None,
-        is_query=is_torchs and op_facts.QUERIES[name],
-        is_attribute=op_facts.ATTRIBUTES[name] and not starts_backward,
-        starts_backward=starts_backward,
-        takes_data=name in TAKE_DATA,
-        may_draw=op_facts.RANDOM[name] or op_facts.MAY_DRAW[name],
-        escapes_autograd=any(names[name] for names in escapes),
-        is_in_place=op_facts.IN_PLACE[name],
-        may_write=any(names[name] for names in writes) or not (is_builtin or starts_backward),
-    )
-    is_special = starts_backward or callee.escapes_autograd or callee.is_attribute
+    callee = TorchCallee(name, function if is_torchs else None)
+    callee.is_query = is_torchs and op_facts.QUERIES[name]
+    callee.is_attribute = op_facts.ATTRIBUTES[name] and not starts_backward
+    callee.starts_backward, callee.takes_data = starts_backward, name in TAKE_DATA
+    callee.may_draw = op_facts.RANDOM[name] or op_facts.MAY_DRAW[name]
+    callee.escapes_autograd = any(names[name] for names in escapes)
+    callee.is_in_place = op_facts.IN_PLACE[name]
+    callee.may_write = any(names[name] for names in writes) or not (is_builtin or starts_backward)
+    # No probe needs to hear of a number that is finite, and any other is not logged as a repeat.
+    hands_out_memory = callee.escapes_autograd and not op_facts.GIVES_A_FLOAT[name]
+    is_special = starts_backward or hands_out_memory or callee.is_attribute
     has_data = callee.takes_data and name != "__getitem__"
-    if is_torchs and is_repeatable(function) and not (is_special or has_data):
-        callee = replace(callee, may_repeat=True)
+    callee.may_repeat = is_torchs and is_repeatable(function) and not (is_special or has_data)
     if is_torchs:
         CALLEES[function] = callee
     return callee

@@ -6,6 +6,7 @@ from weakref import ref
 
 from torch import nn
 
+from workbench.common import cpython
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.common.weak import WeakIdDict, forgetting
@@ -65,8 +66,7 @@ class CalledModule:
         if self._callees is None:
             self._callees = {}
         elif len(self._callees) > self._next_sweep:
-            known = list(self._callees.items())
-            self._callees = {key: each for key, each in known if each.module() is not None}
+            self._callees = _still_alive(self._callees)
             self._next_sweep = max(_LEAST_SWEPT, 2 * len(self._callees))
         return self._callees
 
@@ -77,6 +77,10 @@ class CalledModule:
             return None
         self._index = self._index or _PathIndex()
         return self._index.find(root, descendant, self.called_at)
+
+
+def _still_alive(callees: dict[int, CalledModule]) -> dict[int, CalledModule]:
+    return {key: each for key, each in list(callees.items()) if each.module() is not None}
 
 
 class _PathIndex:
@@ -113,8 +117,8 @@ def note_replica(replica: nn.Module, original: nn.Module) -> None:
 def note_call(module: nn.Module, caller: CalledModule | None) -> CalledModule:
     if _originals and (pair := _originals.get(id(module))) and (original := pair[1]()) is not None:
         module = original
-    known = caller.callees() if caller else _outermost
-    called = known.get(id(module))
+    known = caller.callees() if caller is not None else _outermost
+    called = known.get(cpython.identity(module))
     if called is None or called.module() is not module:
         called = known[id(module)] = CalledModule(module, caller)
     called.called_at = tick()

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from workbench.common import cpython
+
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NONE: Mapping[str, Any] = {}
 
@@ -62,6 +64,30 @@ def parameters_under(root: Module) -> list[tuple[str, Module, str, Tensor]]:
         for name, tensor in vars(module).get("_parameters", _NONE).items()
         if tensor is not None
     ]
+
+
+def walk_parameters(root: Module) -> tuple[list[Tensor], list[object], list[str]]:
+    """Those of `parameters_under`, each one's `training`, and the names that their paths are of.
+
+    This is for every pass. The paths need to be joined again only if the names have changed.
+    """
+    parameters, modes, names = [], [], []
+    pending, seen = [("", root)], set()
+    while pending:
+        name, module = pending.pop()
+        if module is None or (key := cpython.identity(module)) in seen:
+            continue
+        seen.add(key)
+        names.append(name)
+        own = module.__dict__
+        for name, tensor in own.get("_parameters", _NONE).items():
+            if tensor is not None:
+                parameters.append(tensor)
+                modes.append(own.get("training"))
+                names.append(name)
+        if children := own.get("_modules"):
+            pending += list(children.items())[::-1]
+    return parameters, modes, names
 
 
 def own_buffers(module: Module) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ from workbench.torchapi cimport tensors
 from workbench.torchapi.tensors cimport Layout
 
 @cython.final
+@cython.no_gc
 cdef class SeenTensor:
     cdef Layout layout
     cdef object reference, offset, version, nbytes, _state, leaf, weak_leaf

@@ -18,5 +18,9 @@ cdef state_of(Layout layout, offset, version, nbytes, identity, reference)
 
 cpdef read_state(tensor)
 
+cpdef storage_key(tensor)
+
+cpdef bint is_plain_leaf(tensor) except -1
+
 @cython.locals(layout=Layout)
 cdef _read_gradient(gradient)

@@ -328,6 +328,16 @@ def norms_and_peaks(tensors: list[Any]) -> Tensor:
         return torch.stack([norms, peaks, peaks], dim=1)
 
 
+def norms_of(tensors: list[Tensor]) -> list[float]:
+    """For dense tensors on the CPU, none of which requires grad."""
+    return torch.stack(torch._foreach_norm(tensors)).tolist()
+
+
+def norms_in_pairs(first: list[Tensor], second: list[Tensor]) -> Tensor:
+    """A row for each pair. All are of one device and dtype."""
+    return torch.stack(torch._foreach_norm([*first, *second])).view(2, -1).t().contiguous()
+
+
 def values_now(state: TensorState) -> object:
     """A tensor's elements as nested lists, or None if its memory is gone."""
     with DisableTorchFunction():

@@ -41,6 +41,10 @@ OPTIMIZER_UPDATES = [
     Target(sys.modules[f"torch.optim.{name}"], name)
     for name in "adadelta adagrad adam adamax asgd nadam radam rmsprop sgd".split()  # noqa: SIM905
 ]
+GROUP_LISTINGS = [
+    Target(getattr(torch.optim, name), "_init_group")
+    for name in "Adadelta Adam Adamax ASGD NAdam RAdam RMSprop SGD".split()  # noqa: SIM905
+]
 DDP_BUFFER_BROADCAST = Target(nn.parallel.DistributedDataParallel, "_sync_buffers")
 DDP_REDUCER_INIT = Target(nn.parallel.DistributedDataParallel, "_ddp_init_helper")
 STORAGE_RESIZE = Target(torch.UntypedStorage, "resize_")

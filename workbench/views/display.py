@@ -23,7 +23,6 @@ from workbench.views.render.html import (
     summary_html,
 )
 from workbench.views.render.links import marks_of
-from workbench.views.render.memory_tables import OwnersSheet
 from workbench.views.render.text import finding_text
 
 
@@ -75,7 +74,8 @@ def show(
     still, widget = "", None
     are_only_notes = bool(findings) and findings[0].severity == "note"
     if settings.panels and not are_only_notes and hasattr(shell, "kernel"):
-        with contained():
+        with contained(), one_process() as graphviz:
+            graphviz.start_early()
             still, widget = _panels_of(subject, ranks, live, source)
     # Two outputs: in one bundle with the widget, the finding would need a kernel to be read.
     bundle = bundle_of(findings, summary)
@@ -86,7 +86,6 @@ def show(
 
 
 @without_gc
-@one_process()
 def _panels_of(
     subject: Diagnosis, ranks: Ranks | None, live: Live | None, source: Source | None
 ) -> tuple[str, dict[str, Any] | None]:
@@ -114,6 +113,8 @@ def _panels_of(
 def show_owners(snapshot: MemorySnapshot) -> None:
     """In IPython."""
     from IPython.display import display
+
+    from workbench.views.render.memory_tables import OwnersSheet
 
     sheet = OwnersSheet(snapshot)
     display({"text/plain": repr(sheet), "text/html": sheet._repr_html_()}, raw=True)  # type: ignore[no-untyped-call]

@@ -163,8 +163,8 @@ def with_compiled_note(recording: Recording, finding: Finding) -> Finding:
     """Add a note to any finding whose evidence is in a region of `torch.compile`."""
     ops = [finding.node.op if finding.node else None]
     for event in filter(None, (item.event for item in finding.evidence)):
-        is_node = event not in recording.ops and event in recording.nodes
-        ops.append(recording.nodes[event].op if is_node else recording.all_ops.get(event))
+        node = recording.nodes.get(event)
+        ops.append(recording.op_with_id(event) or (node.op if node else None))
     region = next((op for op in ops if op and op.is_compiled), None)
     if region is None:
         return finding

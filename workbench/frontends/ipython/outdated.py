@@ -65,7 +65,7 @@ def _frames_of(finding: Finding, recording: Recording) -> list[LiveFrame]:
     """Those that made the calls which it tells of, innermost first."""
     ids = [item.event for item in finding.evidence if item.event]
     nodes = [finding.node, *(recording.nodes.get(each) for each in ids)]
-    calls: list[Event | None] = [recording.all_ops.get(each) for each in ids]
+    calls: list[Event | None] = list(map(recording.op_with_id, ids))
     calls += [node.op for node in nodes if node]
     calls += [recording.failure.op] if recording.failure else []
     stacks = (

@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import is_
 from typing import Any
 from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from workbench.analysis.steps import scaling_of
+from workbench.common import cpython
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.common.ranks import current_rank
@@ -32,7 +35,7 @@ from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.probes.step_numbers import StepNumbers
 from workbench.recorder.probes.training import Training
 from workbench.recorder.values import LEAST_FLOAT32_ROOT, Numbers
-from workbench.torchapi import module_calls, modules
+from workbench.torchapi import module_calls, modules, tensors
 from workbench.torchapi.graph import ACCUMULATE_GRAD, HeldLeaf, LiveNode, reachable, weak_leaf
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import (
@@ -42,12 +45,16 @@ from workbench.torchapi.tensors import (
     is_readable,
     local_part,
     norms_and_peaks,
+    norms_of,
     read_state,
     version_of,
 )
 
 _LEAST_SWEPT = 256
 _LAYOUTS = (torch.strided, torch.sparse_coo)
+_FLOAT32, _STRIDED = torch.float32, torch.strided
+# Looking a member up in its enum is slow, and these are needed for each parameter.
+_MEASURED, _NONFINITE = GradientState.MEASURED, GradientState.NONFINITE
 _MISSING, _UNMEASURED = Gradient(GradientState.MISSING), Gradient(GradientState.UNMEASURED)
 
 
@@ -60,6 +67,10 @@ class GradientNormProbe(Probe):
         """The leaves in live graphs that no model or optimizer was last seen to list."""
         self._next_sweep = _LEAST_SWEPT
         self._walks = Backoff(2)
+        self._paths: dict[int, tuple[Any, Any]] = {}
+        """By model, the names in its tree at the last pass, and its parameters' paths."""
+        self._leaves: dict[int, tuple[Leaf, int]] = {}
+        """Those of the last pass, each with its `storage_key`."""
         self.backward_ended(None)
 
     def cell_started(self) -> None:
@@ -113,7 +124,7 @@ class GradientNormProbe(Probe):
         if not (backward.op and backward.op.name == "grad"):
             filled = self.probes.get(Training).filled_in_this_pass()
             filled += [leaf for leaf, mark in self._before if _mark_of(leaf) not in (None, mark)]
-            self._reached = {id(tensor): (tensor, True) for tensor in filled}
+            self._reached = {cpython.identity(tensor): (tensor, True) for tensor in filled}
 
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool
@@ -134,7 +145,7 @@ class GradientNormProbe(Probe):
             return
         leaf, norm = node.variable, self._sent.get(row.id)
         # Reentrant checkpoints reach their parameters in passes of their own.
-        if len(self.probes.running) == 1 or isinstance(leaf, torch.nn.Parameter):
+        if len(self.probes.running) == 1 or isinstance(leaf, Parameter):
             had_arrived = self._reached.get(id(leaf), (None, False))[1]
             self._reached[id(leaf)] = leaf, had_arrived or any(run.received)
         # The norm is that of `.grad` only if nothing else goes into it.
@@ -156,36 +167,51 @@ class GradientNormProbe(Probe):
         norms = {} if current_rank() else self._norms  # Other ranks add to them after they arrive.
         owned = self._parameters_of_models()
         loose = [(tensor, None) for key, (tensor, _) in reached.items() if key not in owned]
-        if sharded := {key: t for key, (t, _) in owned.items() if local_part(t) is not None}:
+        if sharded := _shards_among(owned):
             # FSDP's graph has gathered copies, whose gradients it has by now moved to the shards.
             loose = [(tensor, None) for tensor, _ in loose if tensor.grad is not None]
             reached = reached | {key: (t, t.grad is not None) for key, t in sharded.items()}
-        together = self._together([t for t, has_arrived in reached.values() if has_arrived])
+        readings = self._read_gradients(reached, norms)
+        known, self._leaves = self._leaves, {}
         for tensor, path in (*owned.values(), *loose):
-            numbers: Numbers | None = None
-            if reached.get(id(tensor), (None, False))[1]:
-                if id(tensor) in norms and tensor.grad is not None:
-                    numbers = [norms[id(tensor)]] * 3
-                elif id(tensor) in together:
-                    numbers = together[id(tensor)]
-                else:
-                    summary = _norm_and_extremes(tensor.grad)
-                    numbers = [] if summary is None else self.values.of(summary)
-            self._measured.append((Leaf(read_state(tensor), path), numbers))
+            key, storage = cpython.identity(tensor), tensors.storage_key(tensor)
+            entry = known.get(key)
+            if entry is None or not _is_still(entry, storage, path):
+                entry = Leaf(read_state(tensor), path), storage
+            self._leaves[key] = entry
+            self._measured.append((entry[0], readings.get(key)))
         self._measured_at = tick()
 
-    def _together(self, leaves: list[Tensor]) -> dict[int, Numbers]:
-        """On an accelerator, a few calls read all the plain gradients."""
-        alike = defaultdict(list)
-        for leaf in leaves:
-            if not values.is_cpu(leaf) and is_readable(grad := leaf.grad):
-                assert grad is not None
-                if grad.is_floating_point() and grad.dtype is not torch.float64:
-                    alike[grad.device, grad.dtype].append(leaf)
+    def _read_gradients(
+        self, reached: dict[int, tuple[Tensor, bool]], norms: dict[int, float]
+    ) -> dict[int, Numbers]:
+        """A few calls read all the plain gradients of one device and dtype."""
         readings: dict[int, Numbers] = {}
+        at_hand: dict[int, Tensor] = {}
+        others: dict[int, Any] = {}
+        for key, (leaf, has_arrived) in reached.items():
+            if not has_arrived:
+                continue
+            grad: Any = leaf.grad
+            if grad is not None and key in norms:
+                readings[key] = [norms[key]] * 3
+            else:
+                (at_hand if _is_at_hand(grad) else others)[key] = grad
+        for key, norm in zip(at_hand, _norms_of(list(at_hand.values())), strict=True):
+            if LEAST_FLOAT32_ROOT < norm < math.inf:
+                readings[key] = [norm] * 3  # The extremes would add nothing.
+            else:
+                others[key] = at_hand[key]
+        alike: dict[object, dict[int, Tensor]] = defaultdict(dict)
+        for key, grad in others.items():
+            is_elsewhere = is_readable(grad) and not values.is_cpu(grad)
+            if is_elsewhere and grad.is_floating_point() and grad.dtype is not torch.float64:
+                alike[grad.device, grad.dtype][key] = grad
+            else:
+                summary = _norm_and_extremes(grad)
+                readings[key] = [] if summary is None else self.values.of(summary)
         for own in alike.values():
-            table = norms_and_peaks([leaf.grad for leaf in own])
-            readings |= zip(map(id, own), self.values.rows(table), strict=True)
+            readings |= zip(own, self.values.rows(norms_and_peaks(list(own.values()))), strict=True)
         return readings
 
     def values_fetched(self, backward: Backward) -> None:
@@ -193,12 +219,13 @@ class GradientNormProbe(Probe):
             return
         given = self.numbers.of_pass([(leaf, read is not None) for leaf, read in self._measured])
         by_number: dict[int, list[tuple[Leaf, Gradient]]] = defaultdict(list)
+        scale = self.loss_scale
         for (leaf, read), number in zip(self._measured, given, strict=True):
-            gradient = _gradient_of(read, self.loss_scale)
+            gradient = _gradient_of(read, scale)
             self.latest.append((leaf, gradient))
             if number:
                 by_number[number].append((leaf, gradient))
-            if gradient.state is GradientState.NONFINITE and current_rank():
+            if gradient.state is _NONFINITE and current_rank():
                 self.probes.write(NonfiniteEndpoint(tick(), "reduced", "nan or inf", leaf.tensor))
         for number, pairs in by_number.items():
             leaves = shared([leaf for leaf, _ in pairs], self.log.norms)
@@ -210,22 +237,59 @@ class GradientNormProbe(Probe):
         self.numbers.advance(step)
 
     def _parameters_of_models(self) -> dict[int, tuple[Tensor, ParameterPath]]:
-        models = []
+        models, known, self._paths = [], self._paths, {}
         for called, model in module_calls.outermost_modules().items():
-            parameters = [
-                (tensor, ParameterPath(called.id, type(model).__name__, path, name))
-                for path, _, name, tensor in modules.parameters_under(model)
-                if tensor.requires_grad
-            ]
-            was_called = called.called_at > self._measured_at
-            if was_called or any(id(tensor) in self._reached for tensor, _ in parameters):
-                models.append(parameters)
+            parameters, _, names = modules.walk_parameters(model)
+            listed, paths = known.get(called.id, ((), ()))
+            if listed != names:
+                paths = _paths_in(called.id, model)
+            self._paths[called.id] = names, paths
+            trained = {}
+            for key, tensor, path in zip(map(id, parameters), parameters, paths, strict=True):
+                if tensor.requires_grad and key not in trained:
+                    trained[key] = tensor, path
+            if called.called_at > self._measured_at or not self._reached.keys().isdisjoint(trained):
+                models.append(trained)
         # A part of a model can be called on its own too, and the whole has the better names.
-        owned: dict[int, tuple[Tensor, ParameterPath]] = {}
-        for parameters in sorted(models, key=len, reverse=True):
-            for pair in parameters:
-                owned.setdefault(id(pair[0]), pair)
+        models.sort(key=len, reverse=True)
+        owned = models[0] if models else {}
+        for trained in models[1:]:
+            owned |= {key: pair for key, pair in trained.items() if key not in owned}
         return owned
+
+
+def _paths_in(key: int, model: torch.nn.Module) -> list[ParameterPath]:
+    found, type_name = modules.parameters_under(model), type(model).__name__
+    return [ParameterPath(key, type_name, path, name) for path, _, name, _ in found]
+
+
+def _shards_among(owned: dict[int, tuple[Tensor, ParameterPath]]) -> dict[int, Tensor]:
+    return {
+        key: tensor
+        for key, (tensor, _) in owned.items()
+        if type(tensor) is not Parameter and local_part(tensor) is not None
+    }
+
+
+def _is_still(known: tuple[Leaf, int], storage: int, path: ParameterPath | None) -> bool:
+    """A new storage can have the address of one that has been freed."""
+    (state, owner), earlier = known
+    is_alive = state.reference is not None and state.reference() is not None
+    return owner is path and earlier == storage and is_alive and state.shard is None
+
+
+def _is_at_hand(grad: Tensor | None) -> bool:
+    if type(grad) is not Tensor or grad.dtype is not _FLOAT32 or grad.layout is not _STRIDED:
+        return False
+    return values.is_cpu(grad) and not (grad.requires_grad or grad.is_nested)
+
+
+def _norms_of(grads: list[Tensor]) -> list[float]:
+    """Where they cannot be had at once, each is left to be read on its own."""
+    try:
+        return norms_of(grads) if grads else []
+    except RuntimeError:
+        return [0.0] * len(grads)
 
 
 def _mark_of(leaf: Tensor) -> object:
@@ -236,6 +300,8 @@ def _mark_of(leaf: Tensor) -> object:
 
 def shared(leaves: list[Leaf], rows: Sequence[GradientNorms | Updates]) -> Sequence[Leaf]:
     """Rows over the same leaves keep one list between them."""
+    if rows and len(latest := rows[-1].leaves) == len(leaves) and all(map(is_, latest, leaves)):
+        return latest
     keys, recent = _keys(leaves), (rows[-index].leaves for index in range(1, min(len(rows), 6) + 1))
     return next((each for each in recent if len(each) == len(keys) and _keys(each) == keys), leaves)
 
@@ -249,12 +315,12 @@ def _gradient_of(numbers: Numbers | None, scale: float) -> Gradient:
         return _MISSING if numbers is None else _UNMEASURED
     norm, peak = numbers[0], max(-numbers[1], numbers[2])
     if not math.isfinite(peak):
-        return Gradient(GradientState.NONFINITE)
+        return Gradient(_NONFINITE)
     if peak == 0:
         return Gradient(GradientState.ZERO)
     if math.isinf(norm) or (peak < LEAST_FLOAT32_ROOT and norm < peak):
         return Gradient(GradientState.BEYOND_RANGE, peak / scale)
-    return Gradient(GradientState.MEASURED, norm / scale)
+    return Gradient(_MEASURED, norm / scale)
 
 
 def _norm_and_extremes(gradient: Tensor | None) -> Tensor | None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import astuple
 from torch import Tensor
 
 from workbench.analysis.op_facts import UNINITIALISED
@@ -22,7 +24,7 @@ from workbench.torchapi.tensors import is_plain_leaf, tensor_over
 _MOST_READ = 50_000
 
 
-class _Read(NamedTuple):
+class _Read(Struct, gc=False):
     key: Hashable
     of: MagnitudeOf
     op: Op
@@ -78,7 +80,7 @@ class MagnitudeProbe(Probe):
         """In the order in which they were computed. Their numbers must have been fetched."""
         reads, self._reads, self._seen = self._reads, [], set()
         taken = []
-        for key, of, op, tensor, extremes in reads:
+        for key, of, op, tensor, extremes in map(astuple, reads):
             if extremes:
                 size = math.inf if math.isnan(extremes[0]) else max(-extremes[0], extremes[1])
                 scale = loss_scale if of == "gradient" else 1.0
@@ -86,4 +88,4 @@ class MagnitudeProbe(Probe):
         return taken
 
     def stopped(self) -> None:
-        self.take()
+        self._reads, self._seen = [], set()

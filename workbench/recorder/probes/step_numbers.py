@@ -34,16 +34,17 @@ class StepNumbers:
 
     def count_of(self, tensor: TensorState) -> Count:
         count = self._counts.get(tensor.identity)
-        if count and count.leaf.tensor.storage != tensor.storage:
+        if count is not None:
+            if count.leaf.tensor.storage == tensor.storage:
+                return count
             # It has moved to other memory, or it is a new leaf with a freed one's identity.
             made_at = self._probes.get(Origins).made_at(tensor.identity)
             is_same = count.steps is not None if made_at is None else made_at < count.since
-            count = count if is_same and count.leaf.tensor.shape == tensor.shape else None
-        if count is None:
-            self._sweep()
-            count = self._counts[tensor.identity] = Count(Leaf(tensor, None), tick())
-        elif count.leaf.tensor.storage != tensor.storage:
-            count.leaf = Leaf(tensor, count.leaf.owner)
+            if is_same and count.leaf.tensor.shape == tensor.shape:
+                count.leaf = Leaf(tensor, count.leaf.owner)
+                return count
+        self._sweep()
+        count = self._counts[tensor.identity] = Count(Leaf(tensor, None), tick())
         return count
 
     def _sweep(self) -> None:
@@ -64,7 +65,7 @@ class StepNumbers:
             for each in counts
         ]
         # A leaf that nothing steps goes by the others, and if there are none, each pass counts.
-        latest = min((each for each in steps if each is not None), default=None)
+        latest = min([each for each in steps if each is not None], default=None)
         if latest is None:
             latest, self._passes = self._passes, self._passes + 1
         numbers = []
@@ -88,8 +89,9 @@ class StepNumbers:
     def advance(self, step: Step) -> None:
         counts = list(map(self.count_of, step.optimizer.parameters))
         # One that joins an optimizer late goes on from where the others are.
-        known = (each.filled_at - 1 if each.steps is None else each.steps for each in counts)
-        latest = max((0, *known))
+        latest = 0
+        for count in counts:
+            latest = max(latest, count.filled_at - 1 if count.steps is None else count.steps)
         for count in counts:
             count.steps = 1 + (latest if count.steps is None else count.steps)
         self._passes = 0

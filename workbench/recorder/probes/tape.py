@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import copy
 import math
-from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from workbench.common import cpython
 from workbench.record.data import Data
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
-from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes
 from workbench.torchapi.modes import may_compute
 
@@ -103,25 +103,23 @@ class HeldInputs(Probe):
 
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
-        self._held: dict[int, Any] = {}
-        self._sizes: deque[tuple[int, int]] = deque()
+        self._held: dict[int, tuple[Any, Any]] = {}
+        """By the id of its weak reference, that and the storage."""
         self._bytes = 0
 
-    def constant_used(self, tensor: TensorState) -> None:
+    def constant_used(self, storage: Callable[[], Any], nbytes: int) -> None:
+        held, key = self._held, cpython.identity(storage)
         # One that is larger is most likely a frozen weight or a data set, which stays anyway.
-        if tensor.storage in self._held or tensor.storage_nbytes > MOST_HELD_BYTES // 2:
+        if key in held or nbytes > MOST_HELD_BYTES // 2:
             return
-        self._held[tensor.storage] = tensor.live_storage()
-        self._sizes.append((tensor.storage, tensor.storage_nbytes))
-        self._bytes += tensor.storage_nbytes
-        while self._bytes > MOST_HELD_BYTES or len(self._sizes) > _MOST_HELD:
-            storage, size = self._sizes.pop()  # The first are the batch, so the latest go.
-            del self._held[storage]
-            self._bytes -= size
+        # The first are the batch, so it is the latest that do not fit.
+        if self._bytes + nbytes <= MOST_HELD_BYTES and len(held) < _MOST_HELD:
+            held[key] = pair = storage, storage()
+            cpython.untrack(pair)
+            self._bytes += nbytes
 
     def release(self) -> None:
         self._held.clear()
-        self._sizes.clear()
         self._bytes = 0
 
     def backward_ended(self, backward: Backward) -> None:

@@ -9,9 +9,11 @@ from typing import Any
 from weakref import ref
 
 from torch import Tensor, nn
+from torch.nn.parameter import Parameter, is_lazy
 
 from workbench.analysis import op_facts
 from workbench.analysis.steps import LiveOptimizers
+from workbench.common import cpython
 from workbench.common.clock import tick
 from workbench.common.weak import WeakIdDict
 from workbench.record.frames import Event, Frame, ResolvedFrame
@@ -30,12 +32,12 @@ from workbench.record.training import (
 from workbench.recorder.probe import Probe, Probes
 from workbench.recorder.probes.hand_written import HandWrittenUpdates
 from workbench.recorder.probes.origins import Origins
-from workbench.torchapi import modules
+from workbench.torchapi import modules, tensors
 from workbench.torchapi.frames import LiveFrame
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import is_capturing
 from workbench.torchapi.module_calls import CalledModule
-from workbench.torchapi.tensors import extent_of, is_plain_leaf, read_state, storage_key, version_of
+from workbench.torchapi.tensors import extent_of, read_state, version_of
 
 _PASSES_FOLLOWED = 8
 """Backward passes stop looking at a model or an optimizer that this many in a row gave nothing."""
@@ -123,37 +125,34 @@ class Training(Probe):
 
     def _parameters_of(self, owner: Any, source: _Source) -> list[Tensor]:
         """Writes a new row if they have changed."""
-        if isinstance(owner, nn.Module):
-            found = modules.parameters_under(owner)
-            found = [each for each in found if not nn.parameter.is_lazy(each[3])]
-            groups = [[each[3] for each in found]]
-            modes = [vars(each[1]).get("training") for each in found]
+        if is_a_model := isinstance(owner, nn.Module):
+            parameters, modes, _ = modules.walk_parameters(owner)
         else:
-            modes = []
-            listed = (group["params"] for group in vars(owner).get("param_groups", ()))
-            groups = [[each for each in own if isinstance(each, Tensor)] for own in listed]
-        tensors = [(id(p), p.requires_grad, storage_key(p)) for own in groups for p in own]
-        signature = (tensors, modes) if tensors else ()
-        if signature != source.signature:
-            if source.signature is None:
-                self._forget_freed_grads(identity for identity, _, _ in tensors)
-                self._write_freed_optimizers()
-            source.signature, name = signature, type(owner).__name__
-            if isinstance(owner, nn.Module):
-                named = tuple(self.probes.get(Origins).registered(*each) for each in found)
-                source.row = Model(tick(), source.key, name, named) if named else None
-            else:
-                states = tuple(tuple(map(read_state, own)) for own in groups)
-                source.row = Optimizer(tick(), source.key, name, source.built, states)
-            if isinstance(source.row, Optimizer):
-                self._write_optimizer(source.row)
-            elif source.row:
-                self.probes.write(source.row)
-                # A GAN freezes and unfreezes its parts in turn, and that is no news.
-                if (state := hash((*tensors, *modes))) not in source.states:
-                    source.states = (*source.states[-_STATES_KEPT:], state)
-                    self.probes.notify("model_changed", source.row)
-        return [parameter for own in groups for parameter in own]
+            parameters, modes = _tensors_among(vars(owner).get("param_groups", ())), []
+        parameters, facts = _with_facts(parameters, is_a_model)
+        signature = (facts, modes) if facts else ()
+        if signature == source.signature:
+            return parameters
+        if source.signature is None:
+            self._forget_freed_grads(map(id, parameters))
+            self._write_freed_optimizers()
+        source.signature, name = signature, type(owner).__name__
+        if not is_a_model:
+            groups = (_tensors_among([each]) for each in vars(owner).get("param_groups", ()))
+            states = tuple(tuple(map(read_state, own)) for own in groups)
+            source.row = Optimizer(tick(), source.key, name, source.built, states)
+            self._write_optimizer(source.row)
+            return parameters
+        found = (each for each in modules.parameters_under(owner) if not is_lazy(each[3]))
+        named = tuple(self.probes.get(Origins).registered(*each) for each in found)
+        source.row = Model(tick(), source.key, name, named) if named else None
+        if source.row:
+            self.probes.write(source.row)
+            # A GAN freezes and unfreezes its parts in turn, and that is no news.
+            if (state := hash((*facts, *modes))) not in source.states:
+                source.states = (*source.states[-_STATES_KEPT:], state)
+                self.probes.notify("model_changed", source.row)
+        return parameters
 
     def _forget_freed_grads(self, new_parameters: Iterable[int]) -> None:
         """A new parameter can have the identity of one that has been freed."""
@@ -221,9 +220,13 @@ class Training(Probe):
         if backward.op and backward.op.name == "grad":
             return
         followed = self._followed.items()
-        self._in_pass = [(own, each, self._parameters_of(own, each)) for own, each in followed]
-        self._in_pass_leaves = {id(p): p for _, _, own in self._in_pass for p in own}
-        self.probes.parameters = set(self._in_pass_leaves)
+        self._in_pass, leaves = [], {}
+        for owner, source in followed:
+            parameters = self._parameters_of(owner, source)
+            self._in_pass.append((owner, source, parameters))
+            for parameter in parameters:
+                leaves[cpython.identity(parameter)] = parameter
+        self._in_pass_leaves, self.probes.parameters = leaves, set(leaves)
         self._look_at(self._in_pass_leaves.values())
         self._last_pass, self._is_in_pass = backward, True
 
@@ -267,25 +270,27 @@ class Training(Probe):
         filled, changed, replaced, cleared = [], [], [], []
         grads, last_pass = self._grads, self._last_pass
         for leaf in leaves:
-            grad, known = leaf.grad if is_plain_leaf(leaf) else None, grads.get(id(leaf))
+            key = cpython.identity(leaf)
+            grad, known = leaf.grad if tensors.is_plain_leaf(leaf) else None, grads.get(key)
             if grad is None:
                 if known:
-                    cleared.append(id(leaf))
-                    del grads[id(leaf)]
+                    cleared.append(key)
+                    del grads[key]
             elif known and _is_unchanged(grad, known[0]):
-                grads[id(leaf)] = known[0], last_pass
+                if known[1] is not last_pass:
+                    grads[key] = known[0], last_pass
             else:
-                state = read_state(grad)
+                state = tensors.read_state(grad)
                 has_run = self._is_in_pass or last_pass is not (known[1] if known else None)
                 # Under `create_graph`, a pass adds to a gradient out of place.
                 may_move = has_run and last_pass is not None and last_pass.create_graph
                 if known and known[0].storage != state.storage and not may_move:
-                    replaced.append(id(leaf))
+                    replaced.append(key)
                 elif known and not has_run:
-                    changed.append(id(leaf))
+                    changed.append(key)
                 if has_run:
-                    filled.append(id(leaf))
-                self._remember(id(leaf), state)
+                    filled.append(key)
+                self._remember(key, state)
         self._write("cleared", cleared)
         self._write("replaced", replaced)
         self._write("changed", changed)
@@ -318,9 +323,9 @@ class Training(Probe):
                 self._by_hand.gradient_taken(read_state(leaf), read_state(grad))
 
     def grad_set(self, leaf: Tensor, grad: Any, frame: LiveFrame, offset: int) -> None:
-        known = self._grads.pop(id(leaf), None)
-        if not isinstance(grad, Tensor):
-            self._gather("cleared", [id(leaf)], frame, offset)
+        known = self._grads.pop(key := cpython.identity(leaf), None)
+        if grad is None or not isinstance(grad, Tensor):
+            self._gather("cleared", [key], frame, offset)
             return
         self._remember(id(leaf), read_state(grad))
         # `p.grad *= 2` writes in place, and then assigns the very same tensor.
@@ -342,10 +347,10 @@ class Training(Probe):
             self._note_use(op, op.inputs, lambda _: "exported")
 
     def _note_use(
-        self, op: Op, tensors: Iterable[TensorState], action_of: Callable[[Op], GradAction]
+        self, op: Op, states: Iterable[TensorState], action_of: Callable[[Op], GradAction]
     ) -> None:
         leaves = []
-        for tensor in tensors:
+        for tensor in states:
             for leaf in self._leaves_under(tensor) if tensor.storage in self._leaves else ():
                 leaves.append(leaf)
                 if tensor.identity == self._grads[leaf][0].identity:
@@ -417,13 +422,35 @@ class Training(Probe):
         return replace(recording, training_rows=[*current, *recording.training_rows])
 
 
+def _tensors_among(groups: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for group in groups:
+        for each in group["params"]:
+            if type(each) is Parameter or isinstance(each, Tensor):
+                found.append(each)
+    return found
+
+
+def _with_facts(listed: list[Tensor], skips_lazy: bool) -> tuple[list[Tensor], list[object]]:
+    """What has to change in some parameters for their owner to get a new row."""
+    parameters: list[Tensor] = []
+    facts: list[object] = []
+    for each in listed:
+        if type(each) is Parameter or not (skips_lazy and is_lazy(each)):
+            parameters.append(each)
+            facts.append(cpython.identity(each))
+            facts.append(each.requires_grad)
+            facts.append(tensors.storage_key(each))
+    return parameters, facts
+
+
 def _is_alive(grad: TensorState) -> bool:
     return grad.reference is None or grad.reference() is not None
 
 
 def _is_unchanged(grad: Tensor, known: TensorState) -> bool:
     """A new tensor can have the address and the version of one that has been freed."""
-    is_same = id(grad) == known.identity and _is_alive(known)
+    is_same = cpython.identity(grad) == known.identity and _is_alive(known)
     return is_same and (known.version is None or version_of(grad) == known.version)
 
 

@@ -6,6 +6,7 @@ import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +16,14 @@ from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node, NodeRun
 from workbench.record.tensors import TensorState
 from workbench.record.training import Leaf, Step, Update, Updates
+from workbench.recorder import values
 from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.probes.gradient_norms import GradientNormProbe, shared
 from workbench.recorder.probes.training import Training
 from workbench.recorder.values import Numbers
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import DisableTorchFunction, may_compute
-from workbench.torchapi.tensors import is_readable, read_state, tensor_over
+from workbench.torchapi.tensors import is_readable, norms_in_pairs, read_state, tensor_over
 
 _SAMPLED, _LEAST_SWEPT, _MOSTLY = 1024, 64, 0.5
 
@@ -34,6 +36,12 @@ class _Sample:
     had_gradient: Tensor | None = None
     """Of each element, if the dtype is narrow enough to round an update away."""
     has_moved: Tensor | None = None
+
+
+class _Move(NamedTuple):
+    sample: _Sample
+    before: Tensor
+    change: Tensor
 
 
 class UpdateProbe(Probe):
@@ -81,17 +89,32 @@ class UpdateProbe(Probe):
         numbers, applied = self.probes.get(GradientNormProbe).numbers, set(step.applied)
         by_number: dict[int, list[tuple[Leaf, Numbers]]] = defaultdict(list)
         with DisableTorchFunction():
+            moves = []
             for state in step.optimizer.parameters if may_compute() else ():
                 sample = self._samples.get(state.identity) if state.identity in applied else None
-                if (
-                    sample
-                    and sample.before is not None
-                    and (summary := _compared(sample, state)) is not None
-                ):
-                    count = numbers.count_of(state)
-                    by_number[count.steps or 1].append((count.leaf, self.values.of(summary)))
+                if sample and sample.before is not None and (move := _move_of(sample, state)):
+                    moves.append(move)
+            for move, reading in zip(moves, self._read(moves), strict=True):
+                count = numbers.count_of(move.sample.leaf)
+                by_number[count.steps or 1].append((count.leaf, reading))
         self._unfetched += by_number.items()
         self._write_fetched()
+
+    def _read(self, moves: list[_Move]) -> list[Numbers]:
+        """The norms of the values and of the change, then what `_counts_of` gives."""
+        alike = defaultdict(list)
+        for index, move in enumerate(moves):
+            is_counted = move.sample.had_gradient is not None
+            alike[move.before.device, move.before.dtype, is_counted].append(index)
+        readings: dict[int, Numbers] = {}
+        for (_, _, is_counted), indices in alike.items():
+            own = [moves[index] for index in indices]
+            table = norms_in_pairs([each.before for each in own], [each.change for each in own])
+            if is_counted:
+                table = torch.cat([table, torch.stack(list(map(_counts_of, own)))], dim=1)
+            rows = table.tolist() if values.is_cpu(table) else self.values.rows(table)
+            readings |= zip(indices, rows, strict=True)
+        return [readings[index] for index in range(len(moves))]
 
     def values_fetched(self, backward: Backward) -> None:
         self._write_fetched()
@@ -117,8 +140,7 @@ class UpdateProbe(Probe):
                 self.probes.write(Updates(tick(), number, leaves, updates))
 
 
-def _compared(sample: _Sample, state: TensorState) -> Tensor | None:
-    """The norms of the values and of the change, and how many had a gradient and never moved."""
+def _move_of(sample: _Sample, state: TensorState) -> _Move | None:
     before, sample.before = sample.before, None
     if before is None or (leaf := tensor_over(state)) is None:
         return None
@@ -126,13 +148,16 @@ def _compared(sample: _Sample, state: TensorState) -> Tensor | None:
     if (was.shape, was.dtype, was.device) != (state.shape, state.dtype, state.device):
         sample.had_gradient = sample.has_moved = None
         return None
-    change = _elements_of(leaf) - before
-    summary = [torch.linalg.vector_norm(before), torch.linalg.vector_norm(change)]
-    if (had_gradient := sample.had_gradient) is not None:
-        sample.has_moved = _either(sample.has_moved, change != 0)
-        masks = had_gradient, had_gradient & ~sample.has_moved
-        summary += [mask.sum(dtype=before.dtype) for mask in masks]
-    return torch.stack(summary)
+    return _Move(sample, before, _sampled(leaf) - before)
+
+
+def _counts_of(move: _Move) -> Tensor:
+    """How many elements have had a gradient, and how many of those have never moved."""
+    sample = move.sample
+    assert sample.had_gradient is not None
+    sample.has_moved = _either(sample.has_moved, move.change != 0)
+    masks = torch.stack([sample.had_gradient, sample.had_gradient & ~sample.has_moved])
+    return masks.sum(1, dtype=move.before.dtype)
 
 
 def _update_of(size: float, change: float, with_gradient: float = 0, unmoved: float = 0) -> Update:
@@ -149,11 +174,18 @@ def _either(known: Tensor | None, mask: Tensor) -> Tensor:
 
 def _elements_of(tensor: Tensor) -> Tensor:
     dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
-    values, stride = tensor.detach(), _stride_for(tensor.numel())
-    if stride == 1 or values.is_contiguous():
-        return values.flatten()[::stride].to(dtype, copy=True)
+    return _sampled(tensor.detach()).to(dtype, copy=True)
+
+
+def _sampled(tensor: Tensor) -> Tensor:
+    count = tensor.numel()
+    stride = _stride_for(count)
+    if tensor.is_contiguous():
+        return tensor.as_strided((-(-count // stride),), (stride,))
+    if stride == 1:
+        return tensor.flatten()
     # `flatten` would copy all of it.
-    return values.take(torch.arange(0, values.numel(), stride, device=values.device)).to(dtype)
+    return tensor.take(torch.arange(0, count, stride, device=tensor.device))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -100,11 +100,12 @@ class ZeroProbe(Probe):
         return self.values.of(kept / total)
 
     def values_fetched(self, backward: Backward) -> None:
+        zero = GradientState.ZERO
         zeros = frozenset(
             leaf.tensor.identity
             for row in self.log.norms.since(backward.id)
             for leaf, gradient in zip(row.leaves, row.gradients, strict=True)
-            if gradient.state is GradientState.ZERO and not leaf.tensor.shard
+            if gradient.state is zero and not leaf.tensor.shard
         )
         if len(self._zeros) > _MOST_LINES:
             self._zeros.clear()

@@ -99,10 +99,11 @@ class ReplayProbe(Probe):
 
     def values_fetched(self, backward: Backward) -> None:
         norms, losses = self.probes.get(GradientNormProbe), [each for each in self._losses if each]
-        bad = [leaf for leaf, own in norms.latest if own.state is GradientState.NONFINITE]
+        nonfinite = GradientState.NONFINITE
+        bad = [leaf for leaf, own in norms.latest if own.state is nonfinite]
         is_finite = not (bad or any(map(has_nonfinite, (*losses, *self._returned))))
         loss = max((max(-each[0], each[1]) for each in losses), default=0.0) / norms.loss_scale
-        norm = math.hypot(*(own.norm for _, own in norms.latest)) if is_finite else math.inf
+        norm = math.hypot(*[own.norm for _, own in norms.latest]) if is_finite else math.inf
         sizes, is_scaled = (
             Sizes(norm, loss),
             norms.is_scaled or (not is_finite and self._uses_a_scaler()),

@@ -55,10 +55,10 @@ class Graph:
         ids = [event for event in reversed(self.events) if event in nodes]
         if not self.passes:
             return ids
-        watched = [node for node in ids if nodes[node].run_id]
+        watched = [node for node in ids if nodes[node].run]
         watched.sort(key=lambda node: nodes[node].run_id or 0)
         reached = self.scene.reached_by(self.passes[-1])
-        return watched + [node for node in ids if node in reached and not nodes[node].run_id]
+        return watched + [node for node in ids if node in reached and not nodes[node].run]
 
     @functools.cached_property
     def backward_position(self) -> dict[int, int]:
@@ -80,7 +80,7 @@ class Graph:
             (at, position[parent])
             for at, event in enumerate(self.events)
             if event in nodes
-            for parent in nodes[event].parents
+            for parent in nodes[event].links[::2]
             if parent in position and not 0 < at - position[parent] <= _NEAR
         ]
 
@@ -218,9 +218,9 @@ def _components(scene: Scene, call_edges: list[tuple[int, int]]) -> list[list[in
         return event
 
     for node_id, node in scene.nodes.items():
-        if not node.is_leaf:
+        if node.leaf is None:
             own = 0
-            for parent in node.parents:
+            for parent in node.links[::2]:
                 if parent in leader:
                     other = leader[parent]
                     other = other if leader[other] == other else find(other)

@@ -18,6 +18,7 @@ TIME_LIMIT = 10.0
 _SCRIPT = """
 import faulthandler, json, sys
 limit, sys.path[:] = float(sys.argv[1]), sys.argv[2:]
+{loading}
 for line in sys.stdin:
     faulthandler.dump_traceback_later(limit, exit=True)
     source, format = json.loads(line)
@@ -26,7 +27,8 @@ for line in sys.stdin:
     print(json.dumps(drawn.decode(errors="replace")), flush=True)
 """
 # The wheels of pygraphviz include the Graphviz library, so no `dot` program is needed.
-_DRAWING = "import pygraphviz; drawn = pygraphviz.AGraph(string=source).draw(None, format, 'dot')"
+_LOADING = "import pygraphviz"
+_DRAWING = "drawn = pygraphviz.AGraph(string=source).draw(None, format, 'dot')"
 
 
 class NoLayout(Exception):
@@ -34,11 +36,16 @@ class NoLayout(Exception):
 
 
 class _Process:
-    """It starts at the first graph."""
+    """It starts at the first graph, if not before."""
 
     def __init__(self) -> None:
         self._running: subprocess.Popen[bytes] | None = None
         self._resources = contextlib.ExitStack()
+
+    def start_early(self) -> None:
+        """It then loads Graphviz while the graph is being made."""
+        with contextlib.suppress(NoLayout):  # The first graph will say so.
+            self._running = self._running or self._start()
 
     def draw(self, source: str, output_format: str) -> str:
         running, began = self._running or self._start(), time.monotonic()
@@ -59,7 +66,7 @@ class _Process:
     def _start(self) -> subprocess.Popen[bytes]:
         # The working directory is left out, since a `random.py` there would shadow Python's own.
         folders = [folder for folder in sys.path if folder not in ("", ".")]
-        script = _SCRIPT.format(drawing=_DRAWING)
+        script = _SCRIPT.format(loading=_LOADING, drawing=_DRAWING)
         command = [sys.executable, "-I", "-S", "-c", script, str(TIME_LIMIT), *folders]
         keep, pipe = self._resources.enter_context, subprocess.PIPE
         try:

@@ -1,0 +1,1 @@
+from workbench.common cimport cpython
