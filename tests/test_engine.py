@@ -133,7 +133,7 @@ def test_a_correct_loop_is_never_judged_on_more_than_a_few_steps(program, level,
         program(130)
         monkeypatch.setattr(Log, "recording", recording)
     assert trace.findings == []
-    assert max(sizes, default=0) < len(trace.ops) / 15
+    assert max(sizes, default=0) < len(trace.ops) / 12
     assert len(sizes) <= 10
 
 

@@ -18,9 +18,11 @@ PACKAGE = Path(__file__).parent
 _BY_FOLDER = {
     "common": "faults locks",
     "memory": "allocations in_flight ledger",
-    "record": "log thinning",
+    "record": "log ops thinning",
     "recorder": "calls grad_mode node_hooks nodes repeats templates values",
-    "recorder.probes": "digests finiteness gradient_norms saved_tensors step_numbers tape training",
+    "recorder.probes": (
+        "digests finiteness gradient_norms magnitudes saved_tensors step_numbers tape training"
+    ),
     "torchapi": "arguments frames functions graph module_calls modules seen tensors",
 }
 MODULES = [f"workbench.{at}.{name}" for at, names in _BY_FOLDER.items() for name in names.split()]

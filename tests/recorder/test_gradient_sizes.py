@@ -132,3 +132,33 @@ def test_the_norm_is_of_all_that_went_into_grad():
     (step,) = steps_of(trace)
     norms = sorted(gradient.norm for gradient in step.gradients)
     assert norms == pytest.approx(sorted(leaf.grad.norm().item() for leaf in leaves))
+
+
+def test_gradients_of_every_sort_are_measured_in_one_pass(level):
+    values = [[3.0, 4.0], [0.0, 0.0], [1.0, torch.nan], [1e-30, -2e-30], [6.0, 8.0]]
+    gradients = [*map(torch.tensor, values), torch.tensor([5.0, 12.0], dtype=torch.float64)]
+    leaves = [torch.zeros_like(each, requires_grad=True) for each in gradients]
+    with workbench.trace(level) as trace:
+        torch.autograd.backward([each.clone() for each in leaves], gradients)
+    (step,) = steps_of(trace)
+    found = {leaf.tensor.identity: g for leaf, g in zip(step.leaves, step.gradients, strict=True)}
+    assert [(found[id(each)].state.name, found[id(each)].norm) for each in leaves] == [
+        ("MEASURED", 5),
+        ("ZERO", 0),
+        ("NONFINITE", 0),
+        ("BEYOND_RANGE", pytest.approx(2e-30, rel=1e-6, abs=0)),
+        ("MEASURED", 10),
+        ("MEASURED", 13),
+    ]
+
+
+def test_a_parameter_that_moves_is_listed_as_it_now_is(level):
+    model, seen = nn.Sequential(nn.Linear(2, 1, bias=False)), []
+    changes = [lambda: model.append(nn.Sequential(model.pop(0))), model.double, lambda: None]
+    with workbench.trace(level) as trace:
+        for change in changes:
+            model(torch.ones(2, dtype=next(model.parameters()).dtype)).sum().backward()
+            (leaf,) = steps_of(trace)[-1].leaves
+            seen.append((leaf.owner.path, leaf.tensor.dtype))
+            change()
+    assert seen == [("0", "float32"), ("0.0", "float32"), ("0.0", "float64")]

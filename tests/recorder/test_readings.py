@@ -131,3 +131,18 @@ def test_a_loop_with_no_backward_call_remembers_few_storages(monkeypatch):
         for _ in range(2000):
             x = x.cos()
         assert 0 < len(recorder_in_use().probes.get(FinitenessProbe)._rewritten) < 300
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [1, 31, 32, 33, 75, 5000])
+def test_a_nan_is_seen_at_any_element_and_none_beside_the_tensor(dtype, count):
+    def is_flagged(view):
+        return has_nonfinite(ValueReader().finiteness(view, read_state(view)))
+
+    memory = torch.full((count + 2,), math.nan, dtype=dtype)
+    view = memory[1:-1].normal_()
+    assert ValueReader().finiteness(view, read_state(view)) is module.FINITE
+    for index in range(count)[-75:]:
+        view[index] = (math.nan, -math.inf)[index % 2]
+        assert is_flagged(view), index
+        view[index] = 1

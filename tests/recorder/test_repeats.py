@@ -64,6 +64,12 @@ def shapes_that_follow_values():
     return x[x > 1].sum() + x[(x < 1).nonzero()].sum() + x.masked_select(x > 0.5).sum()
 
 
+def axes_that_follow_values():
+    x = torch.ones(2, 3, requires_grad=True)
+    sums = [x.sum(axis) for axis in torch.randint(2, (8,))]
+    return torch.cat(sums).sum() * x.sum().item()
+
+
 CONVOLUTIONS = nn.Sequential(
     nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(16, 3)
 )
@@ -85,7 +91,16 @@ def episode():
 
 
 @pytest.mark.parametrize(
-    "run", [rnn, views_and_writes, shapes_that_follow_values, convolutions, attention, episode]
+    "run",
+    [
+        rnn,
+        views_and_writes,
+        shapes_that_follow_values,
+        axes_that_follow_values,
+        convolutions,
+        attention,
+        episode,
+    ],
 )
 def test_the_rows_are_those_of_the_full_level(run):
     assert assert_repeated_rightly(run) >= 4
@@ -208,6 +223,18 @@ def test_a_bug_among_repeats_gets_its_line(program, kind):
 
 def test_so_does_a_nan():
     assert_located(silent_finding_of(late_nan, "light"), "nonfinite")
+
+
+def test_so_does_one_that_is_only_read_as_a_number():
+    def program():
+        w = nn.Parameter(torch.ones(2))
+        for step in range(20):
+            z = (w * (torch.ones(2) - 2 * (step == 19))).log()  # @cause
+            if z.sum().item() == 0:
+                z.sum().backward()
+                w.grad = None
+
+    assert_located(silent_finding_of(program, "light"), "nonfinite")
 
 
 def test_a_repeats_warning_names_the_users_line():

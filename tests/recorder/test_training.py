@@ -2,6 +2,7 @@
 
 import gc
 
+import pytest
 import torch
 from support import leaf
 from torch import nn
@@ -159,3 +160,41 @@ def test_a_model_outlasts_the_buffer_and_is_not_kept_alive(level):
         del model, optimizer
         gc.collect()
         assert [parameter.tensor.live_storage() for parameter in row.parameters] == [None, None]
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD])
+def test_a_later_step_is_one_op_and_the_users_mode_still_sees_all_of_it(level, make):
+    class Calls(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func)
+            return func(*args, **(kwargs or {}))
+
+    def train():
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = make([weight], lr=0.01)
+        for _ in range(6):
+            optimizer.zero_grad()
+            weight.sum().backward()
+            calls.clear()
+            with Calls():
+                optimizer.step()
+        return calls.count(torch.Tensor.grad.__get__), weight.tolist()
+
+    calls = []
+    untraced = train()
+    assert untraced[0] > 0
+    with workbench.trace(level) as trace:
+        assert train() == untraced
+    assert [op.name for op in trace.ops][-4:] == ["sum", "backward", "update", "tolist"]
+
+
+def test_a_state_that_is_made_late_gets_its_line():
+    early, late = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(1000))
+    optimizer = torch.optim.Adam([early, late])
+    with workbench.trace() as trace:
+        for step in range(8):
+            (early.sum() + (late.sum() if step == 7 else 0)).backward()
+            optimizer.step()
+    blocks = trace._tracing.recording().memory.blocks
+    states = [block for block in blocks if block.nbytes == 4000 and block.parameter]
+    assert [block.op.name for block in states] == ["zeros_like"] * 2

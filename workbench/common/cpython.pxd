@@ -1,4 +1,6 @@
+from cpython.buffer cimport PyBUF_READ
 from cpython.long cimport PyLong_FromVoidPtr
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
@@ -35,6 +37,9 @@ cdef inline object code_run_by(object frame):
 
 cdef inline object function_in(object frame, object code):
     return PyFunction_New(code, PyFrame_GetGlobals(<PyFrameObject *> frame))
+
+cdef inline object memory_at(size_t address, Py_ssize_t nbytes):
+    return PyMemoryView_FromMemory(<char *> address, nbytes, PyBUF_READ)
 
 cdef enum:
     MOST_SCANNED = 262144

@@ -27,6 +27,10 @@ def function_in(frame: FrameType, code: CodeType) -> Callable[..., Any]:
     return FunctionType(code, frame.f_globals)
 
 
+def memory_at(address: int, nbytes: int) -> Any:
+    return (ctypes.c_char * nbytes).from_address(address)
+
+
 MOST_SCANNED = 4096
 """Past this many floats, torch's `sum` is quicker than a look at their bytes. It is more in C."""
 

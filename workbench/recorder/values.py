@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import sys
@@ -283,7 +282,7 @@ def count_nonzero(tensor: Tensor) -> Tensor:
 
 
 def _memory_of(contiguous: Tensor) -> Any:
-    return (ctypes.c_char * contiguous.nbytes).from_address(span_of(contiguous)[0])
+    return cpython.memory_at(span_of(contiguous)[0], contiguous.nbytes)
 
 
 def _in_rows(flat: Tensor) -> tuple[Tensor, Tensor]:

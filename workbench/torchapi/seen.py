@@ -35,7 +35,7 @@ class SeenTensor:
 
     def place(self, tensor: Tensor, layout: Layout, offset: Any, version: int, nbytes: int) -> None:
         self.identity, self.layout = cpython.address(tensor), layout
-        self.reference = cpython.weak_reference(tensor.untyped_storage())
+        self.reference = tensors.reference_to(tensor.untyped_storage())
         self.offset, self.version, self.nbytes = offset, version, nbytes
         self._state: TensorState | None = None
         self.node_id = self.slot = self.depth = self.era = 0
@@ -43,7 +43,6 @@ class SeenTensor:
         self.runs_python = False
         self.leaf: Node | None = None
         self.weak_leaf: Any = None
-        cpython.untrack(self.reference)
         cpython.untrack(self)
 
     def read(self, tensor: Tensor, layout: Layout) -> None:

@@ -16,6 +16,8 @@ cpdef Layout layout_of(tensor)
 
 cdef state_of(Layout layout, offset, version, nbytes, identity, reference)
 
+cdef reference_to(storage)
+
 cpdef read_state(tensor)
 
 cpdef storage_key(tensor)

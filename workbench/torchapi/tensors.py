@@ -113,6 +113,14 @@ def state_of(
     )
 
 
+def reference_to(storage: Any) -> Any:
+    """Torch makes a storage's Python object only because we ask, and then keeps it."""
+    reference = cpython.weak_reference(storage)
+    cpython.untrack(storage)
+    cpython.untrack(reference)
+    return reference
+
+
 def read_state(tensor: Tensor) -> TensorState:
     """It never raises."""
     kind = type(tensor)
@@ -120,8 +128,7 @@ def read_state(tensor: Tensor) -> TensorState:
     if kind is Tensor or kind is Parameter:
         try:
             storage = tensor.untyped_storage()
-            reference = cpython.weak_reference(storage)
-            cpython.untrack(reference)
+            reference = reference_to(storage)
             return state_of(
                 layout_of(tensor),
                 tensor.storage_offset(),

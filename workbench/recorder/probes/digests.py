@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
 from weakref import ref
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
@@ -35,12 +35,11 @@ _WATCHES = "workbench.values"
 _FIRST_PASSES_IN_FULL, _THEN_ONE_PASS_IN, _MOST_LINES = 8, 16, 20_000
 
 
-@dataclass
-class _Read:
+class _Read(Struct, gc=False):
     """A node has read a tensor that may have changed."""
 
     watch: SavedTensorWatch
-    digests: list[Numbers] = field(default_factory=list)
+    digests: list[Numbers] = []
     """Before the node ran, and after: a backward may restore what it needs."""
     now: TensorState | None = None
 

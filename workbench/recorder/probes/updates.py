@@ -148,7 +148,7 @@ def _move_of(sample: _Sample, state: TensorState) -> _Move | None:
     if (was.shape, was.dtype, was.device) != (state.shape, state.dtype, state.device):
         sample.had_gradient = sample.has_moved = None
         return None
-    return _Move(sample, before, _sampled(leaf) - before)
+    return _Move(sample, before, _sampled(leaf).to(before.dtype) - before)
 
 
 def _counts_of(move: _Move) -> Tensor:
