@@ -22,7 +22,8 @@ TARGETS = {
     "GPT-2": {"light": 1.05, "full": ANOMALY},
 }
 STEPS = {"RNN": 2000, "policy": 600, "ResNet-18": 400, "GPT-2": 400}
-SLOW_WAYS_TAKE_ONE_TURN_IN = 8
+SLOW_WAYS_TAKE_ONE_TURN_IN = {"RNN": 8, "policy": 8, "ResNet-18": 2, "GPT-2": 2}
+"""On the models they are not much slower, and a short run would be mostly its first steps."""
 PLACES = ("script", "kernel")
 
 
@@ -36,10 +37,10 @@ def entered(manager: str) -> tuple[str, str]:
 
 
 WAYS = {
-    EMPTY: (entered("torch.overrides.BaseTorchFunctionMode()"), SLOW_WAYS_TAKE_ONE_TURN_IN),
-    "light": (traced("light"), 1),
-    "full": (traced("full"), SLOW_WAYS_TAKE_ONE_TURN_IN),
-    ANOMALY: (entered("torch.autograd.detect_anomaly()"), SLOW_WAYS_TAKE_ONE_TURN_IN),
+    EMPTY: entered("torch.overrides.BaseTorchFunctionMode()"),
+    "light": traced("light"),
+    "full": traced("full"),
+    ANOMALY: entered("torch.autograd.detect_anomaly()"),
 }
 
 
@@ -55,8 +56,10 @@ def main() -> int:
     print(" " * 21, *(f"{way:>14}" for way in (UNTRACED, *WAYS)))
     has_failed = False
     for name in options.only:
+        every = dict.fromkeys(WAYS, SLOW_WAYS_TAKE_ONE_TURN_IN[name]) | {"light": 1, EMPTY: 8}
+        ways = {way: (code, every[way]) for way, code in WAYS.items()}
         for place in options.place:
-            ratios = ratios_of(name, place, options.steps or STEPS[name], WAYS)
+            ratios = ratios_of(name, place, options.steps or STEPS[name], ways)
             row = [f"{name + ' in a ' + place:21} {ratios[UNTRACED] * 1000:11.1f} ms"]
             row += [f"{ratios[way]:14.2f}" for way in WAYS]
             for level, target in TARGETS[name].items():
