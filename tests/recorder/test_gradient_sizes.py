@@ -162,3 +162,16 @@ def test_a_parameter_that_moves_is_listed_as_it_now_is(level):
             seen.append((leaf.owner.path, leaf.tensor.dtype))
             change()
     assert seen == [("0", "float32"), ("0.0", "float32"), ("0.0", "float64")]
+
+
+def test_so_is_one_whose_module_moves_into_its_neighbour(level):
+    model, paths = nn.Sequential(), []
+    model.first, model.second = nn.Sequential(), nn.Linear(2, 1, bias=False)
+    with workbench.trace(level) as trace:
+        for has_moved in (False, True):
+            if has_moved:
+                model.first.second = model.second
+                del model.second
+            model(torch.ones(2)).sum().backward()
+            paths += [leaf.owner.path for leaf in steps_of(trace)[-1].leaves]
+    assert paths == ["second", "first.second"]

@@ -66,12 +66,14 @@ def parameters_under(root: Module) -> list[tuple[str, Module, str, Tensor]]:
     ]
 
 
-def walk_parameters(root: Module) -> tuple[list[Tensor], list[object], list[str]]:
+def walk_parameters(root: Module) -> tuple[list[Tensor], list[object], list[object]]:
     """Those of `parameters_under`, each one's `training`, and the names that their paths are of.
 
-    This is for every pass. The paths need to be joined again only if the names have changed.
+    This is for every pass. The paths need to be joined again only if the names have changed. Each
+    module's are followed by its number of children, which tells a child from a sibling.
     """
-    parameters, modes, names = [], [], []
+    parameters, modes = [], []
+    names: list[object] = []
     pending, seen = [("", root)], set()
     while pending:
         name, module = pending.pop()
@@ -85,8 +87,9 @@ def walk_parameters(root: Module) -> tuple[list[Tensor], list[object], list[str]
                 parameters.append(tensor)
                 modes.append(own.get("training"))
                 names.append(name)
-        if children := own.get("_modules"):
-            pending += list(children.items())[::-1]
+        children = list(own.get("_modules", _NONE).items())
+        names.append(len(children))
+        pending += children[::-1]
     return parameters, modes, names
 
 
