@@ -51,7 +51,7 @@ def report_fault() -> None:
 
 
 class contained:
-    """A class, since a generator takes three times as long to enter and to leave."""
+    """A class, since a generator is slower to enter and to leave."""
 
     def __enter__(self) -> None:
         pass

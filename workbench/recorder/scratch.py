@@ -39,16 +39,13 @@ class Scratch(TorchFunctionMode):
             raise
         if isinstance(result, Tensor) and not (args and result is args[0]):
             with DisableTorchFunction():
-                if base_of(result) is None:
-                    self._add(read_state(result))
+                state = read_state(result)
+                if state.storage_nbytes and base_of(result) is None:
+                    self._add(state)
         return result
 
     def _add(self, state: TensorState) -> None:
-        alive, total = [], 0
-        for each in (*self._alive, state):
-            if each.storage_nbytes and each.reference and each.reference() is not None:
-                alive.append(each)
-                total += each.storage_nbytes
-        self._alive = alive
+        self._alive = [old for old in self._alive if old.live_storage() is not None] + [state]
+        total = sum([each.storage_nbytes for each in self._alive])
         if total > self._peak:
-            self._peak, self.at_peak = total, alive
+            self._peak, self.at_peak = total, self._alive
