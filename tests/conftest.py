@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from workbench import compiled
 from workbench.common import faults
 from workbench.common.settings import settings
 from workbench.torchapi.frames import LiveFrame
@@ -50,7 +51,8 @@ def _clean_slate(monkeypatch):
     monkeypatch.setattr(faults, "has_lacked_memory", False)
     for name, value in vars(settings).items():
         monkeypatch.setattr(settings, name, value)
-    monkeypatch.setattr(LiveFrame, "__bool__", _false_only_to_others)
+    if not compiled.IS_IN_USE:  # A compiled class cannot be changed.
+        monkeypatch.setattr(LiveFrame, "__bool__", _false_only_to_others)
     yield
     assert faults.first_fault is None, faults.first_fault
     assert torch._C._len_torch_function_stack() == 0

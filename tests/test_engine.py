@@ -16,6 +16,7 @@ from workbench.common import faults
 from workbench.record.findings import Evidence, Finding
 from workbench.record.log import Log
 from workbench.record.training import Step
+from workbench.recorder.mode import recorder_in_use
 from workbench.recorder.probes.finiteness import FinitenessProbe
 from workbench.recorder.values import ValueReader
 
@@ -120,18 +121,19 @@ def constant_in_the_loss(steps):
         constant_in_the_loss,
     ],
 )
-def test_a_correct_loop_is_never_judged_on_more_than_a_few_steps(program, level, monkeypatch):
-    sizes, recording = [], Log.recording
+def test_a_correct_loop_is_never_judged_on_more_than_a_few_steps(program, level):
+    sizes = []
 
-    def measured(log, since=0):
-        rows = recording(log, since)
+    def measured(since=0):
+        rows = Log.recording(log, since)
         sizes.append(len(rows.op_rows))
         return rows
 
     with workbench.trace(level) as trace:
-        monkeypatch.setattr(Log, "recording", measured)
+        log = recorder_in_use().log
+        log.recording = measured
         program(130)
-        monkeypatch.setattr(Log, "recording", recording)
+        del log.recording
     assert trace.findings == []
     assert max(sizes, default=0) < len(trace.ops) / 12
     assert len(sizes) <= 10

@@ -19,7 +19,7 @@ _BY_FOLDER = {
     "common": "faults locks",
     "memory": "allocations in_flight ledger",
     "record": "log ops thinning",
-    "recorder": "calls grad_mode node_hooks nodes repeats templates values",
+    "recorder": "calls grad_mode node_hooks nodes probe repeats templates values",
     "recorder.probes": (
         "digests finiteness gradient_norms magnitudes saved_tensors step_numbers tape training"
     ),

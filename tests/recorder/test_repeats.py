@@ -106,6 +106,16 @@ def test_the_rows_are_those_of_the_full_level(run):
     assert assert_repeated_rightly(run) >= 4
 
 
+def test_a_constructor_repeats_only_if_it_has_no_data():
+    def made_from(data):
+        def run():
+            return torch.cat([torch.tensor(data), torch.ones(2, requires_grad=True)]).sum()
+
+        return assert_repeated_rightly(run)
+
+    assert made_from([]) == made_from([1.0]) + 1
+
+
 STEPS = [
     lambda a, b: a + b,
     lambda a, b: a * a,

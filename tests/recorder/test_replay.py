@@ -15,8 +15,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import workbench
+from workbench.recorder.mode import Recorder
 from workbench.recorder.probes import tape
 from workbench.recorder.replay.calls import Replay
+from workbench.torchapi.frames import code_of
 
 
 class Net(nn.Module):
@@ -95,6 +97,19 @@ def test_first_steps_spot_checks_and_new_lines_are_watched_closely():
     assert [n + 520 - kept for n in watched_passes(trace)] == [
         n for n in sorted(wanted) if n > 520 - kept
     ]
+
+
+def test_an_update_that_comes_to_be_one_op_is_not_a_new_line():
+    code_of(Recorder.record_as_one_op.__code__).offsets_seen.clear()
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with workbench.trace("light") as trace:
+        for _ in range(15):
+            optimizer.zero_grad()
+            (weight * 2).sum().backward()
+            optimizer.step()
+    # The optimizer's own lines first run after the first pass, unless another test ran them.
+    assert max(watched_passes(trace)) <= 9
 
 
 def test_a_long_evaluation_ends_the_close_watch():

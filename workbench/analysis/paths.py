@@ -22,7 +22,7 @@ def path_to(recording: Recording, roots: Iterable[int], target: int) -> list[int
             while (previous := came_from[path[-1]]) is not None:
                 path.append(previous)
             return path[::-1]
-        for parent in nodes[node_id].links[::2] if node_id in nodes else ():
+        for parent in nodes[node_id].parents if node_id in nodes else ():
             if parent not in came_from:
                 came_from[parent] = node_id
                 queue.append(parent)
@@ -33,7 +33,7 @@ def reachable_from(recording: Recording, roots: Iterable[int]) -> set[int]:
     queue = list(roots)
     seen, nodes = set(queue), recording.nodes
     for node_id in queue:
-        for parent in nodes[node_id].links[::2] if node_id in nodes else ():
+        for parent in nodes[node_id].parents if node_id in nodes else ():
             if parent not in seen:
                 seen.add(parent)
                 queue.append(parent)

@@ -1,13 +1,15 @@
 from cpython.buffer cimport PyBUF_READ
 from cpython.long cimport PyLong_FromVoidPtr
 from cpython.memoryview cimport PyMemoryView_FromMemory
+from cpython.object cimport PyObject
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject
-    ctypedef struct PyTypeObject
+    ctypedef struct PyTypeObject:
+        object (*tp_descr_get)(object descriptor, object value, PyObject *owner)
     PyTypeObject *Py_TYPE(object value)
     bint PyType_IS_GC(PyTypeObject *kind)
     void PyObject_GC_UnTrack(void *container)
@@ -34,6 +36,12 @@ cdef inline int offset_of(object frame) noexcept:
 
 cdef inline object code_run_by(object frame):
     return frame_code(<PyFrameObject *> frame)
+
+cdef inline object getter(object owner, object name):
+    return getattr(owner, name)
+
+cdef inline object get(object descriptor, object value):
+    return Py_TYPE(descriptor).tp_descr_get(descriptor, value, NULL)
 
 cdef inline object function_in(object frame, object code):
     return PyFunction_New(code, PyFrame_GetGlobals(<PyFrameObject *> frame))

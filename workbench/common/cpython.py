@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, call
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -20,6 +20,14 @@ untrack: Callable[[object], None] = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
 Each one that outlives a few young collections brings the next full one nearer, and with torch
 imported that takes a tenth of a second.
 """
+
+
+def getter(owner: type, name: str) -> Any:
+    """For `get`. Compiled, it is the descriptor, which then need not be looked up at each read."""
+    return attrgetter(name)
+
+
+get: Callable[[Any, Any], Any] = call
 
 
 def function_in(frame: FrameType, code: CodeType) -> Callable[..., Any]:

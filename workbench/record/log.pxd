@@ -10,6 +10,11 @@ cdef class Unwritten:
     cpdef nodes(self)
     cdef bint has_a_live_result(self) except -1
 
+cdef class Log:
+    cdef dict __dict__
+    cdef object __weakref__
+    cdef public object ops, nodes, runs
+
 @cython.locals(ops=list, unwritten=Unwritten)
 cdef list _with_live_results(list entries)
 

@@ -62,8 +62,6 @@ def padding_for(tensor_count: int) -> list[None]:
 class Log:
     """The hot path appends to `ops`, `nodes` and `runs` itself. All other rows go through `add`."""
 
-    __slots__ = ("__dict__", "__weakref__", "nodes", "ops", "runs")
-
     def __init__(self) -> None:
         self.ops: Table[Op | Unwritten] = deque()
         self.nodes: Table[Node | Unwritten] = deque()

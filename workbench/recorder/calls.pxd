@@ -1,22 +1,25 @@
 cimport cython
 
 from workbench.common cimport cpython
+from workbench.recorder.probe cimport Probes
 from workbench.recorder.repeats cimport Repeat, Repeats
 from workbench.recorder.templates cimport Template
 from workbench.torchapi cimport frames
+from workbench.torchapi.frames cimport LiveFrame
 from workbench.torchapi.functions cimport TorchCallee
 
 cdef dict CALLEES, _NO_KEYWORDS
-cdef object Tensor, Parameter, FunctionType, LiveFrame, CALL_THROUGH, _CALLER_DEPTH, _getframe
+cdef object Tensor, Parameter, FunctionType, CALL_THROUGH, _CALLER_DEPTH, _getframe
 cdef object tick, next_sequence_nr, function_mode_count, is_grad_enabled
+cdef object _ONLY_PLAIN
 
 @cython.final
 cdef class CallWriter:
     cdef public bint is_on
-    cdef object _probes, _log, _write_node, _passes, _errors, _on_method, _grad_mode
-    cdef object _last_frame
+    cdef Probes _probes
+    cdef object _log, _write_node, _passes, _errors, _on_method, _grad_mode
+    cdef object _on_model_call
     cdef dict _on
-    cdef set _offsets_seen
     cdef Repeats _repeats
     cdef unsigned long long _next_node
     cdef bint _is_main_thread
@@ -28,21 +31,23 @@ cdef class CallWriter:
     )
     cpdef run(self, mode, func, types, tuple args, dict given)
 
+    @cython.locals(probes=Probes)
     cdef bint _may_repeat(self) except -1
 
-    @cython.locals(repeat=Repeat, template=Template, grad_enabled=bint)
+    @cython.locals(repeat=Repeat, template=Template, frame=LiveFrame, grad_enabled=bint)
     cdef Repeat _begin_repeat(self, TorchCallee callee, caller, tuple args, dict kwargs)
 
     cdef _learn(self, op, Repeat repeat, tuple args, result, list results)
 
-    cpdef frame_of(self, caller)
+    cpdef LiveFrame frame_of(self, caller)
 
-    @cython.locals(on=dict, is_in_step=bint, seen=set)
+    @cython.locals(on=dict, is_in_step=bint, seen=set, frame=LiveFrame)
     cdef tuple _begin(self, TorchCallee callee, caller, tuple args, dict kwargs)
 
     @cython.locals(shown=tuple, keywords=dict, encoded=list, named=dict)
     cdef _op_of(self, TorchCallee callee, frame, caller, tuple args, dict kwargs)
 
+    @cython.locals(frame=LiveFrame)
     cdef _before_attribute(self, name, caller, tuple args)
 
     @cython.locals(on=dict, grad_enabled=bint, results=list, encoded=tuple)
@@ -50,5 +55,6 @@ cdef class CallWriter:
         self, op, TorchCallee callee, first_node, tuple args, dict kwargs, result, targets
     )
 
+cdef bint _is_empty_list(tuple args) except -1
 cdef list _new_and_differentiable(list results, tuple args)
 cdef list _changed(values, encoded)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from sys import _getframe
 from types import FrameType, FunctionType
 from typing import Any
@@ -83,8 +84,7 @@ class CallWriter:
         self._probes, self._log, self._on = probes, probes.log, probes.on
         self._write_node, self._passes, self._errors = nodes.write, passes, errors
         self._repeats, self._next_node = nodes.repeats, 0
-        self._last_frame: object = self
-        self._offsets_seen: set[int] = set()
+        self._on_model_call = partial(_tell_of_model_call, probes)
         self._is_main_thread = False
         """Known after the first pass. Sequence numbers are per thread, so only one has repeats."""
         self._on_method, self._grad_mode = custom.on_method, GradMode(probes.log)
@@ -206,14 +206,13 @@ class CallWriter:
     ) -> Repeat | None:
         if not (callee.may_repeat and self._may_repeat()):
             return None
-        frame: Any = caller.f_trace
-        if frame is not self._last_frame:
-            frame = self.frame_of(caller)
-            if frame.optimizer is not None or frame.region is not None:
-                return None
-            self._last_frame, self._offsets_seen = frame, frame.code.offsets_seen
+        if callee.is_a_constructor and not _is_empty_list(args):
+            return None
+        frame = self.frame_of(caller)
+        if frame.optimizer is not None or frame.region is not None:
+            return None
         offset, grad_enabled = cpython.offset_of(caller), is_grad_enabled()
-        if offset not in self._offsets_seen or is_any_autocast_enabled():
+        if offset not in frame.code.offsets_seen or is_any_autocast_enabled():
             return None
         if not grad_enabled and is_inference_mode_enabled():
             return None
@@ -240,16 +239,11 @@ class CallWriter:
             self._next_node = end
 
     def frame_of(self, caller: FrameType) -> LiveFrame:
-        if type(frame := caller.f_trace) is LiveFrame:
+        if type(frame := cpython.get(frames.F_TRACE, caller)) is LiveFrame:
             return frame
-        running = self._passes.running
+        running = self._passes.running if self._probes.running else None
         thread_root = (running[-1].row.frame, running[-1].row.offset) if running else None
         return frames.frame_of(caller, thread_root, self._on_method, self._on_model_call)
-
-    def _on_model_call(self, called: CalledModule) -> None:
-        if not is_jit_tracing():
-            with DisableTorchFunction():
-                self._probes.notify_between_passes("model_called", called)
 
     def _begin(
         self, callee: TorchCallee, caller: FrameType, args: Args, kwargs: Kwargs
@@ -267,7 +261,9 @@ class CallWriter:
         offset, seen = caller.f_lasti, code.offsets_seen
         if offset not in seen:
             seen.add(offset)
-            call_each(on["line_first_run"])
+            # An optimizer's update is no news when it comes to be recorded as one op.
+            if frame.optimizer is None or not code.is_ours:
+                call_each(on["line_first_run"])
         op = self._op_of(callee, frame, caller, args, kwargs)
         if callee.may_draw:
             call_each(on["before_random_call"], op.id, op, kwargs)
@@ -416,6 +412,17 @@ class CallWriter:
             raised.op = op
             self._probes.notify("error_raised", raised.message)
             raised.ranges = _integer_ranges(raised.message, [*args, *kwargs.values()])
+
+
+def _tell_of_model_call(probes: Probes, called: CalledModule) -> None:
+    if not is_jit_tracing():
+        with DisableTorchFunction():
+            probes.notify_between_passes("model_called", called)
+
+
+def _is_empty_list(args: Args) -> bool:
+    """Then the call has no data for a replay to keep. A cache starts from such a tensor."""
+    return len(args) == 1 and type(args[0]) is list and not args[0]
 
 
 def _writes_parameter(callee: TorchCallee, args: Args) -> bool:

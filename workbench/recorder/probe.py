@@ -180,9 +180,6 @@ _EVENTS = [name for name, value in vars(Probe).items() if callable(value) and na
 class Probes:
     """The probes that are on, and the listeners to their rows. A fault in one stops no other."""
 
-    # These are read at each call, and a slot is quicker to reach than a dictionary.
-    __slots__ = ("__dict__", "is_close", "log", "on", "reads_each_call", "running")
-
     def __init__(self) -> None:
         self.log, self.values = Log(), ValueReader()
         self.watch = Watch.ROUTINE
@@ -197,6 +194,7 @@ class Probes:
         self.listeners: Listeners = {}
         self.on: dict[str, tuple[Callable[..., Any], ...]] = dict.fromkeys(_EVENTS, ())
         """By event, the methods to call. The hot path tests for an empty one first."""
+        self.on_constant_used = self.on["constant_used"]
         self._all: dict[type, Any] = {}
         self._active: list[Probe] = []
         self.lock = ExpiringLock()
@@ -247,6 +245,7 @@ class Probes:
             if self._has_threads and methods:
                 methods = [partial(self.lock.run, self._call_if_active, methods)]
             self.on[event] = tuple(methods)
+        self.on_constant_used = self.on["constant_used"]
         self.reads_each_call = bool(
             self.is_close or self.on["before_call"] or self.on["after_call"]
         )

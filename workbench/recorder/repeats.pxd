@@ -1,7 +1,8 @@
 cimport cython
 
 from workbench.common cimport cpython
-from workbench.record.log cimport Unwritten
+from workbench.record.log cimport Log, Unwritten
+from workbench.recorder.probe cimport Probes
 from workbench.recorder.templates cimport Result, Template
 from workbench.torchapi cimport tensors
 from workbench.torchapi.seen cimport SeenTensor
@@ -11,7 +12,7 @@ cdef Py_ssize_t NO_INDEX, _DEEPEST, _MOST_BRANCHES, _MOST_TENSORS, _LONGEST_LIST
 cdef Py_ssize_t _MOST_FLOATS
 cdef size_t _SLOTS
 cdef frozenset _SETTINGS
-cdef object Tensor, Parameter, Size, tick
+cdef object Tensor, Parameter, Size, tick, _append
 
 @cython.final
 cdef class Branch:
@@ -43,8 +44,10 @@ cdef class Repeat(Unwritten):
 
 @cython.final
 cdef class Repeats:
-    cdef object _probes, _log, _unseen
-    cdef dict _on, _parameters
+    cdef Probes _probes
+    cdef Log _log
+    cdef object _unseen
+    cdef dict _parameters
     cdef list _young, _roots, _seen
     cdef Py_ssize_t _room, _branches
     cdef long long era
@@ -69,7 +72,7 @@ cdef class Repeats:
     @cython.locals(seen=SeenTensor)
     cpdef row_of_parameter(self, tensor)
 
-    @cython.locals(template=Template, inputs=tuple)
+    @cython.locals(template=Template, inputs=tuple, log=Log)
     cdef bint finish(
         self, Repeat repeat, result, unsigned long long first_number, long long count
     ) except -1

@@ -8,6 +8,7 @@ one logs only what is its own, and its rows are made if someone asks for them.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from math import isfinite
 from typing import Any
@@ -35,6 +36,7 @@ _MOST_FLOATS = 64
 """For one argument. A schedule gives it a new value at each step."""
 _SETTINGS = frozenset({type(...), dtype, device, memory_format})
 _NEGATIVE_ZERO = object()
+_append = deque.append
 
 
 class Branch:
@@ -157,7 +159,7 @@ def _with_states(values: Any, states: Iterator[TensorState]) -> tuple[Any, ...]:
 
 class Repeats:
     def __init__(self, probes: Probes) -> None:
-        self._probes, self._log, self._on = probes, probes.log, probes.on
+        self._probes, self._log = probes, probes.log
         self._unseen = graph.UnseenNodes()
         self._young, self._room = self._unseen.young, 0
         self._roots: list[Branch] = [Branch(), Branch()]
@@ -285,7 +287,9 @@ class Repeats:
     def _parameter(self, tensor: Tensor) -> SeenTensor | None:
         identity = cpython.identity(tensor)
         seen = self._parameters.get(identity)
-        if seen is None or not (seen.has_its_storage(tensor) and tensor.requires_grad):
+        if seen is None or not seen.has_its_storage(tensor):
+            return None
+        if not cpython.get(tensors.REQUIRES_GRAD, tensor):
             return None
         if not seen.has_its_version(tensor):
             known, seen = seen, SeenTensor.__new__(SeenTensor)
@@ -321,10 +325,10 @@ class Repeats:
         log = self._log
         if template.padding:
             log.pad_for(template.padding)
-        log.ops.append(repeat)
+        _append(log.ops, repeat)
         if template.nodes:
             self._link(repeat, first_number)
-            log.nodes.append(repeat)
+            _append(log.nodes, repeat)
         return True
 
     def _link(self, repeat: Repeat, first_number: int) -> None:
@@ -343,7 +347,7 @@ class Repeats:
             index += 1
         for seen in repeat.inputs:
             if not seen.layout.requires_grad:
-                for listener in self._on["constant_used"]:
+                for listener in self._probes.on_constant_used:
                     listener(seen.reference, seen.nbytes)
 
     def _give_edge(self, seen: Any, like: Result, repeat: Repeat) -> None:
@@ -456,7 +460,7 @@ def _result_like(like: Result, tensor: Any, inputs: tuple[SeenTensor, ...]) -> S
             return None
         if not like.is_written:
             return seen
-        if tensors.base_of(tensor) is not None:  # Then its base has got a new node as well.
+        if cpython.get(tensors.BASE, tensor) is not None:  # Its base has got a new node as well.
             return None
     elif type(tensor) is not Tensor:
         return None
@@ -464,7 +468,10 @@ def _result_like(like: Result, tensor: Any, inputs: tuple[SeenTensor, ...]) -> S
         has_its_node = like.node == NO_INDEX or type(tensor.grad_fn) is like.node_type
         if not has_its_node or tensors.layout_of(tensor) is not layout:
             return None
-    elif not (like.is_foreseen or (tensor.dtype is layout.dtype and tensor.shape == layout.size)):
+    elif not like.is_foreseen and (
+        cpython.get(tensors.DTYPE, tensor) is not layout.dtype
+        or cpython.get(tensors.SHAPE, tensor) != layout.size
+    ):
         return None
     seen = SeenTensor.__new__(SeenTensor)
     if like.viewed == NO_INDEX:

@@ -13,7 +13,7 @@ from workbench.common.faults import contained
 from workbench.recorder.mode import Recorder, recorder_in_use
 from workbench.recorder.unrecorded import raised_outside_the_mode
 from workbench.torchapi import modes, module_calls, wrapping
-from workbench.torchapi.frames import LiveFrame, code_of
+from workbench.torchapi.frames import LiveFrame, called_by, code_of
 from workbench.torchapi.functions import CALLEES, TorchCallee
 from workbench.torchapi.modes import DisableTorchFunction, never_compiled, not_compiled_itself
 from workbench.torchapi.tracebacks import restore_traceback
@@ -39,12 +39,13 @@ def _start_thread(
 def _root_frame(parent: Recorder, starter: FrameType, file: str) -> LiveFrame:
     """A thread's stacks go on into that of the line which started it."""
     code = code_of(_run_recorded.__code__)
-    if file.startswith(_POOLS):  # That line gave it only the first of its tasks.
-        return LiveFrame(code, thread=tick())
-    frame = parent.frame_of(starter)
-    if file == PARALLEL_APPLY_FILE:  # A replica is part of the call, and gets its grad mode.
-        return LiveFrame(code, frame, starter.f_lasti, frame.called_module, thread=frame.thread)
-    return LiveFrame(code, frame, starter.f_lasti, thread=tick())
+    root = called_by(None, 0, code)
+    root.thread = tick()
+    if not file.startswith(_POOLS):  # There, that line gave it only the first of its tasks.
+        root.caller, root.caller_offset = parent.frame_of(starter), starter.f_lasti
+        if file == PARALLEL_APPLY_FILE:  # A replica is part of the call, and gets its grad mode.
+            root.called_module, root.thread = root.caller.called_module, root.caller.thread
+    return root
 
 
 @not_compiled_itself

@@ -176,7 +176,9 @@ class ValueReader:
         return summary.tolist() if is_cpu(summary) else self._later(summary)
 
     def rows(self, table: Tensor) -> list[Numbers]:
-        """One reading for each row of a table that is on an accelerator."""
+        """One reading for each row."""
+        if is_cpu(table):
+            return table.tolist()
         readings: list[Numbers] = [[] for _ in range(len(table))]
         self._batches.append((readings, table, stream_of(table)))
         return readings

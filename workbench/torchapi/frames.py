@@ -17,7 +17,6 @@ from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 import torch
-from msgspec import Struct
 from torch.overrides import handle_torch_function
 
 from workbench.common import cpython
@@ -30,6 +29,7 @@ from workbench.torchapi.module_calls import CalledModule
 from workbench.torchapi.wrapping import ENGINE
 
 DISPATCHER = handle_torch_function.__code__
+F_TRACE, _F_BACK = cpython.getter(FrameType, "f_trace"), cpython.getter(FrameType, "f_back")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PLUMBING_FILES = (
     "torch/nn/modules/module.py",
@@ -64,12 +64,22 @@ _LAUNCHERS = {
 }
 
 
-class FrameCode(Code):
-    # These are read for each frame, and a slot is quicker to reach than a dictionary.
-    __slots__ = ("in_checkpoint", "is_cacheable", "is_engine", "offsets_seen", "purpose")
+class CodeFlags:
+    """What is read of a code object for each frame. Compiled, these are fields in C."""
 
+    purpose: Purpose | None
+    is_cacheable: bool
+    is_engine: bool
+    in_torch: bool
+    in_scaler: bool
+    in_checkpoint: bool
+    offsets_seen: set[int]
+    """The instructions that have called torch."""
+
+
+class FrameCode(CodeFlags, Code):
     def __init__(self, code: CodeType) -> None:
-        super().__init__(code)
+        Code.__init__(self, code)
         is_launcher = (self.installed_in, self.name) in _LAUNCHERS
         self.purpose = Purpose.LAUNCHER if is_launcher else _PURPOSES.get(id(code))
         self._original = weakref.ref(code, forgetting(_codes, id(code)))
@@ -77,8 +87,7 @@ class FrameCode(Code):
         self.is_engine = self.name == ENGINE.name
         self.in_torch = (self.installed_in or "").startswith("torch/")
         self.in_torch_optim = (self.installed_in or "").startswith("torch/optim/")
-        self.offsets_seen: set[int] = set()
-        """The instructions that have called torch."""
+        self.offsets_seen = set()
         self.in_scaler = self.installed_in in SCALER_FILES or _is_method_of(code, torch.GradScaler)
         self.in_checkpoint = self.installed_in == checkpoint.CHECKPOINT_FILE
 
@@ -102,18 +111,29 @@ def code_of(code: CodeType) -> FrameCode:
     return known
 
 
-class LiveFrame(Struct, gc=False, eq=False):
-    """One run of one function. It is a record's `Frame`."""
+class LiveFrame:
+    """One run of one function. It is a record's `Frame`, and is made by `called_by`."""
 
+    __slots__ = (
+        "called_module",
+        "caller",
+        "caller_offset",
+        "code",
+        "in_backward",
+        "in_function",
+        "optimizer",
+        "region",
+        "thread",
+    )
     code: FrameCode
-    caller: LiveFrame | None = None
-    caller_offset: int = 0
-    called_module: CalledModule | None = None
-    optimizer: str | None = None
-    in_function: bool = False
-    in_backward: bool = False
-    region: checkpoint.RegionRun | None = None
-    thread: int = 0
+    caller: LiveFrame | None
+    caller_offset: int
+    called_module: CalledModule | None
+    optimizer: str | None
+    in_function: bool
+    in_backward: bool
+    region: checkpoint.RegionRun | None
+    thread: int
 
     def __call__(self, *_event: object) -> None:
         """Do nothing as a trace function, should a debugger start while the frame runs."""
@@ -145,7 +165,8 @@ class LiveFrame(Struct, gc=False, eq=False):
         return _stack_at(self, offset)
 
     def user_frame(self, offset: int) -> tuple[FrameCode, int]:
-        frame, at = self, offset
+        frame: Any = self
+        at = offset
         while frame.code.package is not None:
             if frame.caller is None:
                 return self.code, self.code.spot(offset)
@@ -190,7 +211,7 @@ def frame_of(
     current: FrameType | None = python_frame
     may_cache = gettrace() is None
     while current is not None:
-        cached = current.f_trace
+        cached = cpython.get(F_TRACE, current)
         if type(cached) is LiveFrame:
             frame, offset = cached, cpython.offset_of(current)
             break
@@ -198,13 +219,14 @@ def frame_of(
         if unknown and code.purpose is _LAUNCHER:
             break
         unknown.append((current, code, may_cache and cached is None))
-        current = current.f_back
+        current = cpython.get(_F_BACK, current)
     else:
         if thread_root is not None:
             (frame, offset), in_backward = thread_root, True
     while unknown:
         current, code, is_free = unknown.pop()
-        caller, frame = frame, _called_by(frame, offset, code, in_backward)
+        caller, frame = frame, called_by(frame, offset, code)
+        frame.in_backward |= in_backward
         offset = cpython.offset_of(current)
         if caller is not None and caller.code.in_checkpoint and not code.is_ours:
             frame.region = checkpoint.region_entered(current, code.installed_in) or frame.region
@@ -226,27 +248,26 @@ def frame_of(
     return frame
 
 
-def _called_by(caller: LiveFrame | None, offset: int, code: FrameCode, in_backward: bool) -> Any:
+def called_by(caller: LiveFrame | None, offset: int, code: FrameCode) -> LiveFrame:
+    frame = LiveFrame.__new__(LiveFrame)
+    frame.code, frame.caller, frame.caller_offset = code, caller, offset
     if caller is None:
-        return LiveFrame(code, in_backward=code.is_engine)
-    return LiveFrame(
-        code,
-        caller,
-        offset,
-        caller.called_module,
-        caller.optimizer,
-        caller.in_function,
-        in_backward or code.is_engine or caller.in_backward,
-        caller.region,
-        caller.thread,
-    )
+        frame.called_module = frame.optimizer = frame.region = None
+        frame.in_function, frame.in_backward, frame.thread = False, code.is_engine, 0
+    else:
+        frame.called_module, frame.optimizer = caller.called_module, caller.optimizer
+        frame.region, frame.thread = caller.region, caller.thread
+        frame.in_function = caller.in_function
+        frame.in_backward = code.is_engine or caller.in_backward
+    cpython.untrack(frame)
+    return frame
 
 
 def frame_at_end_of(entries: Sequence[TracebackType]) -> tuple[LiveFrame, int]:
     """Where a traceback ends."""
     frame, offset = None, 0
     for entry in entries:
-        frame = _called_by(frame, offset, code_of(entry.tb_frame.f_code), False)
+        frame = called_by(frame, offset, code_of(entry.tb_frame.f_code))
         offset = entry.tb_lasti
         if frame.code.purpose is Purpose.MODULE_CALL:
             module = entry.tb_frame.f_locals["self"]
@@ -257,9 +278,11 @@ def frame_at_end_of(entries: Sequence[TracebackType]) -> tuple[LiveFrame, int]:
 
 def past_dispatcher(frame: FrameType) -> FrameType:
     """A Python function reaches the mode by way of itself and `handle_torch_function`."""
-    if cpython.code_run_by(frame) is DISPATCHER and (function := frame.f_back) is not None:
-        return function.f_back or frame
-    return frame
+    if cpython.code_run_by(frame) is not DISPATCHER:
+        return frame
+    function = cpython.get(_F_BACK, frame)
+    caller = None if function is None else cpython.get(_F_BACK, function)
+    return frame if caller is None else caller
 
 
 def python_frames(innermost: FrameType | None) -> Iterator[FrameType]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from workbench.analysis import op_facts
-from workbench.record.data import TAKE_DATA
+from workbench.record.data import CONSTRUCTORS, TAKE_DATA
 from workbench.record.source import Place
 from workbench.sources.code import Code
 from workbench.torchapi.tensors import dtype_name
@@ -40,7 +40,7 @@ class TorchCallee:
         self.forward = forward
         """Of a custom Function."""
         self.is_query = self.is_attribute = self.starts_backward = False
-        self.takes_data = self.is_in_place = False
+        self.takes_data = self.is_a_constructor = self.is_in_place = False
         self.may_draw = False
         """It may take random numbers."""
         self.escapes_autograd = False
@@ -106,9 +106,9 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
     callee.may_write = any(names[name] for names in writes) or not (is_builtin or starts_backward)
     # No probe needs to hear of a number that is finite, and any other is not logged as a repeat.
     hands_out_memory = callee.escapes_autograd and not op_facts.GIVES_A_FLOAT[name]
-    is_special = starts_backward or hands_out_memory or callee.is_attribute
-    has_data = callee.takes_data and name != "__getitem__"
-    callee.may_repeat = is_torchs and is_repeatable(function) and not (is_special or has_data)
+    is_special = starts_backward or hands_out_memory or callee.is_attribute or name == "__setitem__"
+    callee.is_a_constructor = name in CONSTRUCTORS
+    callee.may_repeat = is_torchs and is_repeatable(function) and not is_special
     if is_torchs:
         CALLEES[function] = callee
     return callee

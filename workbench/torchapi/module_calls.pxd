@@ -3,6 +3,7 @@ cimport cython
 from workbench.common cimport cpython
 
 cdef dict _originals
+cdef object tick
 
 @cython.final
 cdef class CalledModule:

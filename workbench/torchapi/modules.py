@@ -12,6 +12,7 @@ from workbench.common import cpython
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NONE: Mapping[str, Any] = {}
+Walk = tuple[list[Tensor], list[object], list[object]]
 
 
 def _children(module: Module, prefix: str) -> list[tuple[str, Module]]:
@@ -66,7 +67,7 @@ def parameters_under(root: Module) -> list[tuple[str, Module, str, Tensor]]:
     ]
 
 
-def walk_parameters(root: Module) -> tuple[list[Tensor], list[object], list[object]]:
+def walk_parameters(root: Module) -> Walk:
     """Those of `parameters_under`, each one's `training`, and the names that their paths are of.
 
     This is for every pass. The paths need to be joined again only if the names have changed. Each
@@ -87,9 +88,10 @@ def walk_parameters(root: Module) -> tuple[list[Tensor], list[object], list[obje
                 parameters.append(tensor)
                 modes.append(own.get("training"))
                 names.append(name)
-        children = list(own.get("_modules", _NONE).items())
+        children = own.get("_modules", _NONE)
         names.append(len(children))
-        pending += children[::-1]
+        if children:
+            pending += list(children.items())[::-1]
     return parameters, modes, names
 
 

@@ -33,10 +33,12 @@ class SeenTensor:
         "weak_leaf",
     )
 
-    def place(self, tensor: Tensor, layout: Layout, offset: Any, version: int, nbytes: int) -> None:
+    def place(self, tensor: Tensor, layout: Layout, offset: Any, version: int, nbytes: Any) -> None:
+        """If `nbytes` is None, the storage is asked."""
         self.identity, self.layout = cpython.address(tensor), layout
-        self.reference = tensors.reference_to(tensor.untyped_storage())
-        self.offset, self.version, self.nbytes = offset, version, nbytes
+        storage = tensors.storage_of(tensor)
+        self.reference, self.offset, self.version = tensors.reference_to(storage), offset, version
+        self.nbytes = tensors.nbytes_of(storage) if nbytes is None else nbytes
         self._state: TensorState | None = None
         self.node_id = self.slot = self.depth = self.era = 0
         """The edge that an op which uses it gets, and the `Repeats.era` in which that holds."""
@@ -46,8 +48,8 @@ class SeenTensor:
         cpython.untrack(self)
 
     def read(self, tensor: Tensor, layout: Layout) -> None:
-        nbytes = tensor.untyped_storage().nbytes()
-        self.place(tensor, layout, tensor.storage_offset(), tensor._version, nbytes)
+        version = cpython.get(tensors.VERSION, tensor)
+        self.place(tensor, layout, tensors.storage_offset_of(tensor), version, None)
 
     def link_to(self, row: Node, slot: int) -> None:
         self.node_id, self.slot = row.id, slot
@@ -55,10 +57,10 @@ class SeenTensor:
         self.leaf = None if row.leaf is None else row
 
     def has_its_storage(self, tensor: Tensor) -> bool:
-        return cpython.weak_reference(tensor.untyped_storage()) is self.reference
+        return cpython.weak_reference(tensors.storage_of(tensor)) is self.reference
 
     def has_its_version(self, tensor: Tensor) -> bool:
-        return tensor._version == self.version
+        return bool(cpython.get(tensors.VERSION, tensor) == self.version)
 
     def is_still(self, tensor: Tensor) -> bool:
         """For one with an edge: whether the tensor at its address is the same, and unchanged."""
@@ -66,7 +68,7 @@ class SeenTensor:
         if not (self.has_its_storage(tensor) and self.has_its_version(tensor)):
             return False
         if self.leaf is None:
-            return not tensor.is_leaf
+            return not cpython.get(tensors.IS_LEAF, tensor)
         return self.weak_leaf() is not None and tensor.requires_grad
 
     def state(self) -> TensorState:

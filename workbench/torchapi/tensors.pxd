@@ -4,6 +4,9 @@ from workbench.common cimport cpython
 
 cdef size_t _MOST_OF_A_SHAPE
 cdef dict _layouts
+cdef object SHAPE, DTYPE, VERSION, BASE, IS_CPU, IS_LEAF, REQUIRES_GRAD
+cdef object strides_of, storage_offset_of, storage_of, nbytes_of
+cdef object Tensor, Parameter, TensorState, _storage_id
 
 @cython.final
 cdef class Layout:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._C import (  # type: ignore[attr-defined]
     DisableTorchFunction,
+    TensorBase,
     _data_address,
     _functorch,
     _has_storage,
@@ -32,6 +33,15 @@ Reader = Callable[[Tensor], TensorState]
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 storage_address: Callable[[Tensor], int] = _data_address
+
+# After a large kernel Python's caches are cold, and looking an attribute up costs more than torch
+# takes to answer. So those that are read at each call are looked up here, for plain tensors.
+SHAPE, DTYPE = cpython.getter(TensorBase, "shape"), cpython.getter(TensorBase, "dtype")
+VERSION, BASE = cpython.getter(TensorBase, "_version"), cpython.getter(TensorBase, "_base")
+IS_CPU, IS_LEAF = cpython.getter(TensorBase, "is_cpu"), cpython.getter(TensorBase, "is_leaf")
+REQUIRES_GRAD = cpython.getter(TensorBase, "requires_grad")
+strides_of, storage_offset_of = TensorBase.stride, TensorBase.storage_offset
+storage_of, nbytes_of = TensorBase.untyped_storage, torch.UntypedStorage.nbytes
 
 
 @cache
@@ -73,9 +83,9 @@ _layouts: dict[tuple[int, ...], Layout] = {}
 
 def layout_of(tensor: Tensor) -> Layout:
     """Symbolic sizes cannot be hashed, and raise TypeError."""
-    shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
-    device = "cpu" if tensor.is_cpu else _device_name(tensor.device)
-    requires_grad, count = tensor.requires_grad, 0
+    shape, strides = cpython.get(SHAPE, tensor), strides_of(tensor)
+    dtype, requires_grad = cpython.get(DTYPE, tensor), cpython.get(REQUIRES_GRAD, tensor)
+    device, count = "cpu" if cpython.get(IS_CPU, tensor) else _device_name(tensor.device), 0
     first = layout = _layouts.get(shape)
     while layout is not None:
         if (
@@ -127,13 +137,13 @@ def read_state(tensor: Tensor) -> TensorState:
     # No weak reference to the tensor itself: torch.utils.swap_tensors would refuse it.
     if kind is Tensor or kind is Parameter:
         try:
-            storage = tensor.untyped_storage()
+            storage = storage_of(tensor)
             reference = reference_to(storage)
             return state_of(
                 layout_of(tensor),
-                tensor.storage_offset(),
-                tensor._version,
-                storage.nbytes(),
+                storage_offset_of(tensor),
+                cpython.get(VERSION, tensor),
+                nbytes_of(storage),
                 cpython.identity(tensor),
                 reference,
             )
@@ -335,14 +345,9 @@ def norms_and_peaks(tensors: list[Any]) -> Tensor:
         return torch.stack([norms, peaks, peaks], dim=1)
 
 
-def norms_of(tensors: list[Tensor]) -> list[float]:
-    """For dense tensors on the CPU, none of which requires grad."""
-    return torch.stack(torch._foreach_norm(tensors)).tolist()
-
-
-def norms_in_pairs(first: list[Tensor], second: list[Tensor]) -> Tensor:
-    """A row for each pair. All are of one device and dtype."""
-    return torch.stack(torch._foreach_norm([*first, *second])).view(2, -1).t().contiguous()
+def norms_of(tensors: list[Tensor]) -> Tensor:
+    """For dense tensors of one device and dtype, none of which requires grad."""
+    return torch.stack(torch._foreach_norm(tensors))
 
 
 def values_now(state: TensorState) -> object:

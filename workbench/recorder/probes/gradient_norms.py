@@ -133,7 +133,7 @@ class GradientNormProbe(Probe):
         if not (row.leaves and row.run and row.run.sent and may_compute()):
             return
         leaves, finite = [leaf.id for leaf in row.leaves], []
-        for parent, gradient, state in zip(row.links[::2], sent, row.run.sent, strict=False):
+        for parent, gradient, state in zip(row.parents, sent, row.run.sent, strict=False):
             if gradient is not None and state and parent in leaves:
                 norm = None if parent in self._sent else self.values.norm(gradient)
                 self._sent[parent] = norm
@@ -165,7 +165,7 @@ class GradientNormProbe(Probe):
         if not (reached := self._reached):
             return
         norms = {} if current_rank() else self._norms  # Other ranks add to them after they arrive.
-        owned = self._parameters_of_models()
+        owned = self._parameters_of_models(backward)
         loose = [(tensor, None) for key, (tensor, _) in reached.items() if key not in owned]
         if sharded := _shards_among(owned):
             # FSDP's graph has gathered copies, whose gradients it has by now moved to the shards.
@@ -199,7 +199,7 @@ class GradientNormProbe(Probe):
                 (at_hand if _is_at_hand(grad) else others)[key] = grad
         for key, norm in zip(at_hand, _norms_of(list(at_hand.values())), strict=True):
             if LEAST_FLOAT32_ROOT < norm < math.inf:
-                readings[key] = [norm] * 3  # The extremes would add nothing.
+                readings[key] = [norm, norm, norm]  # The extremes would add nothing.
             else:
                 others[key] = at_hand[key]
         alike: dict[object, dict[int, Tensor]] = defaultdict(dict)
@@ -236,17 +236,19 @@ class GradientNormProbe(Probe):
             self.log.norms.renumber(counted, 1)
         self.numbers.advance(step)
 
-    def _parameters_of_models(self) -> dict[int, tuple[Tensor, ParameterPath]]:
+    def _parameters_of_models(self, backward: Backward) -> dict[int, tuple[Tensor, ParameterPath]]:
         models, known, self._paths = [], self._paths, {}
+        # FSDP's hooks put other parameters into the modules as the pass goes.
+        walks = {} if backward.has_hooks else self.probes.get(Training).walks
         for called, model in module_calls.outermost_modules().items():
-            parameters, _, names = modules.walk_parameters(model)
+            parameters, _, names = walks.get(id(model)) or modules.walk_parameters(model)
             listed, paths = known.get(called.id, ((), ()))
             if listed != names:
                 paths = _paths_in(called.id, model)
             self._paths[called.id] = names, paths
             trained = {}
-            for key, tensor, path in zip(map(id, parameters), parameters, paths, strict=True):
-                if tensor.requires_grad and key not in trained:
+            for tensor, path in zip(parameters, paths, strict=True):
+                if tensor.requires_grad and (key := cpython.identity(tensor)) not in trained:
                     trained[key] = tensor, path
             if called.called_at > self._measured_at or not self._reached.keys().isdisjoint(trained):
                 models.append(trained)
@@ -273,9 +275,9 @@ def _shards_among(owned: dict[int, tuple[Tensor, ParameterPath]]) -> dict[int, T
 
 def _is_still(known: tuple[Leaf, int], storage: int, path: ParameterPath | None) -> bool:
     """A new storage can have the address of one that has been freed."""
-    (state, owner), earlier = known
-    is_alive = state.live_storage() is not None
-    return owner is path and earlier == storage and is_alive and state.shard is None
+    state, owner = known[0].tensor, known[0].owner
+    is_alive = state.reference is not None and state.reference() is not None
+    return owner is path and known[1] == storage and is_alive and state.shard is None
 
 
 def _is_at_hand(grad: Tensor | None) -> bool:
@@ -287,7 +289,7 @@ def _is_at_hand(grad: Tensor | None) -> bool:
 def _norms_of(grads: list[Tensor]) -> list[float]:
     """Where they cannot be had at once, each is left to be read on its own."""
     try:
-        return norms_of(grads) if grads else []
+        return norms_of(grads).tolist() if grads else []
     except RuntimeError:
         return [0.0] * len(grads)
 

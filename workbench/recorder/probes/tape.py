@@ -15,6 +15,7 @@ from workbench.common import cpython
 from workbench.record.data import Data
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
+from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes
 from workbench.torchapi.modes import may_compute
 
@@ -58,8 +59,7 @@ class Tape(Probe):
             state = RandomState(generator.device, generator.get_state(), False)
         else:
             # The default device is a mode's affair, which has already put it among the keywords.
-            inputs, keywords = like.inputs, kwargs or like.kwargs or kwargs
-            named = keywords.get("device") or (inputs[0].device if inputs else "cpu")
+            named = (kwargs or like.kwargs or kwargs).get("device") or _first_device(like)
             named = named.strip("'") if type(named) is str else named  # A row has its `repr`.
             device = _CPU if named == "cpu" else torch.device(named)
             if device is not _CPU and not _has_a_random_state(device):
@@ -71,6 +71,12 @@ class Tape(Probe):
         data = list(_data_in(op.args, args))
         if data and all(size <= _LARGEST_DATA for size, _ in data):
             _keep(self.data, op.id, [copy.copy(value) for _, value in data], _MOST_DATA)
+
+
+def _first_device(op: Op) -> str:
+    if op.args and type(first := op.args[0]) is TensorState:
+        return first.device
+    return next((state.device for state in op.inputs), "cpu")
 
 
 def _has_a_random_state(device: torch.device) -> bool:

@@ -79,6 +79,8 @@ class Training(Probe):
         self._freed: list[ref[Any]] = []
         self._in_pass: list[tuple[Any, _Source, list[Tensor]]] = []
         self._in_pass_leaves: dict[int, Tensor] = {}
+        self.walks: dict[int, modules.Walk] = {}
+        """By the id of each model that this pass follows, what it had as the pass began."""
         self._last_pass: Backward | None = None
         self._is_in_pass = False
         self._filled: dict[int, bool] = {}
@@ -123,10 +125,14 @@ class Training(Probe):
             self._followed.set(owner, source)
         source.passes_left, source.used_at = _PASSES_FOLLOWED, tick()
 
-    def _parameters_of(self, owner: Any, source: _Source) -> list[Tensor]:
+    def _parameters_of(
+        self, owner: Any, source: _Source, is_for_a_pass: bool = False
+    ) -> list[Tensor]:
         """Writes a new row if they have changed."""
         if is_a_model := isinstance(owner, nn.Module):
-            parameters, modes, _ = modules.walk_parameters(owner)
+            parameters, modes, _ = walk = modules.walk_parameters(owner)
+            if is_for_a_pass:
+                self.walks[id(owner)] = walk
         else:
             parameters, modes = _tensors_among(vars(owner).get("param_groups", ())), []
         parameters, facts = _with_facts(parameters, is_a_model)
@@ -222,7 +228,7 @@ class Training(Probe):
         followed = self._followed.items()
         self._in_pass, leaves = [], {}
         for owner, source in followed:
-            parameters = self._parameters_of(owner, source)
+            parameters = self._parameters_of(owner, source, is_for_a_pass=True)
             self._in_pass.append((owner, source, parameters))
             for parameter in parameters:
                 leaves[cpython.identity(parameter)] = parameter
@@ -262,6 +268,7 @@ class Training(Probe):
 
     def backward_ended(self, backward: Backward) -> None:
         self._in_pass, self._in_pass_leaves, self._is_in_pass, self._filled = [], {}, False, {}
+        self.walks = {}
 
     def _look_at(self, leaves: Iterable[Tensor], flushes: bool = True) -> None:
         """Write what has happened to their gradients since the last look."""

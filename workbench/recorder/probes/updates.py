@@ -16,14 +16,13 @@ from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node, NodeRun
 from workbench.record.tensors import TensorState
 from workbench.record.training import Leaf, Step, Update, Updates
-from workbench.recorder import values
 from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.probes.gradient_norms import GradientNormProbe, shared
 from workbench.recorder.probes.training import Training
 from workbench.recorder.values import Numbers
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import DisableTorchFunction, may_compute
-from workbench.torchapi.tensors import is_readable, norms_in_pairs, read_state, tensor_over
+from workbench.torchapi.tensors import is_readable, norms_of, read_state, tensor_over
 
 _SAMPLED, _LEAST_SWEPT, _MOSTLY = 1024, 64, 0.5
 
@@ -48,6 +47,8 @@ class UpdateProbe(Probe):
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
         self._samples: dict[int, _Sample] = {}
+        self._has_sampled = False
+        """Some sample is waiting for its step. In most routine steps, none is."""
         self._stuck: set[int] = set()
         self._next_sweep = _LEAST_SWEPT
         self._unfetched: list[tuple[int, list[tuple[Leaf, Numbers]]]] = []
@@ -71,7 +72,7 @@ class UpdateProbe(Probe):
             self._sweep()
             sample = self._samples[id(leaf)] = _Sample(state)
         if sample.before is None:
-            sample.before = _elements_of(leaf)
+            sample.before, self._has_sampled = _elements_of(leaf), True
         if state.dtype in NARROW_DTYPES and is_readable(gradient):
             sample.had_gradient = _either(sample.had_gradient, _elements_of(gradient) != 0)
 
@@ -86,6 +87,11 @@ class UpdateProbe(Probe):
             self._next_sweep = max(_LEAST_SWEPT, 2 * len(self._samples))
 
     def step_written(self, step: Step) -> None:
+        if self._has_sampled:
+            self._compare(step)
+        self._write_fetched()
+
+    def _compare(self, step: Step) -> None:
         numbers, applied = self.probes.get(GradientNormProbe).numbers, set(step.applied)
         by_number: dict[int, list[tuple[Leaf, Numbers]]] = defaultdict(list)
         with DisableTorchFunction():
@@ -98,7 +104,7 @@ class UpdateProbe(Probe):
                 count = numbers.count_of(move.sample.leaf)
                 by_number[count.steps or 1].append((count.leaf, reading))
         self._unfetched += by_number.items()
-        self._write_fetched()
+        self._has_sampled = any(each.before is not None for each in self._samples.values())
 
     def _read(self, moves: list[_Move]) -> list[Numbers]:
         """The norms of the values and of the change, then what `_counts_of` gives."""
@@ -109,11 +115,10 @@ class UpdateProbe(Probe):
         readings: dict[int, Numbers] = {}
         for (_, _, is_counted), indices in alike.items():
             own = [moves[index] for index in indices]
-            table = norms_in_pairs([each.before for each in own], [each.change for each in own])
+            table = norms_of([t for each in own for t in (each.before, each.change)]).view(-1, 2)
             if is_counted:
                 table = torch.cat([table, torch.stack(list(map(_counts_of, own)))], dim=1)
-            rows = table.tolist() if values.is_cpu(table) else self.values.rows(table)
-            readings |= zip(indices, rows, strict=True)
+            readings |= zip(indices, self.values.rows(table), strict=True)
         return [readings[index] for index in range(len(moves))]
 
     def values_fetched(self, backward: Backward) -> None:

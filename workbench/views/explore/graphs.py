@@ -80,7 +80,7 @@ class Graph:
             (at, position[parent])
             for at, event in enumerate(self.events)
             if event in nodes
-            for parent in nodes[event].links[::2]
+            for parent in nodes[event].parents
             if parent in position and not 0 < at - position[parent] <= _NEAR
         ]
 
@@ -220,7 +220,7 @@ def _components(scene: Scene, call_edges: list[tuple[int, int]]) -> list[list[in
     for node_id, node in scene.nodes.items():
         if node.leaf is None:
             own = 0
-            for parent in node.links[::2]:
+            for parent in node.parents:
                 if parent in leader:
                     other = leader[parent]
                     other = other if leader[other] == other else find(other)
