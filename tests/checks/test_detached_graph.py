@@ -371,6 +371,18 @@ def a_penalty_on_data():
     train(loss, model.parameters())
 
 
+@silent
+def the_log_of_an_accuracy():
+    model, *_ = layers()
+
+    def loss():
+        y = model(X)
+        is_right = y > -100  # @cause
+        return y.square().mean() - is_right.float().mean().log()
+
+    train(loss, model.parameters())
+
+
 @pytest.mark.parametrize("program", SILENT)
 def test_what_never_trains_is_a_warning(program, level):
     finding = silent_finding_of(program, level)
@@ -526,6 +538,24 @@ def an_optimizer_for_each_task():
     both = torch.optim.SGD([*first.parameters(), *second.parameters()])
     first(trunk(X)).sum().backward()
     both.step()
+
+
+@correct
+def a_uniform_prior():
+    model = nn.Linear(4, 4)
+    prior = torch.distributions.Uniform(-5.0, 5.0)
+    train(lambda: model(X).square().mean() - prior.log_prob(model.weight).sum(), model.parameters())
+
+
+@correct
+def a_constraint_as_the_log_of_a_mask():
+    model = nn.Linear(4, 4)
+
+    def loss():
+        is_inside = (model.weight > -5) & (model.weight < 5)
+        return model(X).square().mean() - is_inside.float().log().sum()
+
+    train(loss, model.parameters())
 
 
 @pytest.mark.parametrize("program", CORRECT)

@@ -128,6 +128,14 @@ def a_penalty():
 
 
 @silent
+def a_penalty_that_was_made_a_leaf():
+    x, w = leaf(), leaf()
+    y = (x * w).sin().sum()
+    (slope,) = grad(y, x, retain_graph=True)  # @cause
+    (y + slope.norm().requires_grad_()).backward()
+
+
+@silent
 def a_residual():
     x, w = leaf(), leaf()
     u = (x * w).sin()
@@ -197,6 +205,28 @@ def a_weight_from_gradient_sizes():
     first, second = w.sin().sum(), w.cos().sum()
     sizes = [grad(each, w, retain_graph=True)[0].norm() for each in (first, second)]
     (first + sizes[0] / sizes[1] * second).backward()
+
+
+def energy(point):
+    return (point - 1).square().sum()
+
+
+@correct
+def langevin_sampling():
+    x = torch.zeros(4)
+    for _ in range(3):
+        (slope,) = grad(energy(x.requires_grad_()), x)
+        x = x.requires_grad_(False) - 0.1 * slope + torch.randn(4)
+    energy(x.requires_grad_()).backward()
+
+
+@correct
+def leapfrog_steps_on_copies():
+    x, momentum = torch.zeros(4), torch.randn(4)
+    for _ in range(4):
+        point = x.clone().requires_grad_()
+        momentum = momentum - 0.1 * grad(energy(point), point)[0]
+        x = x + 0.1 * momentum
 
 
 @pytest.mark.parametrize("program", CORRECT)

@@ -214,6 +214,31 @@ def test_the_values_that_did_it_are_given():
     assert note == "It is nan in 1 of 3 elements, first at [1], where input is -2.5."
 
 
+@pytest.mark.parametrize(
+    "overflow",
+    [
+        lambda x: x**2,
+        lambda x: x.pow(exponent=2),
+        lambda x: 2**x,
+        lambda x: torch.pow(2, x),
+        torch.var,
+        torch.norm,
+        torch.linalg.norm,
+    ],
+)
+def test_an_overflow_is_mended_by_smaller_inputs(overflow):
+    def program(scale):
+        overflow(torch.tensor([1.0, 3.0], requires_grad=True) * scale).sum().backward()
+
+    assert "Make its input smaller" in silent_finding_of(lambda: program(1e30)).fix.message
+    assert findings_of(lambda: program(1.0)) == []
+
+
+@pytest.mark.parametrize("pole", [lambda x: x**-1, lambda x: x**0.5])
+def test_a_power_of_zero_is_no_overflow(pole):
+    assert "above 0" in silent_finding_of(lambda: pole(zeros()).sum().backward()).fix.message
+
+
 def test_data_that_held_it_already(readings):
     def program():
         x = torch.from_numpy(np.array([1, np.nan], dtype="float32"))

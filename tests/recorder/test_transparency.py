@@ -310,8 +310,30 @@ def warns_from_python():
     nn.Softmax()(torch.ones(2, 2))
 
 
+def warns_from_backward():
+    x = torch.ones(1, requires_grad=True)
+
+    def warn_at_each_level(_gradient):
+        for depth in range(1, 8):
+            warnings.warn(f"from {depth} up", stacklevel=depth)
+
+    x.register_hook(warn_at_each_level)
+    for _ in range(2):
+        (x * 2).backward()
+
+
+def warns_around_a_nan():
+    x = torch.ones(2, requires_grad=True)
+    for step in range(40):
+        for text in "abc":
+            warnings.warn(text, stacklevel=1)
+        (x * (step != 35)).sqrt().sum().backward()
+
+
 @pytest.mark.parametrize("action", ["always", "default"])
-@pytest.mark.parametrize("program", [warns_from_cpp, warns_from_python])
+@pytest.mark.parametrize(
+    "program", [warns_from_cpp, warns_from_python, warns_from_backward, warns_around_a_nan]
+)
 def test_warnings_name_the_same_lines(program, action, level):
     def warnings_of_program():
         with warnings.catch_warnings(record=True) as caught:

@@ -16,6 +16,7 @@ from workbench.analysis.dataflow import (
 )
 from workbench.analysis.syntax import assigned_to, expression_at, own_nodes, scope_around
 from workbench.record.failures import Failure
+from workbench.record.frames import Event
 from workbench.record.graph import Backward, GradSwitch
 from workbench.record.messages import is_unused_input, lacks_a_graph
 from workbench.record.ops import Op, tensors_in
@@ -140,6 +141,14 @@ def is_certain(cuts: Sequence[Cut]) -> bool:
         other.reason is first.reason and other.blocked_bits & first.blocked_bits
         for other in cuts[1:]
     )
+
+
+def are_in_one_library_call(*events: Event) -> bool:
+    """One expression of the user's led to them all, in one package other than torch."""
+    places = [event.place for event in events]
+    packages = {place.most_telling.package if place else None for place in places}
+    is_one_call = len({event.user_frame for event in events}) == len(packages) == 1
+    return is_one_call and packages.isdisjoint((None, "torch"))
 
 
 def pass_of(recording: Recording, op: Op) -> Backward | None:

@@ -254,6 +254,10 @@ FLAT = Names("(round|floor|ceil|trunc|fix|sign|normal|bernoulli|poisson)_?")
 JOINS = Names("cat concat concatenate hstack vstack")
 KEEPS_INFINITIES = Names("_*[ri]?(neg|mul|div|sub|truediv|true_divide|abs)_*")
 """They pass an infinite mask on, though perhaps with the other sign."""
+INFINITE_ONLY_BY_OVERFLOW = Names("""
+    (std|var)(_mean)? (nan)?mean hypot (linalg_(vector_)?)?norm cdist (linalg_)?det cross_entropy
+    nll_loss
+""")
 NORMALISES = Names(".*(softmax|logsumexp|attention|cross_entropy).*")
 
 LEADING_SCALARS = {

@@ -5,13 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import re
 import threading
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from workbench.common.quiet import without_warnings
 from workbench.record.source import Place, Span
 
 READING_BUILTINS = ("print", "len", "float", "int", "range")
@@ -19,8 +18,6 @@ READING_BUILTINS = ("print", "len", "float", "int", "range")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _parsing = threading.RLock()
 """Python 3.11's `ast.parse` is not safe on two threads at once."""
-_FILE = "<workbench source>"
-_QUIET = ("ignore", None, Warning, re.compile(_FILE), 0)
 
 
 class _Tree(NamedTuple):
@@ -31,18 +28,9 @@ class _Tree(NamedTuple):
 
 @contextlib.contextmanager
 def quietly() -> Iterator[str]:
-    """Gives a file name to compile under. Python has warned of this source once already.
-
-    `catch_warnings` on the panels' thread could undo, or make lasting, the program's own filters.
-    """
-    filters: Any = warnings.filters
-    with _parsing:
-        filters.insert(0, _QUIET)
-        try:
-            yield _FILE
-        finally:
-            with contextlib.suppress(ValueError):
-                filters.remove(_QUIET)
+    """Gives a file name to compile under. Python has warned of this source once already."""
+    with _parsing, without_warnings():
+        yield "<workbench source>"
 
 
 def parsed(code: str) -> ast.Module | None:

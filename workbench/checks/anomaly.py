@@ -30,7 +30,7 @@ def explain(_recording: Recording, failure: Failure) -> Finding | None:
             *phrases.backward_evidence(failure),
         ),
         node=node,
-        fix=Fix(remedy_for(node.op.name if node.op else "", True, False), node.place),
+        fix=Fix(remedy_for(node.op, "nan", True), node.place),
         notes=("It may have been born earlier. With anomaly mode off, the finding says where.",),
         certain=False,
     )

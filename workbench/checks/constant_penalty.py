@@ -6,7 +6,8 @@ drops the graph under `create_graph`, or uses an intermediate result of its forw
 This is a warning.
 
 A gradient that is meant as a constant draws none: one that is detached, that multiplies a term, or
-that moves an input or a weight, as in adversarial training and first-order meta-learning.
+that moves an input or a weight, as in adversarial training, first-order meta-learning and Langevin
+or Hamiltonian sampling.
 """
 
 from __future__ import annotations
@@ -56,6 +57,8 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
     flow = Dataflow(recording, backward.outputs, backward.id)
     ops, tail = flow.ops(), _tail_of(recording, flow)
     derivatives: dict[int, Op | Backward] = {}
+    differentiated: set[int] = set()
+    asked_for = cuts.differentiated(backward.op)[1] if backward.op else []
     for op in ops:
         first = cuts.pass_of(recording, op) if op.name == "grad" else None
         if first and first.graphless:
@@ -65,13 +68,21 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
             )
         if first and not first.create_graph:
             derivatives[op.id] = op
+            differentiated |= {tensor.storage for tensor in cuts.differentiated(op)[1]}
             continue
-        constants = [each.source for each in flow.dependencies[op.id] if each.source in derivatives]
+        constants = [
+            source
+            for source, tensor in flow.dependencies[op.id]
+            if source in derivatives and not (tensor and any(map(tensor.is_same_tensor, asked_for)))
+        ]
         origin = derivatives[constants[0]] if constants else _read_from_grad(recording, op)
         if origin is None or op.name in _MEANT_AS_CONSTANT or not op.grad_enabled:
             continue
         if not any(output.requires_grad for output in op.outputs):
-            derivatives[op.id] = origin
+            # A point that a gradient has moved is no gradient, and a momentum holds several.
+            is_moved = any(tensor.storage in differentiated for tensor in op.inputs)
+            if not (is_moved and op_facts.ADDS[op.name]):
+                derivatives[op.id] = origin
         elif op.id in tail and _adds(op.name) and not _is_an_update(origin, op):
             added = Evidence("added", op.place, "as a constant", event=op.id)
             later = [added, Evidence("backward", backward.place)]

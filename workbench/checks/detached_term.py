@@ -5,7 +5,9 @@ the call that cut it. This is a warning, for a term that was computed in the sam
 weights that the rest of the loss trains.
 
 A constant that multiplies a term, as a baseline or an adaptive weight does, draws none. Nor does a
-target that is also used in a term with a graph, or a trick such as `loss - loss.detach()`.
+target that is also used in a term with a graph, or a trick such as `loss - loss.detach()`. Nor does
+the logarithm of a mask, as in `Uniform.log_prob`, or a term that one call of a library both cuts
+and adds.
 """
 
 from __future__ import annotations
@@ -129,9 +131,28 @@ def _cuts_into(recording: Recording, op: Op, escapes: list[int]) -> Iterator[tup
     if constants or numbers:
         flow = Dataflow(recording, constants, op.id, only_constants=True, numbers=numbers)
         found = [cut._replace(reader=cut.reader or op) for cut in flow.cuts(requires_grad_bit)[0]]
+        masks = _masks_under_a_log(flow)
+        found = [cut for cut in found if cut.op.id not in masks]
+        found = [cut for cut in found if not cuts.are_in_one_library_call(cut.op, op)]
         if not any(cut.reason is CutReason.FIRST_DERIVATIVE for cut in found):
             # A count of detached values would have no gradient without the `detach` either.
             is_a_count = any(not t.is_floating for each in flow.ops() for t in each.outputs)
             meant = (CutReason.DETACH, CutReason.GRAD_OFF) if is_a_count else ()
             ranked = [cut for cut in cuts.ranked(recording, found) if cut.reason not in meant]
             yield from ((cut, len(found) == 1) for cut in ranked[:1])
+
+
+def _masks_under_a_log(flow: Dataflow) -> set[int]:
+    """The comparisons that only say where a density is 0. They add 0 or `-inf`."""
+    comparisons: dict[int, set[int]] = {}
+    found: set[int] = set()
+    for op in flow.ops():
+        behind = [comparisons.get(each.source) for each in flow.dependencies[op.id]]
+        joined = set[int]().union(*filter(None, behind))
+        if any(output.dtype == "bool" for output in op.outputs):
+            comparisons[op.id] = {op.id, *joined}
+        elif all(behind) and op.name == "log":
+            found |= joined
+        elif all(behind) and (op_facts.SELECTS[op.name] or op_facts.MULTIPLIES[op.name]):
+            comparisons[op.id] = joined
+    return found

@@ -11,6 +11,9 @@ note if `.item()` returns it. Nor is a step that `GradScaler` skips, until it ha
 row with a scale below 1. After one finding, no other is made until a backward pass is finite again.
 Weights that an earlier run has left non-finite get a finding with no cause, which says to
 re-initialise them.
+
+A sampler or a line search tries points that may be out of range, and rejects those. So what reaches
+only a library's call of `grad` waits for evidence, and becomes a note if that call is finite again.
 """
 
 from __future__ import annotations
@@ -20,7 +23,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from workbench.analysis import history, naming
+from workbench.analysis import cuts, history, naming
 from workbench.analysis.nonfinite import Onset, Origin, Origins
 from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
@@ -76,6 +79,11 @@ class Nonfinite(Check):
         self._replayed: Replayed | None = None
         self._notes: set[Hashable] = set()
         self._has_diverged = False
+        self._trial: tuple[Hashable, Finding] | None = None
+        """Of a library's call of `grad`, with the user's expression that led to that."""
+
+    def may_withdraw(self, key: Hashable) -> bool:
+        return key == (self, "trial")
 
     @on(CellStart)
     def on_cell_start(self, row: CellStart) -> None:
@@ -154,18 +162,34 @@ class Nonfinite(Check):
             return
         if origin is None and not leaves:
             self._ongoing = self._ongoing if backward.is_partial else None
+            if self._trial and self._trial[0] == backward.user_frame:
+                self._leave_behind(self._trial[1])
             return
         # Below a scale of 1, scaling is not what makes the gradients overflow.
         if scale is not None and not (self._skipped >= _SKIPS_ALLOWED and scale < 1):
             return
         key = (self, origin.op and origin.op.user_frame) if origin else (self, "reduced")
+        facts = bool(in_loss), leaves, self._skipped, self._problem, self._has_diverged
+        case = _Case(origin, self._watched_since, backward, *facts)
+        if not self._ongoing and _may_be_a_trial(backward):
+            self.findings.report((self, "trial"), partial(self._explain_trial, backward, case))
+            return
         self._ongoing = self._ongoing or key
         while self._notes:
             self.findings.withdraw(self._notes.pop())
         if key == self._ongoing:
-            facts = bool(in_loss), leaves, self._skipped, self._problem, self._has_diverged
-            case = _Case(origin, self._watched_since, backward, *facts)
             self.findings.report(key, partial(_explain, case))
+
+    def _explain_trial(self, backward: Backward, case: _Case, recording: Recording) -> Finding:
+        self._trial = backward.user_frame, _explain(case, recording)
+        return self._trial[1]
+
+    def _leave_behind(self, finding: Finding) -> None:
+        note = "The same call was finite again later, as when a sampler rejects a point."
+        finding = replace(finding, notes=(*finding.notes, note), severity="note")
+        self._trial = None
+        self.findings.withdraw((self, "trial"))
+        self.findings.report((self, "left behind"), lambda _recording: finding)
 
     def explain_failure(self, recording: Recording, failure: Failure) -> Finding | None:
         """For an error that complains of the values which it was given."""
@@ -181,6 +205,12 @@ class Nonfinite(Check):
                     _Case(origin, self._watched_since, problem=self._problem), recording
                 )
         return None
+
+
+def _may_be_a_trial(backward: Backward) -> bool:
+    """A library asks for a gradient that fills no `.grad`, and that no loss can be built on."""
+    is_grad = backward.op is not None and backward.op.name == "grad"
+    return is_grad and not backward.create_graph and cuts.are_in_one_library_call(backward)
 
 
 def _explain(case: _Case, recording: Recording) -> Finding:
@@ -225,7 +255,7 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
     else:
         message = f"{stage}{call}{naming.in_module(op)} made {value}"
         is_mask = origin.onset is Onset.COMPUTED_FROM_MASK
-        fix = Fix(remedy_for(op.name if op else "", node is not None, is_mask), place)
+        fix = Fix(remedy_for(op, value, node is not None, is_mask), place)
         if op and node and node is origin.node and not (case.is_in_loss or case.has_diverged):
             fix = replace(fix, rewrite=guarding_the_input(recording, op))
     event = node.id if node else op.id if op else None

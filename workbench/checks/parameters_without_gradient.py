@@ -11,8 +11,9 @@ first how to declare that, and undoing such a cut is not offered as an edit.
 
 These draw none: weights with `requires_grad=False` or in no optimizer, weights that the loss does
 not depend on, weights that another optimizer trains, a target network that is copied or averaged
-from trained weights, a module that runs in eval mode under `no_grad`, and weights that stop
-training just as others start, as in a second stage.
+from trained weights, a module that runs in eval mode under `no_grad`, weights that stop training
+just as others start, as in a second stage, and a tensor of no module that a library both cuts and
+steps.
 """
 
 from __future__ import annotations
@@ -232,6 +233,9 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
         return None
     cut, step = ranked[0], case.step
     lost = [tensor for bit, tensor in enumerate(untrained) if cut.blocked_bits >> bit & 1]
+    is_in_a_module = any(naming.parameter_name(recording, tensor) for tensor in lost)
+    if not is_in_a_module and cuts.are_in_one_library_call(cut.op, step):
+        return None
     gets = f"get{'s' * (len(lost) == 1)}"
     lack = f"never {gets} a gradient"
     if case.stopped_after:

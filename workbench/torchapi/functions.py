@@ -10,12 +10,15 @@ from typing import Any
 import torch
 
 from workbench.analysis import op_facts
+from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, TAKE_DATA
 from workbench.record.source import Place
 from workbench.sources.code import Code
 from workbench.torchapi.tensors import dtype_name
 
 _STARTS_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_STAND_INS = torch.overrides.get_testing_overrides()
+"""Asking for these makes Python forget which warnings it has shown, so it is done at import."""
 _NAMESPACES = (
     "torch.Tensor",
     "torch.nn.functional",
@@ -137,7 +140,7 @@ def _parameter_names(function: Callable[..., Any] | None) -> tuple[str, ...]:
     # Builtins have no signature, but torch keeps a stand-in with one for each.
     is_builtin = not inspect.isfunction(inspect.unwrap(function))
     if is_builtin:
-        function = torch.overrides.get_testing_overrides().get(function)
+        function = _STAND_INS.get(function)
     if function is None:
         return ()
     try:
@@ -170,7 +173,8 @@ def _public_path(function: Callable[..., Any] | None) -> str | None:
     # Some that `F` offers are wrappers which pick between two inner functions.
     if getattr(function, "__module__", None) == "torch.nn.functional":
         return f"torch.nn.functional.{name.removeprefix('_')}"
-    return torch.overrides.resolve_name(function)  # type: ignore[no-any-return]
+    with without_warnings():
+        return inspect.unwrap(torch.overrides.resolve_name)(function)  # type: ignore[no-any-return]
 
 
 def autocast_dtype(args: tuple[Any, ...]) -> str | None:

@@ -84,9 +84,8 @@ def show_at_the_users_line(
 ) -> None:
     """Around the function that sees every warning which has passed the filters."""
     is_new = True
-    if message.filename.startswith(OWN_FILES) or message.filename.endswith("overrides.py"):
-        with contained():
-            is_new = _reattribute(message, sys._getframe(2))
+    with contained():
+        is_new = _reattribute(message, sys._getframe(2))
     if is_new:
         show(message)
 
@@ -100,7 +99,11 @@ def _reattribute(message: warnings.WarningMessage, innermost: FrameType | None) 
     added = added_by_tracing([_where(frame) for frame in reversed(frames)])[::-1]
     blamed = (message.filename, message.lineno)
     places = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
-    if blamed not in places or not added[level := places.index(blamed)]:
+    if blamed not in places:
+        return True
+    level = places.index(blamed)
+    # A stack level that reaches past our frames has counted them too.
+    if not any(added[: level + 1]):
         return True
     untraced = [frame for frame, is_added in zip(frames, added, strict=True) if not is_added]
     meant = untraced[min(level, len(untraced) - 1)]

@@ -32,7 +32,7 @@ _BY_OP = (
         r"log|log2|log10|log1p|xlogy",
         f"{_AT_ZERO} After a softmax or a sigmoid, use `log_softmax` or `logsigmoid`.",
     ),
-    (r"sqrt|rsqrt|r?pow|float_power", _AT_ZERO),
+    (r"sqrt|rsqrt|[ri]?pow|float_power", _AT_ZERO),
     (
         r"r?(true)?div|true_divide|reciprocal",
         "Keep the divisor away from 0, as by adding a small number to it.",
@@ -68,6 +68,10 @@ _FROM_A_MASK = (
     "Leave each row at least one unmasked entry, and no target masked. Or mask with "
     "`torch.finfo(dtype).min` instead of an infinity."
 )
+_TOO_LARGE = (
+    "The result is past the range of its dtype. Make its input smaller, as by normalising the data "
+    "or lowering the rate that grew it, or compute it in a wider dtype."
+)
 _IN_GENERAL = "Keep its inputs in the range where it is finite, or compute it in a wider dtype."
 _MASKING_IS_TOO_LATE = (
     " Guard the input itself: a `where` or a mask on the result still multiplies this "
@@ -80,12 +84,23 @@ DIFFERENTIABLE_BACKWARD = (
 _TRAINS_THROUGH_IT = "keeps every forward value, and lets the loss train what comes before this"
 
 
-def remedy_for(op_name: str, is_in_backward: bool, is_from_mask: bool) -> str:
+def remedy_for(op: Op | None, value: str, is_in_backward: bool, is_from_mask: bool = False) -> str:
     if is_from_mask:
         return _FROM_A_MASK
-    name = op_name.strip("_")
+    if op and value != "nan" and _has_overflowed(op, is_in_backward):
+        return _TOO_LARGE
+    name = op.name.strip("_") if op else ""
     advice = next((text for names, text in _BY_OP if re.fullmatch(names, name)), _IN_GENERAL)
     return advice + (_MASKING_IS_TOO_LATE if is_in_backward else "")
+
+
+def _has_overflowed(op: Op, is_in_backward: bool) -> bool:
+    """Given that it made an infinity. Outside their domain, these ops make NaN."""
+    if op.name.strip("_") in ("pow", "ipow", "float_power", "rpow"):
+        # `2 ** x` is `__rpow__`, whose base comes last.
+        base, exponent = op.given[:2][:: -1 if "rpow" in op.name else 1] if op.given[1:] else (0, 0)
+        return any(isinstance(each, int | float) and each >= 1 for each in (base, exponent))
+    return not is_in_backward and op_facts.INFINITE_ONLY_BY_OVERFLOW[op.name]
 
 
 def _limits_for(op: Op) -> str | None:

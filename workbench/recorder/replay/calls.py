@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from workbench.analysis import naming, op_facts
+from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, Data
 from workbench.record.messages import is_out_of_memory
 from workbench.record.ops import Op
@@ -59,9 +59,8 @@ def apart_from_the_program() -> Iterator[None]:
         modes.DisableAutocast(),
         torch.inference_mode(False),
         torch.autograd.set_detect_anomaly(False),
-        warnings.catch_warnings(),
+        without_warnings(),
     ):
-        warnings.simplefilter("ignore")
         yield
 
 
