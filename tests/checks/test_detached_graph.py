@@ -383,6 +383,18 @@ def the_log_of_an_accuracy():
     train(loss, model.parameters())
 
 
+@silent
+def a_term_beside_another_detached_value():
+    model = nn.Linear(4, 4)
+
+    def loss():
+        y = model(X)
+        penalty = y.max(0)[0].sum().detach()  # @cause
+        return (y - y.max(1)[0].sum().detach()).square().mean() + penalty
+
+    train(loss, model.parameters())
+
+
 @pytest.mark.parametrize("program", SILENT)
 def test_what_never_trains_is_a_warning(program, level):
     finding = silent_finding_of(program, level)
@@ -554,6 +566,29 @@ def a_constraint_as_the_log_of_a_mask():
     def loss():
         is_inside = (model.weight > -5) & (model.weight < 5)
         return model(X).square().mean() - is_inside.float().log().sum()
+
+    train(loss, model.parameters())
+
+
+@correct
+def a_log_sum_exp_that_takes_the_maximum_twice():
+    model = nn.Linear(4, 4)
+
+    def loss():
+        y = model(X)
+        first = (y - y.max().detach()).exp().sum().log() + y.max().detach()
+        return first + (y - y.amax().item()).exp().sum().log() + y.amax().item()
+
+    train(loss, model.parameters())
+
+
+@correct
+def the_entropy_of_a_fixed_scale():
+    model = nn.Linear(4, 4)
+
+    def loss():
+        policy = torch.distributions.Normal(model(X), 1.0)
+        return policy.log_prob(X).mean() - policy.entropy().mean()
 
     train(loss, model.parameters())
 

@@ -1,7 +1,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_located, collected, finding_of, findings_of, leaf, silent_finding_of
+from support import (
+    assert_located,
+    collected,
+    finding_of,
+    findings_of,
+    leaf,
+    silent_finding_of,
+    train,
+)
 from torch import nn
 from torch.autograd import grad
 from torch.autograd.function import once_differentiable
@@ -136,6 +144,26 @@ def a_penalty_that_was_made_a_leaf():
 
 
 @silent
+def a_residual_that_trains_only_its_coefficient():
+    model, coefficient = nn.Linear(4, 4), leaf()
+
+    def loss():
+        x = leaf()
+        (slope,) = grad(model(x).sin().sum(), x)  # @cause
+        return (slope - coefficient).square().sum()
+
+    train(loss, [*model.parameters(), coefficient])
+
+
+@silent
+def a_penalty_on_the_weights_own_gradient():
+    w = leaf()
+    y = w.sin().sum()
+    (slope,) = grad(y, w, retain_graph=True)  # @cause
+    (y + slope.norm()).backward()
+
+
+@silent
 def a_residual():
     x, w = leaf(), leaf()
     u = (x * w).sin()
@@ -227,6 +255,39 @@ def leapfrog_steps_on_copies():
         point = x.clone().requires_grad_()
         momentum = momentum - 0.1 * grad(energy(point), point)[0]
         x = x + 0.1 * momentum
+
+
+@correct
+def a_force_that_moves_points_in_a_box():
+    x = torch.zeros(4)
+    for _ in range(3):
+        (slope,) = grad(energy(x.requires_grad_()), x)
+        x = (0.9 * x.requires_grad_(False) - 0.1 * slope) % 10
+    energy(x.requires_grad_()).backward()
+
+
+@correct
+def a_force_as_the_target():
+    model = nn.Linear(4, 4)
+
+    def loss():
+        x = leaf()
+        return F.mse_loss(model(x), grad(energy(x), x)[0])
+
+    loss().backward()
+    train(loss, model.parameters())
+
+
+@correct
+def matching_a_gradient_by_training_the_input():
+    model, x = nn.Linear(4, 1), leaf()
+    (target,) = grad(model(torch.ones(4)).square(), model.weight)
+
+    def loss():
+        (own,) = grad(model(x).square(), model.weight, create_graph=True)
+        return (own - target).square().sum()
+
+    train(loss, [x])
 
 
 @pytest.mark.parametrize("program", CORRECT)

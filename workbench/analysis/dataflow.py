@@ -88,6 +88,15 @@ def sources_of(recording: Recording, tensor: TensorState, moment: int) -> list[O
     return [*sources, next((op for op in makers if op.name == "grad"), made.op)]
 
 
+def _own_constant(op: Op, result: TensorState) -> TensorState | None:
+    """`Normal(mean, 1)` broadcasts the two in one call, which does not make 1 depend on `mean`."""
+    if not op_facts.KEEPS_ITS_INPUTS_APART[op.name]:
+        return None
+    pairs = zip(op.inputs, op.outputs, strict=False)
+    own = next((given for given, made in pairs if made.is_same_tensor(result)), None)
+    return None if own is None or own.requires_grad else own
+
+
 class Dataflow:
     """The ops that some tensors were computed from, or the newest `_MOST_OPS` of them."""
 
@@ -136,6 +145,9 @@ class Dataflow:
             is_weight = owner and owner.is_same_tensor(tensor) and tensor.requires_grad
             for op in sources_of(self._recording, tensor, moment):
                 if op.optimizer:
+                    continue
+                if own := _own_constant(op, tensor):
+                    yield from self._dependencies_of([own], op.id)
                     continue
                 is_update = bool(op.writes) or op.name == "set_data"
                 # An update counts only if it was computed from weights since the last pass.

@@ -249,6 +249,8 @@ GIVES_SPARSE_INDICES = Names("(_|crow_|col_|ccol_|row_)?indices")
 """Their result does not depend on a sparse tensor's values."""
 TAKES_A_SHAPE_FROM_OTHER = Names("(type|view|reshape|expand)_as to")
 """They read the values of their first argument alone."""
+KEEPS_ITS_INPUTS_APART = Names("broadcast_tensors meshgrid atleast_[123]d")
+"""Each of their results has the values of one input alone."""
 FLAT = Names("(round|floor|ceil|trunc|fix|sign|normal|bernoulli|poisson)_?")
 """Their derivative is zero wherever it exists."""
 JOINS = Names("cat concat concatenate hstack vstack")

@@ -7,7 +7,8 @@ This is a warning.
 
 A gradient that is meant as a constant draws none: one that is detached, that multiplies a term, or
 that moves an input or a weight, as in adversarial training, first-order meta-learning and Langevin
-or Hamiltonian sampling.
+or Hamiltonian sampling. Nor does a target that depends on no trained weight, as in gradient
+matching.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from functools import partial
 
 from workbench.analysis import cuts, naming, op_facts
 from workbench.analysis.dataflow import Dataflow, value_inputs
+from workbench.analysis.paths import leaves_under
 from workbench.analysis.steps import adds_a_constant
 from workbench.checks.check import Check, on
 from workbench.checks.support import remedies
@@ -86,6 +88,8 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
         elif op.id in tail and _adds(op.name) and not _is_an_update(origin, op):
             added = Evidence("added", op.place, "as a constant", event=op.id)
             later = [added, Evidence("backward", backward.place)]
+            if not _would_train(recording, origin, backward):
+                continue
             if isinstance(origin, Op):
                 return remedies.without_graph(recording, origin, _OUTCOME, later, "warning")
             return _from_backward(origin, later)
@@ -127,6 +131,22 @@ def _is_an_update(origin: Op | Backward, op: Op) -> bool:
         return any(len(tensor.shape or ()) for tensor in op.outputs)
     moved = {tensor.storage for tensor in cuts.differentiated(origin)[1]}
     return any(tensor.storage in moved for tensor in op.inputs)
+
+
+def _would_train(recording: Recording, origin: Op | Backward, backward: Backward) -> bool:
+    """With a graph of its own, the gradient would lead to a weight that is being trained."""
+    first = cuts.pass_of(recording, origin) if isinstance(origin, Op) else origin
+    sources = {leaf.identity for leaf in leaves_under(recording, first.roots if first else ())}
+    if not sources:  # Its graph is older than the rows that are read.
+        return True
+    held = {each.identity for optimizer in recording.optimizers for each in optimizer.parameters}
+    reached = {leaf.identity for leaf in leaves_under(recording, backward.roots)}
+    if held & reached:
+        return bool(sources & held)
+    # With no optimizer to tell, points that are differentiated are not taken for weights.
+    points = cuts.differentiated(origin)[1] if isinstance(origin, Op) else []
+    weights = reached - {each.identity for each in points}
+    return bool(sources & (weights or reached))
 
 
 def _from_backward(first: Backward, later: list[Evidence]) -> Finding:

@@ -5,9 +5,9 @@ the call that cut it. This is a warning, for a term that was computed in the sam
 weights that the rest of the loss trains.
 
 A constant that multiplies a term, as a baseline or an adaptive weight does, draws none. Nor does a
-target that is also used in a term with a graph, or a trick such as `loss - loss.detach()`. Nor does
-the logarithm of a mask, as in `Uniform.log_prob`, or a term that one call of a library both cuts
-and adds.
+value that is also used in a term with a graph, as a target is or the maximum in a log-sum-exp, or a
+trick such as `loss - loss.detach()`. Nor does the logarithm of a mask, as in `Uniform.log_prob`, or
+a term that one call of a library both cuts and adds.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ from workbench.checks.check import Check, on
 from workbench.checks.support import phrases, remedies
 from workbench.record.findings import Evidence, Finding
 from workbench.record.graph import Backward
-from workbench.record.ops import Op
+from workbench.record.ops import Op, Value
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 KIND = "detached-graph"
-_MOST_TERMS = 200
+_MOST_TERMS, _CALLS_COMPARED = 200, 4
 
 
 class DetachedTerm(Check):
@@ -75,9 +75,7 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
     ]
     if not found:
         return None
-    elsewhere = {
-        key for tensor, at in terms for key in Dataflow(recording, [tensor], at).dependencies
-    }
+    elsewhere = {op for tensor, at in terms for op in Dataflow(recording, [tensor], at).ops()}
     trained = {leaf.storage for leaf in leaves_under(recording, backward.roots)}
     lost = []
     for op, cut, is_only_cut in found:
@@ -85,7 +83,8 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
         sources = {
             t.storage for each in (*upstream, cut.op) for t in value_inputs(each) if t.requires_grad
         }
-        if not (cut.op.id in elsewhere or sources & (parts - trained)) and sources & trained:
+        is_used = any(_are_alike(recording, cut.op, other) for other in elsewhere)
+        if not (is_used or sources & (parts - trained)) and sources & trained:
             lost.append((op, cut, remedies.for_a_cut(recording, cut, is_only_cut)))
     if not lost:
         return None
@@ -101,6 +100,20 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
         fix=rewrites.with_the_like(fix, (each for _, _, each in lost)),
         severity="warning",
     )
+
+
+def _are_alike(recording: Recording, op: Op, other: Op, depth: int = _CALLS_COMPARED) -> bool:
+    """The same op, or the same expression written out twice, such as `y.max().detach()`."""
+    if op.id == other.id or op.name != other.name or not depth or op_facts.RANDOM[op.name]:
+        return op.id == other.id
+
+    def are_equal(own: Value, others: Value) -> bool:
+        if not (isinstance(own, TensorState) and isinstance(others, TensorState)) or own == others:
+            return own == others
+        makers = sources_of(recording, own, op.id)[:1] + sources_of(recording, others, other.id)[:1]
+        return len(makers) == 2 and _are_alike(recording, makers[0], makers[1], depth - 1)
+
+    return len(op.given) == len(other.given) and all(map(are_equal, op.given, other.given))
 
 
 def _take_apart(

@@ -94,9 +94,10 @@ def _explain_growth(recording: Recording) -> Finding | None:
     # A meter's method may be given plain numbers too.
     is_in_the_loop = getattr(passes[-1].place, "function", None) == op.place.function
     advice = "`.detach()` what this line carries from step to step, or compute it from `.item()`s."
+    growth = max(len(held) // len(chain), 1)
     return Finding(
         KIND,
-        f"a graph grows at every step, by about {max(len(held) // len(chain), 1):,} nodes",
+        f"a graph grows at every step, by about {growth:,} node{'s' * (growth > 1)}",
         evidence=(
             Evidence("kept", op.place, f"{naming.op_name(op)} takes the old graph", True, op.id),
             Evidence("backward", passes[-1].place, "does not go through it"),
