@@ -583,6 +583,20 @@ def a_log_sum_exp_that_takes_the_maximum_twice():
 
 
 @correct
+def one_bounds_value_with_anothers_gradient():
+    model = nn.Linear(4, 4)
+
+    def loss():
+        y = model(X)
+        smooth = y.sigmoid().mean()
+        with torch.no_grad():
+            gap = y.logsumexp((0, 1)) - smooth
+        return smooth + gap
+
+    train(loss, model.parameters())
+
+
+@correct
 def the_entropy_of_a_fixed_scale():
     model = nn.Linear(4, 4)
 

@@ -70,13 +70,15 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
     sums, parts, terms = _take_apart(recording, backward)
     takes_numbers = any(takes_a_foreign_value(recording, op) for op in sums)
     escapes = escapes_by_reader(recording, backward.id) if takes_numbers else {}
+    trained = {leaf.storage for leaf in leaves_under(recording, backward.roots)}
     found = [
-        (op, *each) for op in sums for each in _cuts_into(recording, op, escapes.get(op.id, []))
+        (op, *each)
+        for op in sums
+        for each in _cuts_into(recording, op, escapes.get(op.id, []), parts - trained)
     ]
     if not found:
         return None
     elsewhere = {op for tensor, at in terms for op in Dataflow(recording, [tensor], at).ops()}
-    trained = {leaf.storage for leaf in leaves_under(recording, backward.roots)}
     lost = []
     for op, cut, is_only_cut in found:
         upstream = Dataflow(recording, value_inputs(cut.op), cut.op.id).ops()
@@ -137,13 +139,18 @@ def _take_apart(
     return sums, {tensor.storage for tensor, _ in queue}, terms
 
 
-def _cuts_into(recording: Recording, op: Op, escapes: list[int]) -> Iterator[tuple[Cut, bool]]:
+def _cuts_into(
+    recording: Recording, op: Op, escapes: list[int], parts: set[int]
+) -> Iterator[tuple[Cut, bool]]:
     """The likeliest cut behind an addition's constants, if any, and whether it is the only one."""
     constants = [tensor for tensor in op.inputs if not tensor.requires_grad]
     numbers = [Dependency(escape, None) for escape in escapes]
     if constants or numbers:
         flow = Dataflow(recording, constants, op.id, only_constants=True, numbers=numbers)
         found = [cut._replace(reader=cut.reader or op) for cut in flow.cuts(requires_grad_bit)[0]]
+        # As in `soft + (hard - soft)`, where the constant only changes the value that is shown.
+        if any(t.storage in parts for cut in found for t in cut.op.inputs if t.requires_grad):
+            return
         masks = _masks_under_a_log(flow)
         found = [cut for cut in found if cut.op.id not in masks]
         found = [cut for cut in found if not cuts.are_in_one_library_call(cut.op, op)]
