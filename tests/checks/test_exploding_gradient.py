@@ -54,6 +54,33 @@ def test_steady_growth_and_the_advice():
     assert not findings_of(lambda: program(0.5), "light")
 
 
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_weights_that_are_replaced_through_data(level):
+    def program():
+        model = nn.Linear(1, 1)
+        for _ in range(200):
+            model.zero_grad()
+            model(torch.ones(1)).square().backward()
+            for weight in model.parameters():
+                weight.data = weight.data - 0.55 * weight.grad  # @cause
+
+    assert_located(findings_of(program, level)[0], KIND)
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_a_model_that_is_wrapped_anew_at_each_step(level):
+    def program():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(21):
+            optimizer.zero_grad()
+            y = model[:2](torch.randn(8, 4) * (1e4 if step == 20 else 1))  # @cause
+            y.square().mean().backward()
+            optimizer.step()
+
+    assert_located(findings_of(program, level)[0], KIND)
+
+
 def leaves_a_plateau():
     weights = torch.full((3,), 1e-3, requires_grad=True)
     optimizer = torch.optim.Adam([weights], lr=0.02)

@@ -8,6 +8,8 @@ import torch
 from support import assert_located, collected, findings_of, silent_finding_of
 from torch import nn
 
+import workbench
+from workbench.checks import parameters_without_gradient
 from workbench.engine import Engine
 
 KIND = "detached-graph"
@@ -181,3 +183,21 @@ def test_correct_code_draws_nothing_and_few_looks(program, level):
     with mock.patch.object(Engine, "_explain", autospec=True, side_effect=Engine._explain) as look:
         assert [each for each in findings_of(program, level) if each.kind == KIND] == []
     assert sum("Without" in repr(call.args[1]) for call in look.call_args_list) <= 12
+
+
+def test_points_that_grad_moves_are_not_searched_for_a_cut_at_every_step(monkeypatch):
+    searches, explain = [], parameters_without_gradient._explain
+    monkeypatch.setattr(
+        parameters_without_gradient, "_explain", lambda *args: searches.append(0) or explain(*args)
+    )
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with workbench.trace("light") as trace:
+        for _ in range(40):
+            x = torch.randn(2, requires_grad=True)
+            for _ in range(5):
+                x.data.add_(torch.autograd.grad(model(x), x)[0], alpha=-0.1)
+            optimizer.zero_grad()
+            model(x.detach()).backward()
+            optimizer.step()
+    assert (trace.findings, searches) == ([], [])

@@ -29,6 +29,14 @@ def fit(weight, baseline, steps=3):
         (weight * baseline(weight.detach()).detach()).sum().backward()
         optimizer.step()
 
+def search(objective, weight, points, optimizer=None):
+    for point in points:
+        weight.detach().numpy()[:] = point
+        weight.grad = None
+        objective(weight).backward()
+        if optimizer:
+            optimizer.step()
+
 def slopes(energy, points):
     for point in map(torch.tensor, points):
         torch.autograd.grad(energy(point.requires_grad_()), point)
@@ -90,6 +98,16 @@ def test_a_point_that_it_ends_on_is_an_error(library, level, points):
     finding = findings_of(lambda: library.slopes(energy, points), level)[0]
     assert_located(finding, "nonfinite")
     assert finding.severity == "error"
+
+
+def test_its_line_search_is_no_spike_unless_it_takes_steps(library, level):
+    def program(takes_steps):
+        w = leaf()
+        optimizer = torch.optim.SGD([w], lr=1e-9) if takes_steps else None
+        library.search(lambda w: w.square().sum(), w, [1.0] * 20 + [1e6, 1.0], optimizer)
+
+    assert findings_of(lambda: program(False), level) == []
+    assert silent_finding_of(lambda: program(True), level).kind == "exploding-gradient"
 
 
 def test_the_users_own_call_of_grad_is_an_error_though_it_recovers(level):

@@ -1,5 +1,6 @@
 """The light level late in a run: what it watches, and the replay of a step that goes bad."""
 
+import copy
 import gc
 import math
 import re
@@ -110,6 +111,35 @@ def test_an_update_that_comes_to_be_one_op_is_not_a_new_line():
             optimizer.step()
     # The optimizer's own lines first run after the first pass, unless another test ran them.
     assert max(watched_passes(trace)) <= 9
+
+
+def replacing_its_data(model):
+    model[0].weight.data = model[0].weight.data.clone()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("for_a_step", "most"), [(replacing_its_data, 16), (lambda m: m[:1], 16), (copy.deepcopy, 80)]
+)
+def test_a_model_that_changes_at_every_step_becomes_routine(for_a_step, most):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with workbench.trace("light") as trace:
+        for _ in range(100):
+            optimizer.zero_grad()
+            used = for_a_step(model)
+            (used(torch.ones(2)) + model(torch.ones(2))).sum().backward()
+            optimizer.step()
+    assert 8 <= len(watched_passes(trace)) <= most
+
+
+def test_a_model_in_another_dtype_is_watched_closely():
+    model = torch.nn.Linear(2, 2)
+    with workbench.trace("light") as trace:
+        for step in range(1, 50):
+            model.to(torch.float32 if step < 40 else torch.float64)
+            model(torch.ones(2, dtype=model.weight.dtype)).sum().backward()
+    assert {41, 45} <= set(watched_passes(trace))
 
 
 def test_a_long_evaluation_ends_the_close_watch():

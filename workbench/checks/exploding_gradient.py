@@ -10,35 +10,55 @@ replayed and compared with a healthy one, by the largest element of each tensor.
 | an op's result, or the gradient that it sends back | that op |
 
 This is a warning, at both levels. These draw none: a model that leaves a plateau, a norm that
-returns to what it was at the start, a step that a `GradScaler` skips, and a new model on old lines.
+returns to what it was at the start, a step that a `GradScaler` skips, a new model on old lines, and
+the points that a line search tries, in `LBFGS` or in a library that takes no optimizer's step.
 """
 
 from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import islice
 
-from workbench.analysis import history, naming
+from workbench.analysis import cuts, naming
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.readings import Leap, Spike
 from workbench.record.recording import Recording
+from workbench.record.training import Step
 
 KIND = "exploding-gradient"
+_ROWS_WITHOUT_A_STEP = 2 * 256
+"""A backward pass has two rows, and few programs accumulate more passes than that."""
 _CLIP = "`clip_grad_norm_` limits the harm, and does not remove the cause."
 
 
 class ExplodingGradient(Check):
     kind = KIND
 
+    def start(self) -> None:
+        self._last_step: Step | None = None
+
+    @on(Step)
+    def on_step(self, step: Step) -> None:
+        self._last_step = step
+
     @on(Spike)
     def on_spike(self, spike: Spike) -> None:
+        if self._is_a_librarys_search(spike):
+            return
         # An infinite norm is `nonfinite`'s to explain, unless the weights had grown first.
         if math.isfinite(spike.norm) or spike.is_of_the_weights:
             op = spike.leap.magnitude.op if spike.leap else spike.backward
             key = self, spike.is_of_the_weights or op.user_frame
             self.findings.report(key, partial(_explain, spike))
+
+    def _is_a_librarys_search(self, spike: Spike) -> bool:
+        """SciPy moves the weights where no call shows it, and back if the loss is worse there."""
+        passes = list(islice(reversed(self.log.backwards), _ROWS_WITHOUT_A_STEP))
+        has_stepped = self._last_step is not None and self._last_step.id > passes[-1].id
+        return not has_stepped and cuts.are_in_one_library_call(spike.backward)
 
 
 def _explain(spike: Spike, recording: Recording) -> Finding:
@@ -64,7 +84,8 @@ def _cause(recording: Recording, leap: Leap) -> tuple[list[Evidence], Fix]:
     name = naming.tensor_name(recording, tensor, op.id) if tensor else ""
     if of == "weight" and tensor:
         used = Evidence("used", op.place, f"{name} {sizes} in any weight", event=op.id)
-        writers = [each for each, _ in history.writes_to(recording, tensor.storage)]
+        makers = (recording.ops[key] for key in recording.producers.get(tensor.storage, ()))
+        writers = [each for each in makers if each.writes or each.name == "set_data"]
         writer = next((each for each in reversed(writers) if each.id < op.id), None)
         if writer is None:
             return [used], Fix("Find what wrote to it, and check the learning rate.", None)

@@ -72,7 +72,8 @@ class MagnitudeProbe(Probe):
     ) -> None:
         if (extremes := self.values.extremes(tensor)) is not None:
             frame: Any = op.frame
-            module = frame.called_module and frame.called_module.id
+            # Its path would change with each wrapper that a step makes, such as `model[:3]`.
+            module = frame.called_module and id(frame.called_module.module())
             key = op.user_frame, module, frame.code, op.offset, part
             self._reads.append(_Read(key, of, op, state, extremes))
 

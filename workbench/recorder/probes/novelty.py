@@ -99,17 +99,21 @@ class NoveltyBetweenPasses(Probe):
         self._novelty = probes.get(Novelty)
         # A loop that does something new at every step is routine all the same.
         self._lines, self._models = Backoff(_NEW_LINES), Backoff(_NEW_MODELS)
+        self._alike = Backoff(_NEW_MODELS)
+        """A copy that is made for each step would keep a close watch from ending."""
 
     def cell_started(self) -> None:
         self._lines.clear()
         self._models.clear()
+        self._alike.clear()
 
     def line_first_run(self) -> None:
         if self.probes.is_close or self._lines.is_due():
             self._novelty.saw_something_new()
 
     def model_changed(self, row: Model) -> None:
-        if self.probes.is_close or self._models.is_due():
+        sort = row.type_name, len(row.parameters)
+        if self._alike.is_due(sort) if self.probes.is_close else self._models.is_due():
             self._novelty.saw_something_new()
 
     def backward_ended(self, backward: Backward) -> None:

@@ -154,11 +154,20 @@ class Training(Probe):
         source.row = Model(tick(), source.key, name, named) if named else None
         if source.row:
             self.probes.write(source.row)
-            # A GAN freezes and unfreezes its parts in turn, and that is no news.
-            if (state := hash((*facts, *modes))) not in source.states:
-                source.states = (*source.states[-_STATES_KEPT:], state)
+            if self._is_news(source, [each.tensor for each in named], modes):
                 self.probes.notify("model_changed", source.row)
         return parameters
+
+    def _is_news(self, source: _Source, parameters: list[TensorState], modes: list[object]) -> bool:
+        """A GAN freezes its parts in turn, and `w.data = ...` is an update like any other."""
+        facts = [(p.identity, p.requires_grad, p.dtype, p.device, p.shape) for p in parameters]
+        earlier, state = source.states, hash((*facts, *modes))
+        if state in earlier:
+            return False
+        source.states = (*earlier[-_STATES_KEPT:], state)
+        # `model[:3]` and an ODE solver make a module at each step, around weights that train.
+        trainable = {each.identity for each in parameters if each.requires_grad}
+        return bool(earlier) or not (trainable and trainable <= self._stepped)
 
     def _forget_freed_grads(self, new_parameters: Iterable[int]) -> None:
         """A new parameter can have the identity of one that has been freed."""
