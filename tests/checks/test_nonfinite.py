@@ -264,9 +264,28 @@ def test_an_optimizer_that_makes_it(readings):
         for _ in range(2):
             optimizer.zero_grad()
             (w * w).sum().backward()
+            w.grad /= 2
             optimizer.step()  # @cause
 
     assert_located(silent_finding_of(program), KIND, certain=False)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_line_that_normalises_a_zero_gradient(in_place, level):
+    def program(eps):
+        w = zeros()
+        optimizer = torch.optim.SGD([w])
+        for _ in range(2):
+            optimizer.zero_grad()
+            (w * w).sum().backward()
+            if in_place:
+                w.grad /= w.grad.norm() + eps  # @cause
+            else:
+                w.grad = w.grad / (w.grad.norm() + eps)  # @cause
+            optimizer.step()
+
+    assert_located(silent_finding_of(lambda: program(0), level), KIND, certain=False)
+    assert findings_of(lambda: program(1e-8), level) == []
 
 
 def test_a_call_that_refuses_it(readings, level):

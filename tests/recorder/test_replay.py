@@ -11,7 +11,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_located, both_ways, finding_of, findings_of, silent_finding_of
+from support import (
+    assert_located,
+    both_ways,
+    evidence,
+    finding_of,
+    findings_of,
+    silent_finding_of,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -157,6 +164,46 @@ def test_a_late_nan_is_found_before_the_step(last_op, readings):
     assert 41 not in watched_passes(trace)
     assert counts == [0, 1]
     assert_located(trace.findings[0], "nonfinite")
+
+
+class Round(torch.autograd.Function):
+    calls = 0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, incoming):
+        Round.calls += 1
+        return incoming
+
+
+def test_a_late_nan_behind_custom_functions_gets_its_line(readings):
+    def last_op(scores, is_bad):
+        return Round.apply(Round.apply(in_backward(scores, is_bad)).sin()) + scores
+
+    Round.calls = 0
+    with workbench.trace("light") as trace:
+        run(last_op)
+    assert_located(trace.findings[0], "nonfinite", certain=False)
+    assert "ones stood in" in trace.findings[0].notes[-1]
+    assert Round.calls == 2 * 41
+
+
+def test_a_nan_from_an_earlier_step_lists_the_calls_that_could_have_made_it(routine):
+    def program(eps):
+        weight, centre = torch.ones(2, requires_grad=True), torch.zeros(2)
+        for step in range(4):
+            (weight - centre).square().sum().backward()
+            count = torch.from_numpy(np.full(2, float(step != 2))).to(centre)
+            centre = centre / 2 + count / (count + eps)  # @suspect
+        return centre
+
+    (finding,) = findings_of(lambda: program(0), "light")
+    assert "@suspect" in evidence(finding, "suspect").place.source
+    assert not finding.certain and "Keep the divisor away from 0" in finding.fix.message
+    assert findings_of(lambda: program(1e-8), "light") == []
 
 
 @pytest.mark.parametrize("last_op", [in_forward, in_backward])

@@ -256,6 +256,11 @@ FLAT = Names("(round|floor|ceil|trunc|fix|sign|normal|bernoulli|poisson)_?")
 JOINS = Names("cat concat concatenate hstack vstack")
 KEEPS_INFINITIES = Names("_*[ri]?(neg|mul|div|sub|truediv|true_divide|abs)_*")
 """They pass an infinite mask on, though perhaps with the other sign."""
+HAS_A_LIMITED_DOMAIN = _with_any_underscores("""
+    [ri]?(true)?div true_divide reciprocal r?sqrt log(2|10|1p)? exp acos asin atanh std var
+    (linalg_)?(inv|inverse|solve|logdet)
+""")
+"""These are the usual ways to make a NaN or an infinity of finite values."""
 INFINITE_ONLY_BY_OVERFLOW = Names("""
     (std|var)(_mean)? (nan)?mean hypot (linalg_(vector_)?)?norm cdist (linalg_)?det cross_entropy
     nll_loss

@@ -10,7 +10,8 @@ call that turns it into NaN is. A bad value that reaches no loss and no gradient
 note if `.item()` returns it. Nor is a step that `GradScaler` skips, until it has skipped ten in a
 row with a scale below 1. After one finding, no other is made until a backward pass is finite again.
 Weights that an earlier run has left non-finite get a finding with no cause, which says to
-re-initialise them.
+re-initialise them. Where the inputs are gone that a replay would need, the finding lists the calls
+that could have made it.
 
 A sampler or a line search tries points that may be out of range, and rejects those. So what reaches
 only a library's call of `grad` waits for evidence, and becomes a note if that call is finite again.
@@ -23,7 +24,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from workbench.analysis import cuts, history, naming
+from workbench.analysis import cuts, history, naming, op_facts
+from workbench.analysis.dataflow import Dataflow
 from workbench.analysis.nonfinite import Onset, Origin, Origins
 from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
@@ -31,6 +33,7 @@ from workbench.checks.support.remedies import guarding_the_input, remedy_for
 from workbench.record import messages
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.frames import Event
 from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op
 from workbench.record.readings import (
@@ -47,7 +50,7 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 KIND = "nonfinite"
-_SKIPS_ALLOWED, _OPS_OF_A_VALIDATION = 10, 12
+_SKIPS_ALLOWED, _OPS_OF_A_VALIDATION, _SUSPECTS_SHOWN = 10, 12, 3
 
 
 class _Case(NamedTuple):
@@ -359,6 +362,13 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
             False,
             ["Its gradient or the optimizer's state may have had it already."],
         )
+        if tensor.dtype != "float16" and (edit := _edit_of_gradient(recording, tensor, step)):
+            rows = [
+                phrases.line("changed", edit.place, "its gradient, after backward", True),
+                replace(rows[0], is_cause=False),
+            ]
+            fix = Fix(f"Check that this line keeps a gradient of 0 finite. {_DIVISOR}", edit.place)
+            notes = ["Too high a rate, or an `eps` of 0 in the optimizer, could also have made it."]
     elif maker and is_uninitialised:
         rows = [Evidence("made", maker.place, "never initialised", True, maker.id), seen]
         fix = Fix("Initialise it: `torch.empty` leaves whatever was in the memory.", maker.place)
@@ -369,6 +379,12 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
         )
         is_certain = False
         notes = ["No watched call put it there: it came from outside torch, or before this step."]
+        if suspects := _suspects_behind(recording, tensor, op.id):
+            rows[:0] = [Evidence("suspect", s.place, _call_text(s), event=s.id) for s in suspects]
+            own = remedy_for(suspects[0], "nan", is_in_backward=False)
+            call = naming.op_name(suspects[0])
+            fix = Fix(f"Check {call} first. {own} Otherwise it came with the data.", None)
+            notes = ["Its values were not read as it was computed, and its inputs are gone."]
     return Finding(
         KIND,
         f"{name} holds {value}, which reached {reached}",
@@ -380,6 +396,31 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
     )
 
 
+def _edit_of_gradient(recording: Recording, weight: TensorState, step: Op) -> Event | None:
+    """A line that changed a weight's gradient between the last backward pass and its step."""
+    since = max((key for key in recording.backwards if key < step.id), default=step.id)
+    events = (event for event in recording.grad_events if since < event.id < step.id)
+    edits = [each for each in events if each.action in _EDITS and weight.identity in each.leaves]
+    for edit in edits:
+        ops = (op for op in recording.op_rows if since < op.id < step.id and op.frame is edit.frame)
+        if not edit.frame.optimizer and any(map(_may_leave_its_domain, ops)):
+            return edit
+    return None
+
+
+def _suspects_behind(recording: Recording, tensor: TensorState, moment: int) -> list[Op]:
+    """One for each line, latest first."""
+    ops = Dataflow(recording, [tensor], moment, only_constants=True).ops()
+    by_line = {str(op.place): op for op in ops if _may_leave_its_domain(op)}
+    return sorted(by_line.values(), key=lambda op: -op.id)[:_SUSPECTS_SHOWN]
+
+
+def _may_leave_its_domain(op: Op) -> bool:
+    divisor = op.given[1] if op.given[1:] and "rdiv" not in op.name else None
+    is_a_safe_quotient = "div" in op.name and isinstance(divisor, int | float) and divisor != 0
+    return op_facts.HAS_A_LIMITED_DOMAIN[op.name] and not is_a_safe_quotient
+
+
 def _is_trained(recording: Recording, tensor: TensorState) -> bool:
     """A weight, a buffer or a gradient, which an earlier run may have left so."""
     is_owned = naming.parameter_name(recording, tensor) or naming.leaf_behind(recording, tensor)
@@ -387,6 +428,8 @@ def _is_trained(recording: Recording, tensor: TensorState) -> bool:
     return bool(is_owned) or any(leaf and leaf.storage == tensor.storage for leaf in leaves)
 
 
+_EDITS = ("scaled", "changed", "replaced")
+_DIVISOR = "If it divides by a norm, add a small number to that."
 _CLEAN_THE_DATA = (
     "Drop or replace the bad values before they are used, as with `torch.nan_to_num`. Masking the "
     "result is too late, since 0 times NaN is NaN."

@@ -295,6 +295,10 @@ class Replay:
         tensor = self._tensors.get((state.storage, state.identity))
         return None if tensor is None else tensor.detach()
 
+    def with_its_graph(self, state: TensorState) -> Tensor | None:
+        tensor = self._tensors.get((state.storage, state.identity))
+        return None if tensor is None or tensor.grad_fn is None else tensor
+
     def agrees_with(self, state: TensorState, moment: int) -> bool | None:
         """With the program's own tensor, to within rounding. None if that is gone or changed."""
         own, ours = tensor_over(state), self.known(state)

@@ -160,7 +160,7 @@ class ReplayProbe(Probe):
                         NonfiniteEndpoint(tick(), "loss", value, state, op=backward.op)
                     )
             if roots:
-                step.backward(backward, roots, probes)
+                step.backward(backward, roots, probes, needs_sizes=not is_unwatched)
             for extremes in filter(has_nonfinite, self._returned):
                 value = nonfinite_name(*extremes or ()) or ""
                 self.probes.write(NonfiniteEndpoint(tick(), "returned", value))

@@ -124,16 +124,20 @@ class ReplayedStep:
         node_id = recorded.pop(0).id if recorded else tick()
         return Node(node_id, node.name(), tuple(links), op, saved=saved)
 
-    def backward(self, backward: Backward, roots: list[Tensor], probes: Sequence[Probe]) -> None:
-        handles = []
+    def backward(
+        self, backward: Backward, roots: list[Tensor], probes: Sequence[Probe], needs_sizes: bool
+    ) -> None:
+        """A derivative that is not finite shows with any gradient, so ones can stand in for one."""
+        handles, behind = [], [] if needs_sizes else self._behind_custom_backwards()
         try:
             for node, row in self._nodes.items():
                 if row.op is None:
                     handles.append(node.register_prehook(partial(_at_leaf, probes, node, row)))
                 else:
                     handles.append(node.register_hook(partial(_after_node, probes, node, row)))
-            gradients = self.starting_gradients(backward)
-            torch.autograd.backward(roots, gradients, inputs=self._inputs_of(backward))
+            gradients = self.starting_gradients(backward) or [None] * len(roots)
+            gradients += map(torch.ones_like, behind)
+            torch.autograd.backward([*roots, *behind], gradients, inputs=self._inputs_of(backward))
         except Gone as error:
             self.problem = self.problem or str(error)
         except (RuntimeError, MemoryError) as error:
@@ -141,7 +145,16 @@ class ReplayedStep:
         finally:
             for handle in handles:
                 handle.remove()
-        self.problem = self.problem or self.cut_graph()
+        stood_in = ", for whose results ones stood in" if behind else ""
+        self.problem = self.problem or self.cut_graph() + stood_in
+
+    def _behind_custom_backwards(self) -> list[Tensor]:
+        """The arguments of the custom Functions at which the graph was cut."""
+        cut = {state.storage for state, _ in self.replay.cuts}
+        applied = (op for op in self._ops if op.name.endswith(".apply"))
+        used = (op for op in applied if any(state.storage in cut for state in op.outputs))
+        tensors = (self.replay.with_its_graph(state) for op in used for state in op.inputs)
+        return [tensor for tensor in tensors if tensor is not None]
 
     def cut_graph(self) -> str:
         """Why some of the graph is missing, if it is."""
