@@ -597,6 +597,13 @@ def one_bounds_value_with_anothers_gradient():
 
 
 @correct
+def a_linear_term_from_a_snapshot():
+    w = torch.randn(4, requires_grad=True)
+    start = w.detach().clone()
+    train(lambda: w.square().sum() + (X[0] * (w - start)).sum(), [w])
+
+
+@correct
 def the_entropy_of_a_fixed_scale():
     model = nn.Linear(4, 4)
 

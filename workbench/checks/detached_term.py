@@ -149,7 +149,11 @@ def _cuts_into(
         flow = Dataflow(recording, constants, op.id, only_constants=True, numbers=numbers)
         found = [cut._replace(reader=cut.reader or op) for cut in flow.cuts(requires_grad_bit)[0]]
         # As in `soft + (hard - soft)`, where the constant only changes the value that is shown.
-        if any(t.storage in parts for cut in found for t in cut.op.inputs if t.requires_grad):
+        cut_from = {t.storage for cut in found for t in cut.op.inputs if t.requires_grad}
+        # The same goes for a weight less a copy of itself, as in a linear proximal term.
+        is_a_copy = all(op_facts.SELECTS[each.name] for each in flow.ops())
+        live = {tensor.storage for tensor in op.inputs if tensor.requires_grad}
+        if cut_from & parts or (is_a_copy and cut_from & live):
             return
         masks = _masks_under_a_log(flow)
         found = [cut for cut in found if cut.op.id not in masks]
