@@ -18,11 +18,12 @@ ANOMALY, EMPTY = "detect_anomaly", "empty mode"
 TARGETS = {
     "RNN": {"light": 1.6, "full": 5.0},
     "policy": {"light": 1.6, "full": 5.0},
+    "PINN": {},
     "ResNet-18": {"light": 1.05, "full": ANOMALY},
     "GPT-2": {"light": 1.05, "full": ANOMALY},
 }
-STEPS = {"RNN": 2000, "policy": 600, "ResNet-18": 400, "GPT-2": 400}
-SLOW_WAYS_TAKE_ONE_TURN_IN = {"RNN": 8, "policy": 8, "ResNet-18": 2, "GPT-2": 2}
+STEPS = {"RNN": 2000, "policy": 600, "PINN": 4000, "ResNet-18": 400, "GPT-2": 400}
+SLOW_WAYS_TAKE_ONE_TURN_IN = {"RNN": 8, "policy": 8, "PINN": 8, "ResNet-18": 2, "GPT-2": 2}
 """On the models they are not much slower, and a short run would be mostly its first steps."""
 PLACES = ("script", "kernel")
 

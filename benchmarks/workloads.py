@@ -1,4 +1,4 @@
-"""Four training steps, from all overhead to all arithmetic."""
+"""Five training steps, from all overhead to all arithmetic."""
 
 from __future__ import annotations
 
@@ -45,6 +45,24 @@ def policy_loop() -> Step:
     return step
 
 
+def pinn() -> Step:
+    """Burgers' equation, whose derivatives make four backward passes of each step."""
+    hidden = [module for size in (2, 32, 32) for module in (nn.Linear(size, 32), nn.Tanh())]
+    model = nn.Sequential(*hidden, nn.Linear(32, 1))
+
+    def slope(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+    def loss() -> torch.Tensor:
+        x, t = (torch.rand(128, 1, requires_grad=True) for _ in range(2))
+        u, edge = model(torch.cat([x, t], 1)), torch.rand(32, 2)
+        u_x = slope(u, x)
+        residual = slope(u, t) + u * u_x - 0.01 * slope(u_x, x)
+        return residual.square().mean() + F.mse_loss(model(edge), edge[:, :1].sin())
+
+    return _training_step(model, loss)
+
+
 def resnet18() -> Step:
     import torchvision
 
@@ -74,4 +92,4 @@ def _training_step(model: nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
     return step
 
 
-WORKLOADS = {"RNN": rnn, "policy": policy_loop, "ResNet-18": resnet18, "GPT-2": gpt2}
+WORKLOADS = {"RNN": rnn, "policy": policy_loop, "PINN": pinn, "ResNet-18": resnet18, "GPT-2": gpt2}
