@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 
-class _OnThisThread:
-    """Stands where a filter has the pattern for a warning's text."""
+class _PerThread(threading.local):
+    """Stands where a filter has its pattern, and matches nothing until a thread sets its own.
 
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
+    It runs no Python, so the filters cannot shift under another thread that is going through them.
+    """
 
-    def match(self, _text: str) -> bool:
-        return threading.get_ident() == self._thread
+    match: Any = re.compile("(?!)").match
 
 
 @contextlib.contextmanager
@@ -26,7 +26,9 @@ def without_warnings() -> Iterator[None]:
     It also makes Python forget which warnings it has shown, so the program's would appear again.
     """
     filters: Any = warnings.filters
-    ours = ("ignore", _OnThisThread(), Warning, None, 0)
+    pattern = _PerThread()
+    pattern.match = re.compile("").match
+    ours = ("ignore", pattern, Warning, None, 0)
     filters.insert(0, ours)
     try:
         yield

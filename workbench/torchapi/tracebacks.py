@@ -102,8 +102,8 @@ def _reattribute(message: warnings.WarningMessage, innermost: FrameType | None) 
     if blamed not in places:
         return True
     level = places.index(blamed)
-    # A stack level that reaches past our frames has counted them too.
-    if not any(added[: level + 1]):
+    # A stack level that reaches past our frames has counted them too, unless it is our own.
+    if not (added[level] or (any(added[:level]) and not added[0])):
         return True
     untraced = [frame for frame, is_added in zip(frames, added, strict=True) if not is_added]
     meant = untraced[min(level, len(untraced) - 1)]

@@ -97,9 +97,8 @@ def remedy_for(op: Op | None, value: str, is_in_backward: bool, is_from_mask: bo
 def _has_overflowed(op: Op, is_in_backward: bool) -> bool:
     """Given that it made an infinity. Outside their domain, these ops make NaN."""
     if op.name.strip("_") in ("pow", "ipow", "float_power", "rpow"):
-        # `2 ** x` is `__rpow__`, whose base comes last.
-        base, exponent = op.given[:2][:: -1 if "rpow" in op.name else 1] if op.given[1:] else (0, 0)
-        return any(isinstance(each, int | float) and each >= 1 for each in (base, exponent))
+        # Neither `x ** 2` nor `2 ** x` has a pole.
+        return any(isinstance(each, int | float) and each >= 1 for each in op.given[:2])
     return not is_in_backward and op_facts.INFINITE_ONLY_BY_OVERFLOW[op.name]
 
 
