@@ -137,7 +137,6 @@ def test_a_check_that_withdraws_says_so():
     assert {check.__name__ for check in withdraw ^ provisional} == {
         "SilentMutation",
         "SuspectedMutation",
-        "Nonfinite",
     }
 
 

@@ -18,6 +18,7 @@ READING_BUILTINS = ("print", "len", "float", "int", "range")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _parsing = threading.RLock()
 """Python 3.11's `ast.parse` is not safe on two threads at once."""
+_FILE = "<workbench source>"
 
 
 class _Tree(NamedTuple):
@@ -29,8 +30,8 @@ class _Tree(NamedTuple):
 @contextlib.contextmanager
 def quietly() -> Iterator[str]:
     """Gives a file name to compile under. Python has warned of this source once already."""
-    with _parsing, without_warnings():
-        yield "<workbench source>"
+    with _parsing, without_warnings(module=_FILE):
+        yield _FILE
 
 
 def parsed(code: str) -> ast.Module | None:

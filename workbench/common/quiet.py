@@ -20,7 +20,7 @@ class _PerThread(threading.local):
 
 
 @contextlib.contextmanager
-def without_warnings() -> Iterator[None]:
+def without_warnings(module: str = "") -> Iterator[None]:
     """`catch_warnings` would silence other threads, and could undo the filters that they set.
 
     It also makes Python forget which warnings it has shown, so the program's would appear again.
@@ -28,7 +28,7 @@ def without_warnings() -> Iterator[None]:
     filters: Any = warnings.filters
     pattern = _PerThread()
     pattern.match = re.compile("").match
-    ours = ("ignore", pattern, Warning, None, 0)
+    ours = ("ignore", pattern, Warning, re.compile(module), 0)
     filters.insert(0, ours)
     try:
         yield
