@@ -259,8 +259,9 @@ def leapfrog_steps_on_copies():
 
 @correct
 def a_force_that_moves_points_in_a_box():
+    """Over this many steps, the last point is likely to have the address of an earlier one."""
     x = torch.zeros(4)
-    for _ in range(3):
+    for _ in range(30):
         (slope,) = grad(energy(x.requires_grad_()), x)
         x = (0.9 * x.requires_grad_(False) - 0.1 * slope) % 10
     energy(x.requires_grad_()).backward()

@@ -13,6 +13,7 @@ matching.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 
 from workbench.analysis import cuts, naming, op_facts
@@ -25,6 +26,7 @@ from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
+from workbench.record.tensors import TensorState
 
 KIND = "double-backward"
 _MEANT_AS_CONSTANT = ("detach", "data", "sign", "item")
@@ -136,17 +138,22 @@ def _is_an_update(origin: Op | Backward, op: Op) -> bool:
 def _would_train(recording: Recording, origin: Op | Backward, backward: Backward) -> bool:
     """With a graph of its own, the gradient would lead to a weight that is being trained."""
     first = cuts.pass_of(recording, origin) if isinstance(origin, Op) else origin
-    sources = {leaf.identity for leaf in leaves_under(recording, first.roots if first else ())}
+    sources = _keys(leaves_under(recording, first.roots if first else ()))
     if not sources:  # Its graph is older than the rows that are read.
         return True
-    held = {each.identity for optimizer in recording.optimizers for each in optimizer.parameters}
-    reached = {leaf.identity for leaf in leaves_under(recording, backward.roots)}
+    held = _keys(each for optimizer in recording.optimizers for each in optimizer.parameters)
+    reached = _keys(leaves_under(recording, backward.roots))
     if held & reached:
         return bool(sources & held)
     # With no optimizer to tell, points that are differentiated are not taken for weights.
     points = cuts.differentiated(origin)[1] if isinstance(origin, Op) else []
-    weights = reached - {each.identity for each in points}
+    weights = reached - _keys(points)
     return bool(sources & (weights or reached))
+
+
+def _keys(leaves: Iterable[TensorState]) -> set[tuple[int, int]]:
+    """A new leaf can have the identity of one that has been freed, but not its storage."""
+    return {(leaf.storage, leaf.identity) for leaf in leaves}
 
 
 def _from_backward(first: Backward, later: list[Evidence]) -> Finding:
