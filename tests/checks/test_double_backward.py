@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -257,14 +259,18 @@ def leapfrog_steps_on_copies():
         x = x + 0.1 * momentum
 
 
-@correct
-def a_force_that_moves_points_in_a_box():
-    """Over this many steps, the last point is likely to have the address of an earlier one."""
-    x = torch.zeros(4)
-    for _ in range(30):
-        (slope,) = grad(energy(x.requires_grad_()), x)
-        x = (0.9 * x.requires_grad_(False) - 0.1 * slope) % 10
-    energy(x.requires_grad_()).backward()
+def test_a_force_that_moves_points_in_a_box(level):
+    """In some of these runs, the last point has the address of an earlier one."""
+
+    def simulate(steps):
+        x = torch.zeros(4)
+        for _ in range(steps):
+            (slope,) = grad(energy(x.requires_grad_()), x)
+            x = (0.9 * x.requires_grad_(False) - 0.1 * slope) % 10
+        energy(x.requires_grad_()).backward()
+
+    for steps in [*range(1, 13)] * 3:
+        assert findings_of(partial(simulate, steps), level) == []
 
 
 @correct
