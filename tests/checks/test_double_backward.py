@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -259,18 +257,16 @@ def leapfrog_steps_on_copies():
         x = x + 0.1 * momentum
 
 
-def test_a_force_that_moves_points_in_a_box(level):
-    """In some of these runs, the last point has the address of an earlier one."""
-
-    def simulate(steps):
-        x = torch.zeros(4)
-        for _ in range(steps):
-            (slope,) = grad(energy(x.requires_grad_()), x)
-            x = (0.9 * x.requires_grad_(False) - 0.1 * slope) % 10
-        energy(x.requires_grad_()).backward()
-
-    for steps in [*range(1, 13)] * 3:
-        assert findings_of(partial(simulate, steps), level) == []
+@correct
+def a_force_that_moves_points_in_a_box():
+    x = torch.zeros(4)
+    first = id(x)
+    for _ in range(3):
+        (slope,) = grad(energy(x.requires_grad_()), x)
+        x = (0.9 * x.requires_grad_(False) - 0.1 * slope) % 10
+    # The last point can have the address of the first, which has been freed.
+    copies = [x.clone() for _ in range(500)]
+    energy(next((each for each in copies if id(each) == first), x).requires_grad_()).backward()
 
 
 @correct
