@@ -71,10 +71,11 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
     takes_numbers = any(takes_a_foreign_value(recording, op) for op in sums)
     escapes = escapes_by_reader(recording, backward.id) if takes_numbers else {}
     trained = {leaf.storage for leaf in leaves_under(recording, backward.roots)}
+    computed = parts - trained
     found = [
         (op, *each)
         for op in sums
-        for each in _cuts_into(recording, op, escapes.get(op.id, []), parts - trained)
+        for each in _cuts_into(recording, op, escapes.get(op.id, []), computed)
     ]
     if not found:
         return None
@@ -86,7 +87,7 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
             t.storage for each in (*upstream, cut.op) for t in value_inputs(each) if t.requires_grad
         }
         is_used = any(_are_alike(recording, cut.op, other) for other in elsewhere)
-        if not (is_used or sources & (parts - trained)) and sources & trained:
+        if not (is_used or sources & computed) and sources & trained:
             lost.append((op, cut, remedies.for_a_cut(recording, cut, is_only_cut)))
     if not lost:
         return None

@@ -18,7 +18,6 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from itertools import islice
 
 from workbench.analysis import cuts, naming
 from workbench.checks.check import Check, on
@@ -38,11 +37,11 @@ class ExplodingGradient(Check):
     kind = KIND
 
     def start(self) -> None:
-        self._last_step: Step | None = None
+        self._stepped_at = 0
 
     @on(Step)
     def on_step(self, step: Step) -> None:
-        self._last_step = step
+        self._stepped_at = step.id
 
     @on(Spike)
     def on_spike(self, spike: Spike) -> None:
@@ -56,8 +55,8 @@ class ExplodingGradient(Check):
 
     def _is_a_librarys_search(self, spike: Spike) -> bool:
         """SciPy moves the weights where no call shows it, and back if the loss is worse there."""
-        passes = list(islice(reversed(self.log.backwards), _ROWS_WITHOUT_A_STEP))
-        has_stepped = self._last_step is not None and self._last_step.id > passes[-1].id
+        passes = self.log.backwards
+        has_stepped = self._stepped_at > passes[-min(len(passes), _ROWS_WITHOUT_A_STEP)].id
         return not has_stepped and cuts.are_in_one_library_call(spike.backward)
 
 

@@ -276,7 +276,7 @@ def _shards_among(owned: dict[int, tuple[Tensor, ParameterPath]]) -> dict[int, T
 def _is_still(known: tuple[Leaf, int], storage: int, path: ParameterPath | None) -> bool:
     """A new storage can have the address of one that has been freed."""
     state, owner = known[0].tensor, known[0].owner
-    is_alive = state.reference is not None and state.reference() is not None
+    is_alive = state.live_storage() is not None
     return owner is path and known[1] == storage and is_alive and state.shard is None
 
 
