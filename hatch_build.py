@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent
 COMPILED = runpy.run_path(str(ROOT / "workbench" / "compiled.py"))
 # Annotations are for mypy alone, so that compiled code accepts just what the source does.
 DIRECTIVES = {"language_level": 3, "annotation_typing": False}
-FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0", "-w"]
+FLAGS = [] if sys.platform == "win32" else ["-O2", "-ftree-vectorize", "-g0", "-w"]
 
 
 def build() -> list[Path]:

@@ -95,7 +95,7 @@ NONFINITE = {
         "t = torch.as_tensor([1, torch.nan, 2.0])<<|.nan_to_num()>>\ny = (w - t).square()[:, ::2]",
     ],
     "Check the hooks on its result": [
-        "h = w.exp()\nh.register_hook(lambda g: g<< / 0|>>)\ny = h * 2",
+        "h = w.exp()\nh.register_hook(lambda g: g<< + torch.inf|>>)\ny = h * 2",
         "h = w @ x\nh.register_hook(lambda g: g<< * torch.nan|>>)\ny = h.tanh()",
         "w.exp().backward(x * <<torch.inf|0>>)\ny = w.sin()",
     ],

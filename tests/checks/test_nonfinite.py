@@ -165,6 +165,65 @@ def in_a_custom_backward():
     y.sum().backward()
 
 
+def to_unit_length(gradient):
+    return gradient / gradient.norm()  # @cause
+
+
+@bug
+def in_a_tensors_hook():
+    hidden = torch.ones(3, requires_grad=True).tanh()
+    hidden.register_hook(to_unit_length)
+    (hidden * 0).sum().backward()
+
+
+@bug
+def in_a_leafs_hook():
+    weight = torch.ones(3, requires_grad=True)
+    weight.register_hook(to_unit_length)
+    (weight * 0).sum().backward()
+
+
+@bug
+def in_a_hook_after_accumulation():
+    def rescale(weight):
+        weight.grad.div_(weight.grad.abs().max())  # @cause
+
+    weight = torch.ones(3, requires_grad=True)
+    weight.register_post_accumulate_grad_hook(rescale)
+    (weight * 0).sum().backward()
+
+
+@bug
+def in_a_modules_hook():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2))
+    model[1].register_full_backward_hook(lambda _, sent, got: (to_unit_length(sent[0]),))
+    (model(torch.ones(2)) * 0).sum().backward()
+
+
+@bug
+def before_a_hook_that_passes_it_on():
+    hidden = zeros() * 1
+    hidden.register_hook(lambda gradient: gradient / gradient.norm())
+    hidden.sqrt().sum().backward()  # @cause
+
+
+@bug
+def in_an_adjoints_own_pass():
+    class Solve(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sqrt()
+
+        @staticmethod
+        def backward(ctx, incoming):
+            with torch.enable_grad():
+                x = ctx.saved_tensors[0].detach().requires_grad_()
+                return torch.autograd.grad(x.sqrt(), x, incoming)
+
+    Solve.apply(zeros()).sum().backward()  # @cause
+
+
 def root(x):
     return (x * 1).sqrt()  # @cause
 
@@ -198,12 +257,8 @@ def test_the_birth_is_named(program, readings):
 
 
 @pytest.mark.parametrize("program", BUGS)
-def test_a_replay_names_the_same_birth_or_says_that_it_falls_short(program, readings, routine):
-    finding = silent_finding_of(program, "light")
-    if program is in_a_custom_backward:
-        assert not finding.certain and "Root.apply" in finding.notes[0]
-    else:
-        assert_located(finding, KIND)
+def test_a_routine_step_names_the_same_birth(program, readings, routine):
+    assert_located(silent_finding_of(program, "light"), KIND)
 
 
 def test_the_values_that_did_it_are_given():
@@ -337,6 +392,13 @@ def a_metric_that_is_nan():
     y = leaf() * 2
     (y.detach() * 0 / 0).mean().item()
     y.sum().backward()
+
+
+@correct
+def a_hooks_statistic_is_not_finite():
+    x, logged = torch.ones(3, requires_grad=True), []
+    x.register_hook(lambda gradient: logged.append((gradient - 1).log()))
+    x.sum().backward()
 
 
 @correct

@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import workbench
 from workbench.record.training import GradientState
+from workbench.recorder.values import ValueReader
 
 
 def steps_of(trace):
@@ -44,6 +45,18 @@ def test_tiny_is_not_zero_and_huge_is_not_infinite(values, dtype, state, norm):
         GradientState[state],
         pytest.approx(norm, rel=1e-3, abs=0),
     )
+
+
+@pytest.mark.parametrize("count", [1, 64, 65, 1023, 1024, 1025, 5000, 3_000_001])
+def test_a_norm_counts_every_element_of_a_slice_and_no_other(count):
+    values = torch.rand(count + 6, generator=torch.Generator().manual_seed(count)) + 1
+    values[:3] = values[-3:] = torch.nan
+    inner, reader = values[3:-3], ValueReader()
+    assert reader.norm(inner) == pytest.approx(inner.double().norm().item(), rel=1e-4)
+    for index in {0, count // 4, count // 2, count - 1 - count // 4, count - 1}:
+        spoiled = inner.clone()
+        spoiled[index] = torch.inf
+        assert reader.norm(spoiled) is None
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -6,9 +6,10 @@ import ast
 import functools
 
 from workbench.analysis import history
+from workbench.analysis.op_facts import UNINITIALISED
 from workbench.analysis.syntax import assigned_to, expression_at, parent_of
 from workbench.record.graph import Node
-from workbench.record.ops import DECLARED_WRITE, Op, Value, tensors_in
+from workbench.record.ops import COMPILED_REGION, DECLARED_WRITE, Op, Value, tensors_in
 from workbench.record.recording import Recording
 from workbench.record.source import Place
 from workbench.record.tensors import TensorState
@@ -18,7 +19,7 @@ _SYMBOLS = {"__getitem__": "indexing", "__setitem__": "item assignment", "set_da
 
 
 def op_name(op: Op) -> str:
-    if op.name in ("CompiledFunction.apply", DECLARED_WRITE) and op.is_compiled:
+    if op.name in (COMPILED_REGION, DECLARED_WRITE) and op.is_compiled:
         return "compiled code"
     return _SYMBOLS.get(op.name) or (op.name.strip("_") if op.name.endswith("__") else op.name)
 
@@ -50,6 +51,9 @@ def known_name(recording: Recording, tensor: TensorState, moment: int) -> str | 
     made = history.producer(recording, tensor, moment)
     if name := source_name(recording, tensor, made):
         return f"`{name}`"
+    # A layer that only compiled code calls is never seen to own its weights.
+    if made and UNINITIALISED[made.op.name]:
+        return f"the {tensor} tensor made {at(made.op.place)}"
     return f"the result of {op_in_module(made.op)}" if made else None
 
 

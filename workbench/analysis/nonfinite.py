@@ -71,9 +71,12 @@ class Origins:
         self.by_receiving_node: dict[int, Origin] = {}
         self.latest_gradient: Origin | None = None
         self.in_loss: Origin | None = None
+        self.in_python: Origin | None = None
+        """The latest that a custom backward or a hook has made from finite values in this pass."""
 
     def end_pass(self) -> None:
         self.by_receiving_node, self.latest_gradient, self.in_loss = {}, None, None
+        self.in_python = None
         self._sweep()
 
     def _sweep(self, latest_kept: int = 0) -> None:
@@ -95,6 +98,10 @@ class Origins:
         self._by_storage[row.tensor.storage] = _Known(origin, row.value, row.tensor)
         if len(self._by_storage) > _STORAGES_KEPT:
             self._sweep(_STORAGES_KEPT // 4)
+        # A hook's statistic, such as the `std` of one element, need not go into any gradient.
+        is_a_gradient = row.op.is_in_a_hook and math.prod(row.tensor.shape or ()) > 1
+        if is_a_gradient and origin.onset is Onset.COMPUTED and origin.op.is_in_a_hook:  # type: ignore[union-attr]
+            self.in_python = origin
         if origin.onset is not Onset.MASK:
             self._by_op[row.op.id] = origin
             if len(self._by_op) > _OPS_KEPT:
@@ -144,9 +151,12 @@ class Origins:
         node = row.node
         if row.received_finite:
             origin = self._behind_backward(row)
+            if node.op and node.op.name.endswith(".apply"):
+                self.in_python = origin
         else:
             known = self.by_receiving_node.get(node.id) or self.latest_gradient or self.in_loss
-            origin = known or Origin(Onset.HANDED_TO_BACKWARD, row.value, node.op, node)
+            handed = Origin(Onset.HANDED_TO_BACKWARD, row.value, node.op, node)
+            origin = known or self.in_python or handed
         self.by_receiving_node.setdefault(row.parent, origin)
         self.latest_gradient = origin
         return origin
@@ -156,6 +166,10 @@ class Origins:
         node = row.node
         if node.name == "CheckpointFunctionBackward" and self.latest_gradient:
             return self.latest_gradient
+        hook = self.in_python.op if self.in_python else None
+        # A hook that runs after the node, as a module's does, seems to be part of it.
+        if self.in_python and hook and hook.is_in_a_hook and node.run and hook.id > node.run.id:
+            return self.in_python
         saved = [self.of_tensor(each.tensor) for each in node.saved or () if each.tensor]
         for origin in filter(None, (*saved, self._by_op.get(node.op_id or 0))):
             is_own = origin.is_computed and origin.op is not None and origin.op.id == node.op_id

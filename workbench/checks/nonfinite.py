@@ -2,8 +2,8 @@
 
 It follows a bad value back through the calls that passed it on. At the light level, a step that was
 not watched closely is replayed for that, before the optimizer runs. The cause is the forward line
-where it was born, in the call itself or in its backward. The finding gives the inputs at the first
-bad element.
+where it was born, in the call itself or in its backward, or a line of one of your hooks. The
+finding gives the inputs at the first bad element.
 
 An infinity that the program asks for, as in `masked_fill(mask, -inf)`, is a mask and no cause: the
 call that turns it into NaN is. A bad value that reaches no loss and no gradient is no finding, or a
@@ -27,6 +27,7 @@ from typing import NamedTuple
 from workbench.analysis import cuts, history, naming, op_facts
 from workbench.analysis.dataflow import Dataflow
 from workbench.analysis.nonfinite import Onset, Origin, Origins
+from workbench.analysis.paths import leaves_under, reachable_from
 from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
 from workbench.checks.support.remedies import guarding_the_input, remedy_for
@@ -35,7 +36,8 @@ from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.frames import Event
 from workbench.record.graph import Backward, Node
-from workbench.record.ops import Op
+from workbench.record.log import Log
+from workbench.record.ops import COMPILED_REGION, Op
 from workbench.record.readings import (
     CellStart,
     LossScale,
@@ -48,6 +50,7 @@ from workbench.record.readings import (
 )
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
+from workbench.record.training import GradientState
 
 KIND = "nonfinite"
 _SKIPS_ALLOWED, _OPS_OF_A_VALIDATION, _SUSPECTS_SHOWN = 10, 12, 3
@@ -154,9 +157,17 @@ class Nonfinite(Check):
     def _conclude(self, backward: Backward) -> None:
         in_loss, scale = self._origins.in_loss, self._scale
         origin = in_loss or next((each for _, each in self._endpoints if each), None)
-        self._skipped = self._skipped + 1 if origin and scale is not None else 0
         rows = [row for row, own in self._endpoints if (own if origin else row.where == "reduced")]
-        leaves = tuple(row.tensor for row in rows if row.tensor)
+        leaves, problem = tuple(row.tensor for row in rows if row.tensor), self._problem
+        if origin and self._replayed and problem:  # The replay may not have come to them all.
+            leaves = self._replayed.leaves or leaves
+        # That was read as it ran, so it holds where a replay shows nothing or falls short.
+        in_python = self._origins.in_python
+        if in_python and not in_loss and (origin is None or problem):
+            spoiled = _with_nonfinite_gradients(self.log, backward)
+            if spoiled or any(row.where == "returned" for row, _ in self._endpoints):
+                origin, leaves, problem = in_python, spoiled, ""
+        self._skipped = self._skipped + 1 if origin and scale is not None else 0
         if origin is None and not leaves and self._replayed and self._replayed.leaves:
             explain = partial(_unexplained, backward, self._replayed)
             self._ongoing = self._ongoing or (self, "unexplained")
@@ -172,7 +183,7 @@ class Nonfinite(Check):
         if scale is not None and not (self._skipped >= _SKIPS_ALLOWED and scale < 1):
             return
         key = (self, origin.op and origin.op.user_frame) if origin else (self, "reduced")
-        facts = bool(in_loss), leaves, self._skipped, self._problem, self._has_diverged
+        facts = bool(in_loss), leaves, self._skipped, problem, self._has_diverged
         case = _Case(origin, self._watched_since, backward, *facts)
         if not self._ongoing and _may_be_a_trial(backward):
             self.findings.report((self, "trial"), partial(self._explain_trial, backward, case))
@@ -210,6 +221,15 @@ class Nonfinite(Check):
         return None
 
 
+def _with_nonfinite_gradients(log: Log, backward: Backward) -> tuple[TensorState, ...]:
+    return tuple(
+        leaf.tensor
+        for row in log.norms.since(backward.id)
+        for leaf, gradient in zip(row.leaves, row.gradients, strict=True)
+        if gradient.state is GradientState.NONFINITE
+    )
+
+
 def _may_be_a_trial(backward: Backward) -> bool:
     """A library asks for a gradient that fills no `.grad`, and that no loss can be built on."""
     is_grad = backward.op is not None and backward.op.name == "grad"
@@ -230,15 +250,33 @@ def _unexplained(backward: Backward, replayed: Replayed, recording: Recording) -
     problem = replayed.problem or (
         "it was finite, so a hook, another rank or an earlier pass's gradient brought that in"
     )
+    rows, fix = [], f"To watch every step as it runs, {phrases.RERUN}."
+    if (region := _compiled_before(recording, backward, replayed.leaves)) and region.op:
+        rows = [Evidence("suspect", region.place, "the backward of compiled code", event=region.id)]
+        fix = f"Check that code first. {remedy_for(region.op, 'nan', is_in_backward=True)}"
     return Finding(
         KIND,
         f"the gradient of {phrases.names_of(recording, replayed.leaves)} is not finite",
-        evidence=(Evidence("backward", backward.place),),
-        fix=Fix(f"To watch every step as it runs, {phrases.RERUN}.", None),
+        evidence=(*rows, Evidence("backward", backward.place)),
+        fix=Fix(fix, None),
         notes=(f"A replay of this step did not show where that began: {problem}.",),
         certain=False,
         follows_a_peer=True,
     )
+
+
+def _compiled_before(
+    recording: Recording, backward: Backward, spoiled: tuple[TensorState, ...]
+) -> Node | None:
+    """Of the compiled regions that sent these leaves their gradient, the first to run."""
+    identities = {each.identity for each in spoiled}
+    nodes = map(recording.nodes.get, sorted(reachable_from(recording, backward.roots)))
+    regions = [node for node in nodes if node and node.op and node.op.name == COMPILED_REGION]
+    for region in reversed(regions):
+        own = [each.outputs[0] for each in region.leaves] or leaves_under(recording, [region.id])
+        if any(each.identity in identities for each in own):
+            return region
+    return None
 
 
 def _where_it_began(case: _Case, recording: Recording) -> Finding:
@@ -256,7 +294,8 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         message = f"the gradient that came to {call} was {value} already"
         fix = Fix("Check the hooks on its result, and any `gradient` given to `backward`.", place)
     else:
-        message = f"{stage}{call}{naming.in_module(op)} made {value}"
+        where = " in a hook" if op and op.is_in_a_hook else naming.in_module(op)
+        message = f"{stage}{call}{where} made {value}"
         is_mask = origin.onset is Onset.COMPUTED_FROM_MASK
         fix = Fix(remedy_for(op, value, node is not None, is_mask), place)
         if op and node and node is origin.node and not (case.is_in_loss or case.has_diverged):
@@ -267,7 +306,7 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         if origin.sample
         else []
     )
-    if node and not case.is_in_loss:
+    if (node or (op and op.is_in_a_hook)) and not case.is_in_loss:
         notes.append("The loss itself was finite.")
     return Finding(
         KIND,

@@ -4,7 +4,7 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.object cimport PyObject
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject
@@ -51,6 +51,7 @@ cdef inline object memory_at(size_t address, Py_ssize_t nbytes):
 
 cdef enum:
     MOST_SCANNED = 262144
+    MOST_SQUARED = 2147483647
 
 cdef inline bint has_a_huge_float(size_t address, size_t size, size_t count) noexcept:
     # Adding one to seven set bits carries into the eighth, so a word tests several floats at once.
@@ -70,3 +71,26 @@ cdef inline bint has_a_huge_float(size_t address, size_t size, size_t count) noe
             return True
         address += size
     return carried & (ones * 0x80) != 0
+
+cdef inline double sum_of_squares(size_t address, size_t count) noexcept:
+    # Memory is read a third faster in four places at once than in one.
+    cdef size_t part = count // 1024 * 256, block, start, index
+    cdef const float *a = <const float *> address
+    cdef const float *b = a + part
+    cdef const float *c = b + part
+    cdef const float *d = c + part
+    cdef float sums[16]
+    cdef double total = 0
+    for block in range(part // 256):
+        memset(sums, 0, sizeof(sums))
+        for start in range(16):
+            for index in range(16):
+                sums[index] += (a[index] * a[index] + b[index] * b[index]) + (
+                    c[index] * c[index] + d[index] * d[index]
+                )
+            a, b, c, d = a + 16, b + 16, c + 16, d + 16
+        for index in range(16):  # A float would lose the small terms of a long sum.
+            total += sums[index]
+    for index in range(count - 4 * part):
+        total += d[index] * d[index]
+    return total

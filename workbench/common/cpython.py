@@ -1,6 +1,7 @@
 """A few functions of CPython's. Compiled modules get them from `cpython.pxd`, as calls in C."""
 
 import ctypes
+import math
 import weakref
 from collections.abc import Callable
 from operator import attrgetter, call
@@ -41,9 +42,16 @@ def memory_at(address: int, nbytes: int) -> Any:
 
 MOST_SCANNED = 4096
 """Past this many floats, torch's `sum` is quicker than a look at their bytes. It is more in C."""
+MOST_SQUARED = 64
+"""Likewise for torch's `vector_norm`, which is never the quicker in C."""
 
 
 def has_a_huge_float(address: int, size: int, count: int) -> bool:
     """A NaN or an infinity has every bit of its exponent set, and its last byte holds seven."""
     last_bytes = ctypes.string_at(address, size * count)[size - 1 :: size]
     return 0x7F in last_bytes or 0xFF in last_bytes
+
+
+def sum_of_squares(address: int, count: int) -> float:
+    """Of float32 values."""
+    return math.hypot(*(ctypes.c_float * count).from_address(address)[:]) ** 2

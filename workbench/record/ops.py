@@ -16,6 +16,7 @@ from workbench.record.tensors import Footprint, TensorState
 UPDATE = "update"
 """The name of the one op that stands for all the arithmetic of an optimizer's step."""
 BROADCAST = "DDP's buffer broadcast"
+COMPILED_REGION = "CompiledFunction.apply"
 DECLARED_WRITE = "increment_version"
 """Code that writes where no mode sees it tells autograd by this call."""
 
@@ -141,6 +142,12 @@ class Op(Event, frozen=True, gc=False, eq=False):
     @property
     def is_in_backward(self) -> bool:
         return self.frame.in_backward
+
+    @property
+    def is_in_a_hook(self) -> bool:
+        """One that a backward pass runs."""
+        frame: Any = self.frame
+        return frame.in_backward and not (frame.in_function or getattr(frame, "region", None))
 
     @property
     def given(self) -> tuple[Any, ...]:

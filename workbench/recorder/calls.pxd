@@ -47,6 +47,8 @@ cdef class CallWriter:
     @cython.locals(shown=tuple, keywords=dict, encoded=list, named=dict)
     cdef _op_of(self, TorchCallee callee, frame, caller, tuple args, dict kwargs)
 
+    cdef _reader_without_grad(self, TorchCallee callee)
+
     @cython.locals(frame=LiveFrame)
     cdef _before_attribute(self, name, caller, tuple args)
 

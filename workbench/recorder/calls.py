@@ -20,7 +20,7 @@ from workbench.common.clock import tick
 from workbench.common.faults import call_each, contained, report_fault
 from workbench.record.data import without_data
 from workbench.record.messages import is_device_fault, is_out_of_memory
-from workbench.record.ops import Op, states_in
+from workbench.record.ops import UPDATE, Op, states_in
 from workbench.record.tensors import TensorState
 from workbench.recorder.backward import BackwardPasses
 from workbench.recorder.custom import CustomFunctions
@@ -44,6 +44,7 @@ from workbench.torchapi.modes import (
 from workbench.torchapi.module_calls import CalledModule
 from workbench.torchapi.tensors import (
     PLAIN_TENSORS,
+    Reader,
     base_of,
     is_plain_leaf,
     read_state,
@@ -280,7 +281,7 @@ class CallWriter:
         self, callee: TorchCallee, frame: LiveFrame, caller: FrameType, args: Args, kwargs: Kwargs
     ) -> Op:
         grad_enabled = is_grad_enabled()
-        read = read_state if grad_enabled or not is_inference_mode_enabled() else read_unusual_state
+        read = read_state if grad_enabled else self._reader_without_grad(callee)
         shown, keywords = args, kwargs
         if callee.takes_data:
             shown, keywords = without_data(callee.name, args, kwargs, Tensor)
@@ -300,6 +301,12 @@ class CallWriter:
         return Op(
             tick(), frame, caller.f_lasti, callee, grad_enabled, autocast, tuple(encoded), named
         )
+
+    def _reader_without_grad(self, callee: TorchCallee) -> Reader:
+        if is_inference_mode_enabled():
+            return read_unusual_state
+        is_routine = callee.name is UPDATE and self._may_repeat()
+        return self._repeats.read_state if is_routine else read_state
 
     def _before_attribute(self, name: str, caller: FrameType, args: Args) -> None:
         if name == "_set_grad_enabled":
@@ -328,7 +335,7 @@ class CallWriter:
     ) -> list[Tensor]:
         """The tensors whose nodes it has written."""
         grad_enabled, log, on = op.grad_enabled, self._log, self._on
-        read = read_state if grad_enabled or not is_inference_mode_enabled() else read_unusual_state
+        read = read_state if grad_enabled else self._reader_without_grad(callee)
         outputs: tuple[TensorState, ...]
         if type(result) is Tensor:
             results, outputs = [result], (read(result),)
@@ -366,6 +373,8 @@ class CallWriter:
                     listener(op, args, inputs, touched, targets is not None)
                 except Exception:
                     report_fault()
+        if self._probes.running:
+            call_each(on["after_call_in_a_pass"], op, [*results, *written], targets is not None)
         if callee.escapes_autograd:
             call_each(on["after_escape"], op, args, result)
         if op.frame.region is not None:  # type: ignore[attr-defined]

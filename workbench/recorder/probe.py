@@ -83,6 +83,9 @@ class Probe:
     ) -> None:
         """`results` go with the op's outputs."""
 
+    def after_call_in_a_pass(self, op: Op, results: list[Tensor], is_write: bool) -> None:
+        """Unlike `after_call`, listening to it does not keep other calls from being repeats."""
+
     def after_escape(self, op: Op, args: Any, result: object) -> None:
         """An op has handed out values or memory that autograd does not follow."""
 
@@ -157,6 +160,9 @@ class Probe:
         """DistributedDataParallel has put its hooks on these."""
 
     def optimizer_built(self, optimizer: Any, event: Event) -> None: ...
+
+    def optimizer_clearing(self, optimizer: Any, event: Event) -> None:
+        """Its `zero_grad` is about to set gradients to None, and no probe is told of each."""
 
     def optimizer_allocated(self, op: Op, states: list[TensorState]) -> None:
         """These were alive together inside `step`, whose arithmetic is not logged op by op."""

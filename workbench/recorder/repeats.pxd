@@ -72,6 +72,9 @@ cdef class Repeats:
     @cython.locals(seen=SeenTensor)
     cpdef row_of_parameter(self, tensor)
 
+    @cython.locals(seen=SeenTensor)
+    cpdef read_state(self, tensor)
+
     @cython.locals(template=Template, inputs=tuple, log=Log)
     cdef bint finish(
         self, Repeat repeat, result, unsigned long long first_number, long long count

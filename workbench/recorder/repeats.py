@@ -303,6 +303,14 @@ class Repeats:
         seen = self._parameter(tensor) if type(tensor) is Parameter else None
         return None if seen is None else seen.leaf
 
+    def read_state(self, tensor: Tensor) -> TensorState:
+        """One read of a parameter serves the update that wrote it, its uses and the next update."""
+        try:
+            seen = self._parameter(tensor) if type(tensor) is Parameter else None
+        except (RuntimeError, TypeError):
+            seen = None
+        return tensors.read_state(tensor) if seen is None else seen.state()
+
     def forget_parameters(self) -> None:
         self._parameters = {}
 

@@ -89,14 +89,15 @@ class ValueReader:
                 return None
         return self.extremes(tensor)
 
-    def norm(self, tensor: Tensor) -> float | None:
+    def norm(self, tensor: Any) -> float | None:
         """Only where it is had at once, and shows that the tensor is finite and not zero."""
-        if is_readable(tensor) and is_cpu(tensor) and tensor.dtype in _NORMED:
-            if self.may_be_on_its_way(tensor):
-                return None
-            norm: float = vector_norm(tensor.detach() if tensor.requires_grad else tensor).item()
-            return norm if LEAST_FLOAT32_ROOT < norm < math.inf else None
-        return None
+        if type(tensor) not in PLAIN_TENSORS or not is_cpu(tensor) or tensor.dtype not in _NORMED:
+            return None
+        try:
+            norm = 0.0 if self.may_be_on_its_way(tensor) else _norm_of(tensor)
+        except RuntimeError:  # It has no strides, or no storage.
+            return None
+        return norm if LEAST_FLOAT32_ROOT < norm < math.inf else None
 
     def extremes(self, tensor: Tensor, has_arrived: bool = False) -> Numbers | None:
         """The least and greatest element, which are NaN if any is. None if it has no floats."""
@@ -222,6 +223,16 @@ class ValueReader:
         as_bytes = [table.view(torch.uint8).flatten() for table in tables]
         parts = torch.split(torch.cat(as_bytes).cpu(), [len(each) for each in as_bytes])
         return [p.clone().view(t.dtype).view(t.shape) for p, t in zip(parts, tables, strict=True)]
+
+
+def _norm_of(tensor: Tensor) -> float:
+    """It is 0 if the tensor cannot be read."""
+    count = tensor.numel()
+    if tensor.dtype is _NORMED[0] and count <= cpython.MOST_SQUARED and tensor.is_contiguous():
+        address = storage_address(tensor)
+        start = address + 4 * int(tensor.storage_offset())
+        return math.sqrt(cpython.sum_of_squares(start, count)) if address else 0.0
+    return float(vector_norm(tensor.detach()).item()) if is_readable(tensor) else 0.0
 
 
 def _is_surely_finite(tensor: Tensor, state: TensorState) -> bool:

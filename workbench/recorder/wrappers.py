@@ -6,6 +6,7 @@ So the frame that called torch is two up.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -27,13 +28,15 @@ from workbench.recorder import threads
 from workbench.recorder.calls import starting_backward
 from workbench.recorder.mode import Recorder, recorder_in_use
 from workbench.recorder.scratch import Scratch
-from workbench.torchapi import ddp, graph, modes, module_calls, modules, wrapping
+from workbench.torchapi import ddp, frames, graph, modes, module_calls, modules, wrapping
 from workbench.torchapi.arguments import encode, flatten_tensors
 from workbench.torchapi.functions import CALLEES, TorchCallee
 from workbench.torchapi.modes import DisableTorchFunction, never_compiled, not_compiled_itself
 from workbench.torchapi.tensors import is_plain_leaf, read_state
 from workbench.torchapi.tracebacks import show_at_the_users_line
 from workbench.torchapi.wrapping import Function, Patch
+
+_ZERO_GRAD_CODE = frames.code_of(inspect.unwrap(torch.optim.Optimizer.zero_grad).__code__)
 
 
 def _event_at(recorder: Recorder, caller: FrameType) -> Event:
@@ -135,6 +138,7 @@ def _run_compiled_region(recorder: Recorder, forward: Function, /, node: Any, *i
                 recorder.log.pad_for(len(results) + len(states))
                 recorder.nodes.write_custom_op(node, op)
                 recorder.probes.notify("after_call", op, inputs, states, results, False)
+                _hold_for_a_replay(recorder, op)
         return result
     except Exception as error:
         if op:
@@ -144,6 +148,15 @@ def _run_compiled_region(recorder: Recorder, forward: Function, /, node: Any, *i
     finally:
         if position is not None:
             modes.push(recorder, position)
+
+
+@never_compiled
+def _hold_for_a_replay(recorder: Recorder, region: Op) -> None:
+    """It cannot make a compiled region's results again, so they count among the step's inputs."""
+    constants = [state for state in region.inputs if not state.requires_grad]
+    for state in () if modes.may_use_cuda_graphs() else (*constants, *region.outputs):
+        if state.reference is not None:
+            recorder.probes.notify("constant_used", state.reference, state.storage_nbytes)
 
 
 @not_compiled_itself
@@ -310,6 +323,23 @@ def _add_param_group(recorder: Recorder, add: Function, optimizer: Any, /, param
 
 
 @never_compiled
+def _zero_grad(recorder: Recorder, clear: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Setting gradients to None makes two calls for each parameter, and one row for them all."""
+    position = None
+    try:
+        with contained(), DisableTorchFunction():
+            if args and (args[1] if args[1:] else kwargs.get("set_to_none", True)) is True:
+                call = _event_at(recorder, sys._getframe(2))
+                inside = frames.called_by(call.frame, call.offset, _ZERO_GRAD_CODE)  # type: ignore[arg-type]
+                recorder.probes.notify("optimizer_clearing", args[0], Event(call.id, inside, 0))
+                position = modes.remove(recorder)
+        return clear(*args, **kwargs)
+    finally:
+        if position is not None:
+            modes.push(recorder, position)
+
+
+@never_compiled
 def _list_group(
     recorder: Recorder, gather: Function, optimizer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -400,6 +430,7 @@ _AROUND: list[tuple[list[wrapping.Target], Function]] = [
     (wrapping.ATTENTION_CALLS, _call_attention),
     (wrapping.DISTRIBUTION_CHECKS, _check_distribution),
     ([wrapping.ADD_PARAM_GROUP], _add_param_group),
+    ([wrapping.ZERO_GRAD], _zero_grad),
     (wrapping.GROUP_LISTINGS, _list_group),
     (wrapping.OPTIMIZER_UPDATES, _update_parameters),
     ([wrapping.DDP_BUFFER_BROADCAST], _broadcast_buffers),

@@ -128,6 +128,11 @@ def is_compiling_autograd() -> bool:
     return bool(getattr(module, "compiled_autograd_enabled", False))
 
 
+def may_use_cuda_graphs() -> bool:
+    """`torch.compile` would record a graph again if a result lived longer than it first had."""
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
 def without_aliasing_check() -> AbstractContextManager[object]:
     """A compiled region first runs under a dispatch mode, which need not see our readings."""
     is_torchs = type(_get_current_dispatch_mode()).__name__ == "_AnalyzeCustomOpInputOutputMode"

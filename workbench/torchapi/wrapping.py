@@ -37,6 +37,7 @@ ATTENTION_CALLS = [
     for module in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 ]
 ADD_PARAM_GROUP = Target(torch.optim.Optimizer, "add_param_group")
+ZERO_GRAD = Target(torch.optim.Optimizer, "zero_grad")
 OPTIMIZER_UPDATES = [
     Target(sys.modules[f"torch.optim.{name}"], name)
     for name in "adadelta adagrad adam adamax asgd nadam radam rmsprop sgd".split()  # noqa: SIM905

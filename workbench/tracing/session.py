@@ -35,6 +35,7 @@ from workbench.recorder.probes.leaves import LeafProbe
 from workbench.recorder.probes.magnitudes import MagnitudeProbe
 from workbench.recorder.probes.novelty import Novelty, NoveltyBetweenPasses
 from workbench.recorder.probes.origins import Origins
+from workbench.recorder.probes.python_backwards import PythonBackwardProbe
 from workbench.recorder.probes.reductions import ReductionProbe
 from workbench.recorder.probes.summaries import SummaryProbe
 from workbench.recorder.probes.tape import HeldInputs, Tape
@@ -56,10 +57,18 @@ _NORMS = (GradientNormProbe, UpdateProbe, ZeroProbe, ReplayProbe)
 _CLOSE = (Ledger, DigestProbe, *_ALWAYS, *_NORMS, MagnitudeProbe, FinitenessProbe)
 SCHEDULE: dict[str, dict[Watch, tuple[type[Probe], ...]]] = {
     "light": {
-        Watch.ROUTINE: (UnversionedWriteProbe, *_ALWAYS, *_NORMS, HeldInputs, NoveltyBetweenPasses),
+        Watch.ROUTINE: (
+            UnversionedWriteProbe,
+            PythonBackwardProbe,
+            *_ALWAYS,
+            *_NORMS,
+            HeldInputs,
+            NoveltyBetweenPasses,
+        ),
         # Half a step would show a NaN arrive from nowhere, so that step is left to a replay.
         Watch.JOINING: (
             UnversionedWriteProbe,
+            PythonBackwardProbe,
             *_CLOSE[:-2],
             HeldInputs,
             Novelty,

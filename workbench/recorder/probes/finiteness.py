@@ -32,7 +32,7 @@ from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.probes.saved_tensors import tensors_saved_by
 from workbench.recorder.values import FINITE, Numbers, has_nonfinite
 from workbench.torchapi.arguments import flatten_tensors
-from workbench.torchapi.graph import LiveNode
+from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode
 from workbench.torchapi.modes import DisableTorchFunction, may_compute
 from workbench.torchapi.tensors import is_readable, read_state, tensor_over
 
@@ -45,6 +45,7 @@ class FinitenessProbe(Probe):
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
         self.tensor_of: Callable[[TensorState], Tensor | None] = tensor_over
+        self.write: Callable[[Any], None] = probes.write
         self._waiting: deque[Callable[[], None]] = deque(maxlen=_MOST_WAITING)
         """Rows to write, in order, once their numbers have been fetched from a device."""
         self._rewritten: dict[int, TensorState] = {}
@@ -69,7 +70,7 @@ class FinitenessProbe(Probe):
 
     def stopped(self) -> None:
         self.catch_up()
-        self.probes.write(LossScale(tick(), None))
+        self.write(LossScale(tick(), None))
 
     def _when_read(self, numbers: Sequence[Numbers | None], write: Callable[[], None]) -> None:
         if self._waiting or [] in numbers:
@@ -107,7 +108,9 @@ class FinitenessProbe(Probe):
         before = self._overwritten.pop(op.id, None) if is_write else None
         frame: Any = op.frame
         # A custom backward is read as a whole, by its node.
-        if (self.probes.running and frame.region is None) or not (_is_read(op) and may_compute()):
+        if self.probes.running and frame.region is None and not is_in_a_users_hook(op):
+            return
+        if not (_is_read(op) and may_compute()):
             return
         if frame.code.in_scaler:
             self._note_scale(op)
@@ -136,9 +139,7 @@ class FinitenessProbe(Probe):
             scale = None
         else:
             return
-        self._when_read(
-            [scale], lambda: self.probes.write(LossScale(tick(), scale[0] if scale else None))
-        )
+        self._when_read([scale], lambda: self.write(LossScale(tick(), scale[0] if scale else None)))
 
     def _write_result(
         self, op: Op, result: TensorState, extremes: Numbers, before: Numbers | None
@@ -148,7 +149,7 @@ class FinitenessProbe(Probe):
             is_whole = math.prod(result.shape or ()) * result.itemsize >= result.storage_nbytes
             if extremes and is_whole and result.storage in self._nonfinite:
                 del self._nonfinite[result.storage]
-                self.probes.write(NonfiniteResult(tick(), op, result, None))
+                self.write(NonfiniteResult(tick(), op, result, None))
             return
         operands = self._operands(op, result, extremes, before)
         self._remember(result, extremes)
@@ -157,7 +158,7 @@ class FinitenessProbe(Probe):
         is_new = value not in given or math.prod(result.shape or ()) == 1
         tensor = self.tensor_of(result) if is_new and not self._is_catching_up else None
         row = NonfiniteResult(tick(), op, result, value, *_located(tensor, value, operands))
-        self.probes.write(row)
+        self.write(row)
 
     def _operands(
         self, op: Op, result: TensorState, own: Numbers, before: Numbers | None
@@ -214,12 +215,14 @@ class FinitenessProbe(Probe):
 
         def write() -> None:
             if extremes and (value := nonfinite_name(*extremes)):
-                self.probes.write(NonfiniteEndpoint(tick(), where, value, state, **facts))
+                self.write(NonfiniteEndpoint(tick(), where, value, state, **facts))
 
         self._when_read([extremes], write)
 
     def node_started(self, node: LiveNode, row: Node, run: NodeRun, got: LiveGradients) -> None:
-        if row.leaf is not None and (self._waiting or row.id in self._sent_to) and may_compute():
+        """Where a replay's graph is cut, it has a leaf that the program's has not."""
+        is_news = self._waiting or row.id in self._sent_to
+        if is_news and type(node) is ACCUMULATE_GRAD and may_compute():
             is_inner = len(self.probes.running) > 1
             if not is_inner or isinstance(node.variable, torch.nn.Parameter):
                 self._read_endpoint("leaf", got[0], row.leaf, node=row.id)
@@ -269,7 +272,7 @@ class FinitenessProbe(Probe):
             operands = [(Operand(n, None, tuple(own or ()) or None), t) for n, own, t in read]
             located = _located(result, value, operands)  # type: ignore[arg-type]
             self._sent_to.add(parent)
-            self.probes.write(NonfiniteGradient(tick(), row, parent, value, is_finite, *located))
+            self.write(NonfiniteGradient(tick(), row, parent, value, is_finite, *located))
 
     def backward_returned(self, backward: Backward, result: object) -> None:
         """The results of `torch.autograd.grad` reach no leaf."""
@@ -279,6 +282,11 @@ class FinitenessProbe(Probe):
 
     def backward_ended(self, backward: Backward) -> None:
         self._sent_to.clear()
+
+
+def is_in_a_users_hook(op: Op) -> bool:
+    """A library's hooks run for every parameter or module, and would be dear to read."""
+    return op.is_in_a_hook and op.frame.code.package is None  # type: ignore[attr-defined]
 
 
 def _is_read(op: Op) -> bool:

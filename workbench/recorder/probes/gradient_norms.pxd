@@ -4,7 +4,6 @@ from workbench.common cimport cpython
 from workbench.torchapi cimport tensors
 
 cdef bint _is_still(tuple known, storage, path) except -1
-cdef bint _is_at_hand(grad) except -1
 
 @cython.locals(norm=double, peak=double)
 cdef _gradient_of(numbers, double scale)

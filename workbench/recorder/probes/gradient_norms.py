@@ -45,14 +45,12 @@ from workbench.torchapi.tensors import (
     is_readable,
     local_part,
     norms_and_peaks,
-    norms_of,
     read_state,
     version_of,
 )
 
 _LEAST_SWEPT = 256
 _LAYOUTS = (torch.strided, torch.sparse_coo)
-_FLOAT32, _STRIDED = torch.float32, torch.strided
 # Looking a member up in its enum is slow, and these are needed for each parameter.
 _MEASURED, _NONFINITE = GradientState.MEASURED, GradientState.NONFINITE
 _MISSING, _UNMEASURED = Gradient(GradientState.MISSING), Gradient(GradientState.UNMEASURED)
@@ -185,23 +183,17 @@ class GradientNormProbe(Probe):
     def _read_gradients(
         self, reached: dict[int, tuple[Tensor, bool]], norms: dict[int, float]
     ) -> dict[int, Numbers]:
-        """A few calls read all the plain gradients of one device and dtype."""
+        """A few calls read all the plain gradients of one accelerator and dtype."""
         readings: dict[int, Numbers] = {}
-        at_hand: dict[int, Tensor] = {}
         others: dict[int, Any] = {}
         for key, (leaf, has_arrived) in reached.items():
             if not has_arrived:
                 continue
             grad: Any = leaf.grad
-            if grad is not None and key in norms:
-                readings[key] = [norms[key]] * 3
-            else:
-                (at_hand if _is_at_hand(grad) else others)[key] = grad
-        for key, norm in zip(at_hand, _norms_of(list(at_hand.values())), strict=True):
-            if LEAST_FLOAT32_ROOT < norm < math.inf:
+            if grad is not None and (norm := norms.get(key) or self.values.norm(grad)):
                 readings[key] = [norm, norm, norm]  # The extremes would add nothing.
             else:
-                others[key] = at_hand[key]
+                others[key] = grad
         alike: dict[object, dict[int, Tensor]] = defaultdict(dict)
         for key, grad in others.items():
             is_elsewhere = is_readable(grad) and not values.is_cpu(grad)
@@ -278,20 +270,6 @@ def _is_still(known: tuple[Leaf, int], storage: int, path: ParameterPath | None)
     state, owner = known[0].tensor, known[0].owner
     is_alive = state.live_storage() is not None
     return owner is path and known[1] == storage and is_alive and state.shard is None
-
-
-def _is_at_hand(grad: Tensor | None) -> bool:
-    if type(grad) is not Tensor or grad.dtype is not _FLOAT32 or grad.layout is not _STRIDED:
-        return False
-    return values.is_cpu(grad) and not (grad.requires_grad or grad.is_nested)
-
-
-def _norms_of(grads: list[Tensor]) -> list[float]:
-    """Where they cannot be had at once, each is left to be read on its own."""
-    try:
-        return norms_of(grads).tolist() if grads else []
-    except RuntimeError:
-        return [0.0] * len(grads)
 
 
 def _mark_of(leaf: Tensor) -> object:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import mmap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,9 +19,12 @@ from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes
 from workbench.torchapi.modes import may_compute
+from workbench.torchapi.tensors import storage_address
 
 MOST_HELD_BYTES = 64 * 2**20
 _MOST_HELD, _MOST_STATES, _MOST_DATA, _LARGEST_DATA = 4096, 512, 256, 4096
+_LARGEST_STATE = 5120
+"""The CPU's takes 5,056 bytes, and CUDA's 16."""
 _CPU = torch.device("cpu")
 
 
@@ -47,8 +51,11 @@ def set_random_state(device: torch.device, state: Tensor) -> None:
 class Tape(Probe):
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
-        self.random_states: OrderedDict[int, RandomState] = OrderedDict()
-        """By op id, as it was before the call."""
+        self._states = mmap.mmap(-1, _MOST_STATES * _LARGEST_STATE, access=mmap.ACCESS_COPY)
+        """Kept as tensors, each would split the heap's room for an activation, and so cost one."""
+        self._slots: list[tuple[int, torch.device, int, bool] | None] = [None] * _MOST_STATES
+        """For each state, its op's id, its device, its length and whether it is the default one."""
+        self._next_slot = 0
         self.data: OrderedDict[int, list[Any]] = OrderedDict()
         """By op id, the lists and arrays that the log has only the outline of."""
 
@@ -56,7 +63,7 @@ class Tape(Probe):
         if not may_compute():
             return
         if (generator := kwargs.get("generator")) is not None:
-            state = RandomState(generator.device, generator.get_state(), False)
+            device, state = generator.device, generator.get_state()
         else:
             # The default device is a mode's affair, which has already put it among the keywords.
             named = (kwargs or like.kwargs or kwargs).get("device") or _first_device(like)
@@ -64,13 +71,30 @@ class Tape(Probe):
             device = _CPU if named == "cpu" else torch.device(named)
             if device is not _CPU and not _has_a_random_state(device):
                 return
-            state = RandomState(device, random_state_of(device), True)
-        _keep(self.random_states, op_id, state, _MOST_STATES)
+            state = random_state_of(device)
+        if state.is_cpu and (length := state.nbytes) <= _LARGEST_STATE:
+            slot, self._next_slot = self._next_slot, (self._next_slot + 1) % _MOST_STATES
+            start = slot * _LARGEST_STATE
+            self._states[start : start + length] = cpython.memory_at(storage_address(state), length)
+            self._slots[slot] = op_id, device, length, generator is None
+
+    def random_states(self) -> dict[int, RandomState]:
+        """By op id, as each was before the call."""
+        states = {}
+        for slot, (op_id, device, length, is_default) in enumerate(filter(None, self._slots)):
+            start = slot * _LARGEST_STATE
+            copied = bytearray(self._states[start : start + length])
+            states[op_id] = RandomState(
+                device, torch.frombuffer(copied, dtype=torch.uint8), is_default
+            )
+        return states
 
     def before_call_with_data(self, op: Op, args: Any) -> None:
         data = list(_data_in(op.args, args))
         if data and all(size <= _LARGEST_DATA for size, _ in data):
-            _keep(self.data, op.id, [copy.copy(value) for _, value in data], _MOST_DATA)
+            self.data[op.id] = [copy.copy(value) for _, value in data]
+            if len(self.data) > _MOST_DATA:
+                self.data.popitem(last=False)
 
 
 def _first_device(op: Op) -> str:
@@ -96,12 +120,6 @@ def _data_in(encoded: Any, values: Any) -> Iterator[tuple[int, Any]]:
             yield from _data_in(outline, value)
         elif is_outlined(outline):
             yield math.prod(outline.shape if type(outline) is Data else value.shape), value
-
-
-def _keep(table: OrderedDict[int, Any], key: int, value: object, most: int) -> None:
-    table[key] = value
-    if len(table) > most:
-        table.popitem(last=False)
 
 
 class HeldInputs(Probe):

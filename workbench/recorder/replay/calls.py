@@ -20,7 +20,7 @@ from workbench.analysis import naming, op_facts
 from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, Data
 from workbench.record.messages import is_out_of_memory
-from workbench.record.ops import Op
+from workbench.record.ops import COMPILED_REGION, Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.mode import unrecorded
 from workbench.recorder.probes.tape import Tape, is_outlined, random_state_of, set_random_state
@@ -71,6 +71,7 @@ class Replay:
         """`ops` go up to the present, so that later writes are known."""
         self._ops = [op for op in ops if not op.is_in_backward]
         self._leaves, self._tape = {leaf.storage for leaf in leaves}, tape
+        self._random_states = tape.random_states()
         self._checkpointed = _checkpointed_with_a_graph(ops)
         self._written_at = {each.storage: op.id for op in ops for each in _written_by(op)}
         self._moved: dict[int, TensorState] = {}
@@ -105,7 +106,8 @@ class Replay:
     ) -> list[Op]:
         """The calls up to `until` that lead to these tensors, which are always recomputed.
 
-        An input that is still in memory is taken from there, unless it `is_suspect`.
+        An input that is still in memory is taken from there, unless it `is_suspect`. If that is
+        given, the calls before a compiled region are planned too.
         """
         wanted = list(wanted)
         alive = {each.storage: each.live_storage() is not None for each in wanted}
@@ -114,7 +116,10 @@ class Replay:
         self._recomputed = {key for key in needed if not (alive[key] and key in self._leaves)}
         for op in reversed(self._ops):
             touched = [each for each in op.outputs if each.storage in needed]
-            if op.id > until or not touched or op.name.endswith(".apply"):
+            if op.id > until or not touched:
+                continue
+            # The calls inside a Function make its results, but a compiled region shows none.
+            if op.name.endswith(".apply") and not (is_suspect and op.name == COMPILED_REGION):
                 continue
             if self._recomputed.isdisjoint(each.storage for each in touched):
                 # Of a weight, only the views in use count: its values are there already.
@@ -184,6 +189,8 @@ class Replay:
         return None
 
     def _call(self, op: Op) -> Call:
+        if op.name == COMPILED_REGION:
+            return self._from_compiled_region(op)
         function = getattr(op.callee, "function", None)
         if function is None or not is_repeatable(function) or is_batched(op):
             raise Gone(f"{_named(op)} cannot be repeated")
@@ -212,10 +219,17 @@ class Replay:
                 raise Gone(f"{_named(op)} gave another shape when it was repeated")
         return Call(op, args, results)
 
+    def _from_compiled_region(self, op: Op) -> Call:
+        """It is not run. Its results are the program's own, and cut the graph."""
+        if any(tensor_over(state) is None for state in op.outputs):
+            raise Gone(f"{_named(op)} cannot be repeated")
+        args = tuple(map(self.tensor_of, op.inputs))
+        return Call(op, args, [self._from_memory(state, None) for state in op.outputs])
+
     @contextlib.contextmanager
     def _random_state(self, op: Op, kwargs: dict[str, Any]) -> Iterator[None]:
         """The generator is put back after any call, since a name need not show that it draws."""
-        recorded = self._tape.random_states.get(op.id)
+        recorded = self._random_states.get(op.id)
         if recorded is None and op_facts.RANDOM[op.name]:
             raise Gone(f"the random state for {_named(op)} is no longer kept")
         if recorded and not recorded.is_default:

@@ -28,6 +28,7 @@ from workbench.recorder.probes.finiteness import FinitenessProbe
 from workbench.recorder.probes.gradient_norms import GradientNormProbe
 from workbench.recorder.probes.magnitudes import MagnitudeProbe
 from workbench.recorder.probes.novelty import Novelty
+from workbench.recorder.probes.python_backwards import PythonBackwardProbe
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import apart_from_the_program
 from workbench.recorder.replay.steps import ReplayedStep
@@ -159,6 +160,9 @@ class ReplayProbe(Probe):
                     self.probes.write(
                         NonfiniteEndpoint(tick(), "loss", value, state, op=backward.op)
                     )
+            problem_in_forward = step.problem
+            if is_unwatched:
+                self.probes.get(PythonBackwardProbe).write_rows()
             if roots:
                 step.backward(backward, roots, probes, needs_sizes=not is_unwatched)
             for extremes in filter(has_nonfinite, self._returned):
@@ -170,7 +174,9 @@ class ReplayProbe(Probe):
             norms = sizes.norm, history.usual.norm
             self.probes.write(Spike(tick(), backward, *norms, leap, step.problem))
         if is_unwatched:
-            self.probes.write(Replayed(tick(), step.problem, tuple(bad)))
+            is_in_loss = any(map(has_nonfinite, self._losses))
+            problem = problem_in_forward if is_in_loss else step.problem
+            self.probes.write(Replayed(tick(), problem, tuple(bad)))
 
     def _step_before(self, moment: int) -> tuple[ReplayedStep, FinitenessProbe, MagnitudeProbe]:
         """The probes are new ones, which write to the same log."""

@@ -222,8 +222,7 @@ class Recomputation:
         ran = {n.run.id: n for n in self.record.node_rows if n.run and backward.id < n.run.id < end}
         moments = sorted(ran)
         for op in self.ops:
-            is_in_a_hook = op.is_in_backward and not (op.in_function or op.frame.region)  # type: ignore[attr-defined]
-            if is_in_a_hook and backward.id < op.id < end:
+            if op.is_in_a_hook and backward.id < op.id < end:
                 at = bisect_right(moments, op.id)
                 around = [ran[moment] for moment in moments[max(at - 1, 0) : at + 1]]
                 if around and around[-1].leaf and around[-1].runs_python:
