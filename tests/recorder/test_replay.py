@@ -288,52 +288,6 @@ def test_a_late_nan_that_goes_into_a_custom_backward_gets_its_line(routine, read
     assert "table.weight" in finding.message or "head.2" in finding.message
 
 
-def run_compiled(before=None, inside=None, after=None):
-    torch.compiler.reset()
-    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
-    shift = torch.ones(3, requires_grad=True)
-
-    def forward(x, kept):
-        return inside(model(x), kept) if inside else model(x)
-
-    compiled = torch.compile(forward, backend="aot_eager")
-    for is_bad in (False, False, True):
-        x = torch.randn(4, 3) + (before(shift, is_bad) if before else 0)
-        loss = (after or (lambda y, _: y * 2))(compiled(x, torch.tensor(1.0 - is_bad)), is_bad)
-        del x
-        loss.sum().backward()
-
-
-@pytest.fixture
-def without_cuda_graphs(monkeypatch):
-    """Another test's `torch.compiler` call may have imported them."""
-    monkeypatch.setattr("workbench.torchapi.modes.may_use_cuda_graphs", lambda: False)
-
-
-@pytest.mark.parametrize("where", ["before", "after"])
-@pytest.mark.parametrize("last_op", [in_forward, in_backward])
-def test_a_late_nan_beside_compiled_code_gets_its_line(
-    where, last_op, routine, without_cuda_graphs
-):
-    finding = silent_finding_of(lambda: run_compiled(**{where: last_op}), "light")
-    assert_located(finding, "nonfinite", certain=last_op is in_forward)
-
-
-@pytest.mark.parametrize(
-    ("inside", "label"),
-    [
-        (lambda y, kept: (y.abs() + 200 * kept - 99).log(), "born"),
-        (lambda y, kept: (y.square() * kept + kept).sqrt(), "suspect"),
-    ],
-)
-def test_a_late_nan_in_compiled_code_names_the_region(inside, label, routine, without_cuda_graphs):
-    finding = silent_finding_of(lambda: run_compiled(inside=inside), "light")
-    assert "def forward" in evidence(finding, label).place.source
-    assert finding.certain is (label == "born")
-    assert "force_eager" in finding.notes[-1] and "full level" not in str(finding)
-    assert "empty" not in finding.message
-
-
 RANDOM_LOOP = """
 import psutil, torch, workbench
 weight, process = torch.ones(1_000_000, requires_grad=True), psutil.Process()

@@ -90,6 +90,10 @@ class Origins:
         known = self._by_storage.get(tensor.storage)
         return known.origin if known else None
 
+    def by_op(self) -> dict[int, Origin]:
+        """By op id, where what is not finite in its result began."""
+        return dict(self._by_op)
+
     def add_result(self, row: NonfiniteResult) -> Origin | None:
         if row.value is None:
             self._by_storage.pop(row.tensor.storage, None)
@@ -117,6 +121,8 @@ class Origins:
         sources += [(Origin(Onset.MASK, each, op), each) for each in literals if each != "nan"]
         if op.optimizer:
             return Origin(Onset.ARRIVED, value, op, arrived_in=row.tensor)
+        if not sources and (unread := next(filter(_is_never_read, row.operands), None)):
+            return Origin(Onset.ARRIVED, value, op, arrived_in=unread.tensor)
         if not sources:
             return Origin(Onset.COMPUTED, value, op, sample=_sample(row))
         origin, own = min(sources, key=lambda source: (source[1] != value, source[0].onset.value))
@@ -176,6 +182,12 @@ class Origins:
             if origin.onset is not Onset.MASK and not is_own:
                 return origin
         return Origin(Onset.IN_BACKWARD, row.value, node.op, node, _sample(row))
+
+
+def _is_never_read(operand: Operand) -> bool:
+    """It has a graph, and is sparse, nested or sharded."""
+    tensor = operand.tensor
+    return bool(tensor and tensor.requires_grad and (tensor.strides is None or tensor.shard))
 
 
 def _is_log_mask(origin: Origin, reader: Op) -> bool:

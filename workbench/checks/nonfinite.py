@@ -19,7 +19,7 @@ only a library's call of `grad` waits for evidence, and becomes a note if that c
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -37,7 +37,7 @@ from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.frames import Event
 from workbench.record.graph import Backward, Node
 from workbench.record.log import Log
-from workbench.record.ops import COMPILED_REGION, Op
+from workbench.record.ops import CHECKPOINT, COMPILED_REGION, Op
 from workbench.record.readings import (
     CellStart,
     LossScale,
@@ -68,6 +68,7 @@ class _Case(NamedTuple):
     problem: str = ""
     """Why the replay that showed it falls short."""
     has_diverged: bool = False
+    by_op: Mapping[int, Origin] | None = None
     read: Op | None = None
     """The call that made a Python number of it, if that is all that it has reached."""
 
@@ -184,7 +185,7 @@ class Nonfinite(Check):
             return
         key = (self, origin.op and origin.op.user_frame) if origin else (self, "reduced")
         facts = bool(in_loss), leaves, self._skipped, problem, self._has_diverged
-        case = _Case(origin, self._watched_since, backward, *facts)
+        case = _Case(origin, self._watched_since, backward, *facts, self._origins.by_op())
         if not self._ongoing and _may_be_a_trial(backward):
             self.findings.report((self, "trial"), partial(self._explain_trial, backward, case))
             return
@@ -282,6 +283,12 @@ def _compiled_before(
 def _where_it_began(case: _Case, recording: Recording) -> Finding:
     if (origin := case.origin) is None:
         return _reduced(recording, case)
+    while earlier := _before_unread_calls(recording, case, origin):
+        origin = earlier
+    if origin is not case.origin:
+        finding = _where_it_began(case._replace(origin=origin), recording)
+        note = "On its way it went through calls whose values were not read."
+        return replace(finding, notes=(*finding.notes, note), certain=False)
     if origin.onset is Onset.ARRIVED:
         return _arrived(recording, case, origin)
     op, node, value = origin.op, origin.node, origin.value
@@ -320,6 +327,38 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         notes=(*notes, *_scaler_note(case)),
         certain=op is not None and not is_handed,
     )
+
+
+def _before_unread_calls(recording: Recording, case: _Case, arrival: Origin) -> Origin | None:
+    """The graph leads back through TorchScript, `vmap` or a kernel, where the calls do not."""
+    user, tensor, nodes = arrival.op, arrival.arrived_in, recording.nodes
+    if arrival.onset is not Onset.ARRIVED:
+        return None
+    if not (case.by_op and user and tensor and (tensor.requires_grad or user.in_function)):
+        return None
+    call = _function_around(recording, user) or user
+    own = (node for node in nodes.values() if node.op_id == call.id)
+    given = filter(None, (nodes.get(parent) for node in own for parent in node.parents))
+    makers = [
+        node.id
+        for node in given
+        if call is not user
+        or not node.outputs
+        or any(each.storage == tensor.storage for each in node.outputs)
+    ]
+    for key in sorted(reachable_from(recording, makers), reverse=True):
+        origin = case.by_op.get(nodes[key].op_id or 0) if key in nodes else None
+        if origin and origin.op and origin.op.id < call.id:
+            return origin
+    return None
+
+
+def _function_around(recording: Recording, op: Op) -> Op | None:
+    """The `apply` whose `forward` made a call."""
+    earlier = (each for each in reversed(list(recording.ops.values())) if each.id < op.id)
+    outside = next((each for each in earlier if not each.in_function), None)
+    is_around = op.in_function and outside and outside.name.endswith(".apply")
+    return outside if is_around and outside and outside.name != CHECKPOINT else None
 
 
 def _reduced(recording: Recording, case: _Case) -> Finding:
@@ -408,6 +447,18 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
             ]
             fix = Fix(f"Check that this line keeps a gradient of 0 finite. {_DIVISOR}", edit.place)
             notes = ["Too high a rate, or an `eps` of 0 in the optimizer, could also have made it."]
+    elif maker and is_uninitialised and (apply := _function_around(recording, maker)):
+        function = naming.op_name(apply).removesuffix(".apply")
+        rows = [
+            Evidence("born", apply.place, f"{function}'s forward", True, apply.id),
+            Evidence("made", maker.place, "no torch call fills it", event=maker.id),
+        ]
+        fix = Fix(
+            f"Check that {function}'s kernel writes every element of it, and that its inputs are "
+            "finite and in the range where it is.",
+            apply.place,
+        )
+        is_certain = False
     elif maker and is_uninitialised:
         rows = [Evidence("made", maker.place, "never initialised", True, maker.id), seen]
         fix = Fix("Initialise it: `torch.empty` leaves whatever was in the memory.", maker.place)
@@ -418,6 +469,9 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
         )
         is_certain = False
         notes = ["No watched call put it there: it came from outside torch, or before this step."]
+        if tensor.requires_grad and not _is_trained(recording, tensor):
+            fix = Fix("Check the code that computed it, and what that code was given.", None)
+            notes = ["It has a graph, but its values were not read as it was computed."]
         if suspects := _suspects_behind(recording, tensor, op.id):
             rows[:0] = [Evidence("suspect", s.place, _call_text(s), event=s.id) for s in suspects]
             own = remedy_for(suspects[0], "nan", is_in_backward=False)
@@ -449,7 +503,7 @@ def _edit_of_gradient(recording: Recording, weight: TensorState, step: Op) -> Ev
 
 def _suspects_behind(recording: Recording, tensor: TensorState, moment: int) -> list[Op]:
     """One for each line, latest first."""
-    ops = Dataflow(recording, [tensor], moment, only_constants=True).ops()
+    ops = Dataflow(recording, [tensor], moment, only_constants=not tensor.requires_grad).ops()
     by_line = {str(op.place): op for op in ops if _may_leave_its_domain(op)}
     return sorted(by_line.values(), key=lambda op: -op.id)[:_SUSPECTS_SHOWN]
 

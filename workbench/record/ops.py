@@ -16,7 +16,7 @@ from workbench.record.tensors import Footprint, TensorState
 UPDATE = "update"
 """The name of the one op that stands for all the arithmetic of an optimizer's step."""
 BROADCAST = "DDP's buffer broadcast"
-COMPILED_REGION = "CompiledFunction.apply"
+COMPILED_REGION, CHECKPOINT = "CompiledFunction.apply", "CheckpointFunction.apply"
 DECLARED_WRITE = "increment_version"
 """Code that writes where no mode sees it tells autograd by this call."""
 

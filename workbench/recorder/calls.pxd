@@ -57,6 +57,9 @@ cdef class CallWriter:
         self, op, TorchCallee callee, first_node, tuple args, dict kwargs, result, targets
     )
 
+    @cython.locals(is_repeatable=bint)
+    cdef _tell_what_a_replay_needs(self, op, TorchCallee callee)
+
 cdef bint _is_empty_list(tuple args) except -1
 cdef list _new_and_differentiable(list results, tuple args)
 cdef list _changed(values, encoded)

@@ -389,10 +389,8 @@ class CallWriter:
             first, last = 0, LAST_SEQUENCE_NR
         elif end != first_node:
             first, last = first_node, end - 1
-            for listener in on["constant_used"]:
-                for state in states_in(op.given):
-                    if not state.requires_grad and state.reference is not None:
-                        listener(state.reference, state.storage_nbytes)
+            if on["constant_used"]:
+                self._tell_what_a_replay_needs(op, callee)
         elif not grad_enabled:
             return []
         else:
@@ -406,6 +404,17 @@ class CallWriter:
             if node is not None:
                 self._write_node(node, op, first, last, args)
         return results
+
+    def _tell_what_a_replay_needs(self, op: Op, callee: TorchCallee) -> None:
+        is_repeatable = callee.is_repeatable
+        for state in states_in(op.given):
+            if state.strides is None:  # It is sparse or nested.
+                is_repeatable = False
+            elif not state.requires_grad and state.reference is not None:
+                for listener in self._on["constant_used"]:
+                    listener(state.reference, state.storage_nbytes)
+        for state in () if is_repeatable else op.outputs:
+            call_each(self._on["result_not_repeatable"], state)
 
     def _tell_of_memory(self, callee: TorchCallee, caller: Any, result: object) -> None:
         with DisableTorchFunction():

@@ -12,9 +12,11 @@ from workbench.common import cpython
 from workbench.common.clock import tick
 from workbench.common.faults import call_each, report_fault
 from workbench.record.graph import Node, Saved
-from workbench.record.ops import Op
+from workbench.record.ops import CHECKPOINT, COMPILED_REGION, Op
+from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probes
 from workbench.recorder.repeats import Repeats
+from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import (
     ACCUMULATE_GRAD,
     ANOMALY_STACK,
@@ -139,11 +141,13 @@ class NodeWriter:
             call_each(probes.on["leaf_added"], node, op)
         else:
             maker = op if is_made else None
-            is_fresh, saved = maker is not None, None
+            is_fresh, is_custom, saved = maker is not None, False, None
             if (name := BUILTIN_NAMES.get(kind)) is None:
                 if is_custom := isinstance(node, BackwardCFunction):
                     runs_python, maker = True, self._claim_custom_op(node, operands) or maker
                 name = kind.__name__ if is_custom else node.name()
+            if (is_custom or not is_fresh) and not probes.running:
+                self._tell_of_results(node, maker, operands)
             if is_fresh and is_close:
                 saved = read_saved(node)
                 self._log.pad_for(len(saved) + len(links))
@@ -174,17 +178,30 @@ class NodeWriter:
         self._log.nodes.append(row)
         return row
 
+    def _tell_of_results(
+        self, node: LiveNode, maker: Op | None, operands: Iterable[object]
+    ) -> None:
+        """Of a node that a custom Function has made, or code that no mode sees."""
+        listeners = self._probes.on["result_not_repeatable"]
+        if listeners and not (maker and maker.name in (COMPILED_REGION, CHECKPOINT)):
+            for state in _results_among(operands, node).values():
+                call_each(listeners, state)
+
     def _claim_custom_op(self, node: LiveNode, operands: Iterable[object]) -> Op | None:
         """`apply` returns out of our sight, so its outputs are read where they are first used."""
         op = self._custom_ops.pop((id(node), id(type(node))), None)
-        tensors = (each for each in operands if isinstance(each, Tensor) and each.requires_grad)
-        used = {id(tensor): read_state(tensor) for tensor in tensors if grad_fn_of(tensor) is node}
+        used = _results_among(operands, node)
         if op is not None and used:
             # Those of a compiled region were read before they had a graph.
             others = [state for state in op.outputs if state.identity not in used]
             op = replace(op, outputs=(*others, *used.values()))
             self._log.ops.append(op)
         return op
+
+
+def _results_among(operands: Iterable[object], node: LiveNode) -> dict[int, TensorState]:
+    tensors = (each for each in flatten_tensors(list(operands)) if each.requires_grad)
+    return {id(tensor): read_state(tensor) for tensor in tensors if grad_fn_of(tensor) is node}
 
 
 def saved_now(node: LiveNode, row: Node) -> tuple[Saved, ...]:

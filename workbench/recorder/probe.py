@@ -73,6 +73,9 @@ class Probe:
     def constant_used(self, storage: Callable[[], Any], nbytes: int) -> None:
         """An op that has made a node was given a tensor over it that does not require grad."""
 
+    def result_not_repeatable(self, state: TensorState) -> None:
+        """It has a graph, and no replay could compute it."""
+
     def before_write(self, op: Op, targets: list[Tensor]) -> None: ...
 
     def after_write(self, op: Op, targets: list[Tensor]) -> None:

@@ -28,6 +28,7 @@ from workbench.torchapi.tensors import (
     span_of,
     storage_address,
     tensor_over,
+    without_subclass,
 )
 
 Numbers = list[Any]
@@ -101,6 +102,7 @@ class ValueReader:
 
     def extremes(self, tensor: Tensor, has_arrived: bool = False) -> Numbers | None:
         """The least and greatest element, which are NaN if any is. None if it has no floats."""
+        tensor = without_subclass(tensor)
         if not is_readable(tensor) or (not has_arrived and self.may_be_on_its_way(tensor)):
             return None
         values = tensor.detach()

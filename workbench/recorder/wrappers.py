@@ -152,11 +152,13 @@ def _run_compiled_region(recorder: Recorder, forward: Function, /, node: Any, *i
 
 @never_compiled
 def _hold_for_a_replay(recorder: Recorder, region: Op) -> None:
-    """It cannot make a compiled region's results again, so they count among the step's inputs."""
-    constants = [state for state in region.inputs if not state.requires_grad]
-    for state in () if modes.may_use_cuda_graphs() else (*constants, *region.outputs):
-        if state.reference is not None:
+    if modes.may_use_cuda_graphs():
+        return
+    for state in region.inputs:
+        if state.reference is not None and not state.requires_grad:
             recorder.probes.notify("constant_used", state.reference, state.storage_nbytes)
+    for state in region.outputs:
+        recorder.probes.notify("result_not_repeatable", state)
 
 
 @not_compiled_itself

@@ -50,6 +50,8 @@ class TorchCallee:
         """It hands out values or memory that autograd does not follow."""
         self.may_write = False
         """Its name need not tell, so versions are compared afterwards."""
+        self.is_repeatable = False
+        """A replay may call it."""
         self.may_repeat = False
         """What it makes follows from its arguments, so a call can be logged as a `Repeat`."""
 
@@ -85,7 +87,7 @@ def is_torch_builtin(function: object) -> bool:
     return owner is torch._C.TensorBase
 
 
-def is_repeatable(function: Callable[..., Any]) -> bool:
+def _is_repeatable(function: Callable[..., Any]) -> bool:
     """A collective would wait for its peers, and a library's op can be anyone's Python."""
     if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return str(function).startswith("aten.")
@@ -111,7 +113,8 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
     hands_out_memory = callee.escapes_autograd and not op_facts.GIVES_A_FLOAT[name]
     is_special = starts_backward or hands_out_memory or callee.is_attribute or name == "__setitem__"
     callee.is_a_constructor = name in CONSTRUCTORS
-    callee.may_repeat = is_torchs and is_repeatable(function) and not is_special
+    callee.is_repeatable = is_torchs and _is_repeatable(function)
+    callee.may_repeat = callee.is_repeatable and not is_special
     if is_torchs:
         CALLEES[function] = callee
     return callee

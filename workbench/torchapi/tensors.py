@@ -19,7 +19,7 @@ from torch._C import (  # type: ignore[attr-defined]
     _has_storage,
     _storage_id,
 )
-from torch.nn import Parameter
+from torch.nn.parameter import Parameter, is_lazy
 
 from workbench.common import cpython
 from workbench.record.graph import Gradients
@@ -285,6 +285,17 @@ def backward_hooks_of(tensor: Tensor) -> Any:
 
 def has_grad_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def without_subclass(tensor: Any) -> Any:
+    """A subclass with no `__torch_dispatch__` has its values where a plain tensor does."""
+    kind = type(tensor)
+    if kind in PLAIN_TENSORS or not issubclass(kind, Tensor) or is_lazy(tensor):
+        return tensor
+    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return tensor
+    with DisableTorchFunction():
+        return TensorBase.detach(tensor)
 
 
 def is_readable(tensor: Any) -> bool:

@@ -247,16 +247,21 @@ class FinitenessProbe(Probe):
         if is_news:
             received = [None if each is None else self.values.extremes(each) for each in got]
             live = None if self._waiting or [] in read else (node, sent, got)
-            self._when_read(read, partial(self._write_gradients, row, read, received, live))
+            is_unread = received.count(None) > sum(each is None for each in got)
+            write = partial(self._write_gradients, row, read, received, is_unread, live)
+            self._when_read(read, write)
 
     def _write_gradients(
         self,
         row: Node,
         sent: list[Numbers | None],
         received: list[Numbers | None],
+        is_unread: bool,
         live: tuple[LiveNode, LiveGradients, LiveGradients] | None,
     ) -> None:
-        is_finite, incoming = not any(map(has_nonfinite, received)), "the incoming gradient"
+        """A sparse or nested gradient `is_unread`, and is as bad as any that came before it."""
+        is_finite = not (any(map(has_nonfinite, received)) or (is_unread and self._sent_to))
+        incoming = "the incoming gradient"
         for edge, (parent, extremes) in enumerate(zip(row.parents, sent, strict=False)):
             if not (parent and extremes and (value := nonfinite_name(*extremes))):
                 continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import mmap
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,7 +22,8 @@ from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import storage_address
 
 MOST_HELD_BYTES = 64 * 2**20
-_MOST_HELD, _MOST_STATES, _MOST_DATA, _LARGEST_DATA = 4096, 512, 256, 4096
+_MOST_HELD, _MOST_DATA, _LARGEST_DATA = 4096, 256, 4096
+_LEAST_STATES, _MOST_STATES = 512, 4096
 _LARGEST_STATE = 5120
 """The CPU's takes 5,056 bytes, and CUDA's 16."""
 _CPU = torch.device("cpu")
@@ -55,7 +56,9 @@ class Tape(Probe):
         """Kept as tensors, each would split the heap's room for an activation, and so cost one."""
         self._slots: list[tuple[int, torch.device, int, bool] | None] = [None] * _MOST_STATES
         """For each state, its op's id, its device, its length and whether it is the default one."""
-        self._next_slot = 0
+        self._next_slot = self._draws = 0
+        self._slots_in_use = _LEAST_STATES
+        """The others take no memory, until a step needs them."""
         self.data: OrderedDict[int, list[Any]] = OrderedDict()
         """By op id, the lists and arrays that the log has only the outline of."""
 
@@ -73,10 +76,15 @@ class Tape(Probe):
                 return
             state = random_state_of(device)
         if state.is_cpu and (length := state.nbytes) <= _LARGEST_STATE:
-            slot, self._next_slot = self._next_slot, (self._next_slot + 1) % _MOST_STATES
+            slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self._slots_in_use
+            self._draws += 1
             start = slot * _LARGEST_STATE
             self._states[start : start + length] = cpython.memory_at(storage_address(state), length)
             self._slots[slot] = op_id, device, length, generator is None
+
+    def backward_ended(self, backward: Backward) -> None:
+        self._slots_in_use = min(max(self._slots_in_use, 2 * self._draws), _MOST_STATES)
+        self._draws = 0
 
     def random_states(self) -> dict[int, RandomState]:
         """By op id, as each was before the call."""
@@ -123,12 +131,17 @@ def _data_in(encoded: Any, values: Any) -> Iterator[tuple[int, Any]]:
 
 
 class HeldInputs(Probe):
-    """Keeps the memory of tensors with no graph that go into one, until a pass frees a graph."""
+    """Keeps the memory that a replay starts from, until a pass frees a graph.
+
+    That is of tensors with no graph that go into one, and of results that it cannot compute.
+    """
 
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
         self._held: dict[int, tuple[Any, Any]] = {}
         """By the id of its weak reference, that and the storage."""
+        self._results: deque[tuple[Any, int]] = deque()
+        """Storages with their sizes. The earliest make room, being the furthest from the loss."""
         self._bytes = 0
 
     def constant_used(self, storage: Callable[[], Any], nbytes: int) -> None:
@@ -137,13 +150,26 @@ class HeldInputs(Probe):
         if key in held or nbytes > MOST_HELD_BYTES // 2:
             return
         # The first are the batch, so it is the latest that do not fit.
-        if self._bytes + nbytes <= MOST_HELD_BYTES and len(held) < _MOST_HELD:
+        if len(held) < _MOST_HELD and self._takes_room(nbytes):
             held[key] = pair = storage, storage()
             cpython.untrack(pair)
-            self._bytes += nbytes
+
+    def result_not_repeatable(self, state: TensorState) -> None:
+        nbytes = state.storage_nbytes
+        if state.reference and nbytes <= MOST_HELD_BYTES // 2 and self._takes_room(nbytes):
+            self._results.append((state.live_storage(), nbytes))
+
+    def _takes_room(self, nbytes: int) -> bool:
+        results = self._results
+        while results and (self._bytes + nbytes > MOST_HELD_BYTES or len(results) >= _MOST_HELD):
+            self._bytes -= results.popleft()[1]
+        fits = self._bytes + nbytes <= MOST_HELD_BYTES
+        self._bytes += nbytes * fits
+        return fits
 
     def release(self) -> None:
         self._held.clear()
+        self._results.clear()
         self._bytes = 0
 
     def backward_ended(self, backward: Backward) -> None:

@@ -20,13 +20,13 @@ from workbench.analysis import naming, op_facts
 from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, Data
 from workbench.record.messages import is_out_of_memory
-from workbench.record.ops import COMPILED_REGION, Op
+from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.mode import unrecorded
 from workbench.recorder.probes.tape import Tape, is_outlined, random_state_of, set_random_state
+from workbench.recorder.replay.functions import with_own_kernels
 from workbench.torchapi import modes
 from workbench.torchapi.arguments import flatten_tensors
-from workbench.torchapi.functions import is_repeatable
 from workbench.torchapi.tensors import base_of, tensor_over
 
 _ALWAYS_COPIED_BYTES = 2**16
@@ -74,6 +74,7 @@ class Replay:
         self._random_states = tape.random_states()
         self._checkpointed = _checkpointed_with_a_graph(ops)
         self._written_at = {each.storage: op.id for op in ops for each in _written_by(op)}
+        self._kernels = with_own_kernels(self._ops, self._written_at)
         self._moved: dict[int, TensorState] = {}
         """By a weight's old storage, what `.data =` has put in its place since."""
         for op in reversed(ops):
@@ -107,19 +108,21 @@ class Replay:
         """The calls up to `until` that lead to these tensors, which are always recomputed.
 
         An input that is still in memory is taken from there, unless it `is_suspect`. If that is
-        given, the calls before a compiled region are planned too.
+        given, the calls before a Function with its own kernel are planned too.
         """
         wanted = list(wanted)
         alive = {each.storage: each.live_storage() is not None for each in wanted}
         given = {(each.storage, each.identity) for each in wanted}
         needed, planned, judged = set(alive), [], set()
         self._recomputed = {key for key in needed if not (alive[key] and key in self._leaves)}
+        in_kernels = {op.id for inside in self._kernels.values() for op in inside}
         for op in reversed(self._ops):
             touched = [each for each in op.outputs if each.storage in needed]
-            if op.id > until or not touched:
+            if op.id > until or not touched or op.id in in_kernels:
                 continue
-            # The calls inside a Function make its results, but a compiled region shows none.
-            if op.name.endswith(".apply") and not (is_suspect and op.name == COMPILED_REGION):
+            if op.name.endswith(".apply") and not (is_suspect and op.id in self._kernels):
+                # The calls inside it make its results, unless it has a kernel of its own.
+                planned += [op] * (op.id in self._kernels)
                 continue
             if self._recomputed.isdisjoint(each.storage for each in touched):
                 # Of a weight, only the views in use count: its values are there already.
@@ -178,7 +181,8 @@ class Replay:
         else:
             for state, tensor in zip(op.outputs, call.results, strict=True):
                 self._tensors[state.storage, state.identity] = tensor
-                self._over[state.storage] = tensor.untyped_storage()
+                if state.strides is not None:  # A sparse tensor has no storage.
+                    self._over[state.storage] = tensor.untyped_storage()
             return call
         self.failed[op.id] = reason
         for state in op.outputs:
@@ -188,11 +192,24 @@ class Replay:
             self._over.pop(state.storage, None)
         return None
 
+    def from_memory(self, op: Op) -> Call | None:
+        """A call that could not be repeated, if its inputs and the program's results are there."""
+        end = [op, *self._kernels.get(op.id, ())][-1].id
+        is_lost = any(tensor_over(s) is None or self.was_written_after(s, end) for s in op.outputs)
+        is_unread = any(state.strides is None and state.requires_grad for state in op.inputs)
+        if is_lost or is_unread or not op.inputs or is_batched(op):
+            return None
+        try:
+            args = tuple(self.tensor_of(s) for s in op.inputs if s.strides is not None)
+        except Gone:
+            return None
+        for state in op.outputs:
+            self._gone.pop(state.storage, None)
+        return Call(op, args, list(map(self.tensor_of, op.outputs)))
+
     def _call(self, op: Op) -> Call:
-        if op.name == COMPILED_REGION:
-            return self._from_compiled_region(op)
-        function = getattr(op.callee, "function", None)
-        if function is None or not is_repeatable(function) or is_batched(op):
+        callee: Any = op.callee
+        if not callee.is_repeatable or is_batched(op):
             raise Gone(f"{_named(op)} cannot be repeated")
         data = list(self._tape.data.get(op.id, ()))
         args = tuple(self._argument(each, op, data) for each in op.args)
@@ -208,7 +225,7 @@ class Replay:
             modes.autocasting(device, op.autocast),
             self._random_state(op, kwargs),
         ):
-            results = flatten_tensors(function(*args, **kwargs))
+            results = flatten_tensors(callee.function(*args, **kwargs))
         if op.in_function and not self._makes_a_graph(op):
             # Such a view says that it requires grad, which would hide that the graph is cut here.
             results = [r.detach() if base_of(r) is not None else r for r in results]
@@ -218,13 +235,6 @@ class Replay:
             if tuple(tensor.shape) != state.shape:
                 raise Gone(f"{_named(op)} gave another shape when it was repeated")
         return Call(op, args, results)
-
-    def _from_compiled_region(self, op: Op) -> Call:
-        """It is not run. Its results are the program's own, and cut the graph."""
-        if any(tensor_over(state) is None for state in op.outputs):
-            raise Gone(f"{_named(op)} cannot be repeated")
-        args = tuple(map(self.tensor_of, op.inputs))
-        return Call(op, args, [self._from_memory(state, None) for state in op.outputs])
 
     @contextlib.contextmanager
     def _random_state(self, op: Op, kwargs: dict[str, Any]) -> Iterator[None]:

@@ -154,7 +154,7 @@ class ReplayProbe(Probe):
         with apart_from_the_program():
             step, finiteness, magnitudes = self._step_before(backward.id)
             probes: list[Probe] = [finiteness] * is_unwatched + [magnitudes] * bool(history)
-            roots = step.forward(backward.outputs, probes)
+            roots = step.forward(backward.outputs, probes, backward.roots)
             for state, extremes in zip(backward.outputs, self._losses, strict=False):
                 if is_unwatched and extremes and (value := nonfinite_name(*extremes)):
                     self.probes.write(

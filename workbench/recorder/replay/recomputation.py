@@ -16,7 +16,7 @@ from workbench.analysis import naming
 from workbench.analysis.paths import reachable_from
 from workbench.record.graph import Backward, Node
 from workbench.record.log import Log
-from workbench.record.ops import Op, states_in
+from workbench.record.ops import CHECKPOINT, Op, states_in
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.recorder.probes.tape import Tape
@@ -24,7 +24,6 @@ from workbench.recorder.replay.calls import Call, Replay, is_in_a_reentrant_chec
 from workbench.recorder.replay.steps import recent_rows
 from workbench.torchapi.tensors import PLAIN_TENSORS, read_state
 
-_CHECKPOINT = "CheckpointFunction.apply"
 _STARTING_GRADIENTS = ("gradient", "grad_tensors", "grad_outputs")
 
 
@@ -133,7 +132,7 @@ class Recomputation:
             return made
         nodes = self.record.nodes.values()
         if is_in_a_reentrant_checkpoint(op):
-            around = [n for n in nodes if n.op and n.op.name == _CHECKPOINT and n.op.id < op.id]
+            around = [n for n in nodes if n.op and n.op.name == CHECKPOINT and n.op.id < op.id]
             return sorted(around, key=lambda node: node.op_id or 0)[-1:]
         # It made a leaf, gave back its argument, or made a view whose base has the node.
         storages = {state.storage for state in op.outputs}
@@ -177,7 +176,7 @@ class Recomputation:
             # Autograd makes some nodes by itself, and does so in the replay too.
             is_lost = node.leaf is None and self.replay.cuts
             return f"the call that made {node.name} was not recorded" if is_lost else ""
-        if op.name == _CHECKPOINT:
+        if op.name == CHECKPOINT:
             inside = self.inside(op)
             return next(filter(None, map(self._refusal, inside)), "")
         if op.id not in self.record.ops:
@@ -191,7 +190,7 @@ class Recomputation:
         )
 
     def _refusal(self, op: Op) -> str:
-        if op.name.endswith(".apply") and op.name != _CHECKPOINT:
+        if op.name.endswith(".apply") and op.name != CHECKPOINT:
             what = f"{naming.op_name(op)} {naming.at(op.place)}"
             return f"{what} has a backward of its own, which a replay does not run"
         return self.replay.failed.get(op.id, "")

@@ -12,11 +12,13 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from workbench.analysis import naming
+from workbench.analysis.paths import reachable_from
 from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node, NodeRun, Saved
 from workbench.record.log import Log
 from workbench.record.messages import is_out_of_memory
-from workbench.record.ops import Op
+from workbench.record.ops import CHECKPOINT, Op
+from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import LiveGradients, Probe
 from workbench.recorder.probes.tape import Tape
@@ -48,15 +50,20 @@ class ReplayedStep:
         self._rows_of: dict[tuple[int | None, str], list[Node]] = defaultdict(list)
         for node in {node.id: node for node in nodes}.values():
             self._rows_of[node.op_id, node.name].append(node)
+        self._recorded = Recording(node_rows=nodes)
         self._nodes: dict[LiveNode, Node] = {}
         self.problem = ""
         """Why it falls short, as a clause. It is empty if the replay is whole and exact."""
 
-    def forward(self, wanted: Sequence[TensorState], probes: Sequence[Probe]) -> list[Tensor]:
-        """Those that could be recomputed."""
+    def forward(
+        self, wanted: Sequence[TensorState], probes: Sequence[Probe], roots: Sequence[int] = ()
+    ) -> list[Tensor]:
+        """Those that could be recomputed. Their nodes, `roots`, lead past unseen calls."""
         replay = self.replay
         try:
-            for op in replay.plan(wanted, self._moment, _is_nonfinite):
+            for op in replay.plan(
+                [*wanted, *self._behind_cuts(roots)], self._moment, _is_nonfinite
+            ):
                 self._run(op, probes)
             results = [replay.tensor_of(state) for state in wanted]
         except Gone as error:
@@ -87,7 +94,7 @@ class ReplayedStep:
         call = self.replay.run(op)
         for handle in handles:
             handle.remove()
-        if call is None:
+        if (call := call or self.replay.from_memory(op)) is None:
             return
         for probe in probes:
             probe.after_call(op, call.args, list(op.inputs), call.results, is_write)
@@ -128,7 +135,9 @@ class ReplayedStep:
         self, backward: Backward, roots: list[Tensor], probes: Sequence[Probe], needs_sizes: bool
     ) -> None:
         """A derivative that is not finite shows with any gradient, so ones can stand in for one."""
-        handles, behind = [], [] if needs_sizes else self._behind_custom_backwards()
+        states = self._behind_cuts(backward.roots) if self.replay.cuts and not needs_sizes else []
+        behind = [each for each in map(self.replay.with_its_graph, states) if each is not None]
+        handles = []
         try:
             for node, row in self._nodes.items():
                 if row.op is None:
@@ -148,21 +157,31 @@ class ReplayedStep:
         stood_in = ", for whose results ones stood in" if behind else ""
         self.problem = self.problem or self.cut_graph() + stood_in
 
-    def _behind_custom_backwards(self) -> list[Tensor]:
-        """The arguments of the custom Functions at which the graph was cut."""
-        cut = {state.storage for state, _ in self.replay.cuts}
-        applied = (op for op in self._ops if op.name.endswith(".apply"))
-        used = (op for op in applied if any(state.storage in cut for state in op.outputs))
-        tensors = (self.replay.with_its_graph(state) for op in used for state in op.inputs)
-        return [tensor for tensor in tensors if tensor is not None]
+    def _behind_cuts(self, roots: Sequence[int]) -> list[TensorState]:
+        """The recorded tensors whose gradient came from a node that the replay does not have."""
+        nodes = self._recorded.nodes
+        behind: dict[int, Node] = {}
+        for node in map(nodes.get, reachable_from(self._recorded, roots)):
+            if node and not node.is_leaf and not self._has_node_for(node):
+                parents = filter(None, map(nodes.get, node.parents))
+                behind |= {each.id: each for each in parents if self._has_node_for(each)}
+        return [state for node in behind.values() for state in node.outputs if state.requires_grad]
+
+    def _has_node_for(self, node: Node) -> bool:
+        op = node.op
+        if op is None or op.id in self.replay.failed:
+            return False
+        return op.name == CHECKPOINT or not op.name.endswith(".apply")
 
     def cut_graph(self) -> str:
         """Why some of the graph is missing, if it is."""
         for state, _ in self.replay.cuts[-1:]:
             made = (op for op in self._ops if any(s.storage == state.storage for s in op.outputs))
-            maker = next((op for op in made if op.name.endswith(".apply")), None)
-            if maker:
-                return f"{naming.op_name(maker)} {naming.at(maker.place)} has a backward of its own"
+            for op in made:
+                if op.name.endswith(".apply"):
+                    return f"{naming.op_name(op)} {naming.at(op.place)} has a backward of its own"
+                if op.id in self.replay.failed:
+                    return self.replay.failed[op.id]
             return f"the graph behind a {state} tensor could not be made again"
         return ""
 

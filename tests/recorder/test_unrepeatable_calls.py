@@ -1,0 +1,202 @@
+"""A NaN on either side of a call whose inside is not seen, or that no replay can run."""
+
+import ctypes
+import warnings
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_located, evidence, silent_finding_of
+from torch import nn
+
+import workbench
+from workbench.recorder.probes import tape
+
+
+def in_forward(scores, is_bad):
+    return (scores.abs() + (-99.0 if is_bad else 1.0)).log()  # @cause
+
+
+def in_backward(scores, is_bad):
+    return (scores.square() * (not is_bad) + (not is_bad)).sqrt()  # @cause
+
+
+class Kernel(torch.autograd.Function):
+    """It copies its input as Triton would, with no call that a mode sees."""
+
+    @staticmethod
+    def forward(ctx, x, then):
+        result = torch.empty_like(x)
+        ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
+        return then(result)
+
+    @staticmethod
+    def backward(ctx, incoming):
+        return incoming, None
+
+
+class InNumPy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(x.detach().numpy() * 2)
+
+    @staticmethod
+    def backward(ctx, incoming):
+        return incoming * 2
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@torch.library.custom_op("workbench_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_autograd(lambda _, incoming: incoming * 2)
+
+
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(nn.Linear(3, 3))
+
+
+def with_many_draws(x):
+    for _ in range(600):
+        x = x + F.dropout(x, 0.1) * 1e-3
+    return x
+
+
+def as_nested(x):
+    return (torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 1, 4])) * 2).values()
+
+
+CALLS = {
+    "kernel": lambda: lambda x: Kernel.apply(x, lambda y: y),
+    "kernel, then torch": lambda: lambda x: Kernel.apply(x, torch.neg),
+    "two kernels": lambda: lambda x: Kernel.apply(Kernel.apply(x, torch.neg) * 2, torch.neg),
+    "NumPy": lambda: InNumPy.apply,
+    "custom op": lambda: doubled,
+    "TorchScript": scripted,
+    "vmap": lambda: torch.vmap(torch.sin),
+    "sparse": lambda: partial(torch.sparse.mm, torch.eye(4).to_sparse()),
+    "sparse, made in the step": lambda: lambda x: torch.sparse.mm(torch.eye(4).to_sparse(), x),
+    "nested": lambda: as_nested,
+    "subclass": lambda: lambda x: x.as_subclass(Tagged) * 2,
+    "many draws": lambda: with_many_draws,
+}
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("last_op", [in_forward, in_backward])
+@pytest.mark.parametrize("is_before", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_late_nan_gets_its_line(name, is_before, last_op, level, routine):
+    call, weight = CALLS[name](), torch.ones(4, 3, requires_grad=True)
+
+    def program():
+        for is_bad in (False, False, True):
+            if is_before:
+                (call(last_op(weight * 1, is_bad)) * 2).sum().backward()
+            else:
+                last_op(call(weight * 1), is_bad).sum().backward()
+
+    finding = silent_finding_of(program, level)
+    assert (finding.kind, "@cause" in finding.cause.source) == ("nonfinite", True)
+
+
+def test_a_kernels_buffer_is_not_called_uninitialised(level):
+    def program():
+        x = torch.full((3,), torch.nan).detach().numpy()
+        weight = torch.ones(3, requires_grad=True)
+
+        class Filling(Kernel):
+            @staticmethod
+            def forward(ctx, given, _):
+                result = torch.empty_like(given)
+                ctypes.memmove(result.data_ptr(), x.ctypes.data, x.nbytes)
+                return result
+
+        (Filling.apply(weight, None) * 2).sum().backward()  # @cause
+
+    finding = silent_finding_of(program, level)
+    assert "@cause" in finding.cause.source
+    assert "Filling" in finding.evidence[0].detail and "Initialise" not in finding.fix.message
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_value_after_a_kernel_is_the_programs_or_none(is_kept):
+    weight = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    with workbench.trace() as trace:
+        kept = Kernel.apply(weight * 1, torch.neg)
+        kept.exp().sum().backward()
+    op = next(op for op in trace.ops if op.name == "exp")
+    if is_kept:
+        assert torch.equal(trace.value(op), weight.detach().neg().exp())
+    else:
+        del kept
+        with pytest.raises(ValueError, match=r"Kernel\.apply .* cannot be repeated"):
+            trace.value(op)
+
+
+def test_results_give_way_to_inputs_and_to_later_results(routine, monkeypatch):
+    monkeypatch.setattr(tape, "MOST_HELD_BYTES", 2000)
+    hidden, storages = torch.ones(100, requires_grad=True), []
+    with workbench.trace("light"):
+        for _ in range(10):
+            hidden = doubled(hidden)
+            storages.append(weakref.ref(hidden.untyped_storage()))
+        hidden = hidden + torch.ones(100)
+        held = [each() is not None for each in storages]
+        hidden.sum().backward()
+        assert not any(each() for each in storages)
+    assert held == [False] * 6 + [True] * 4
+
+
+def run_compiled(before=None, inside=None, after=None):
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    shift = torch.ones(3, requires_grad=True)
+
+    def forward(x, kept):
+        return inside(model(x), kept) if inside else model(x)
+
+    compiled = torch.compile(forward, backend="aot_eager")
+    for is_bad in (False, False, True):
+        x = torch.randn(4, 3) + (before(shift, is_bad) if before else 0)
+        loss = (after or (lambda y, _: y * 2))(compiled(x, torch.tensor(1.0 - is_bad)), is_bad)
+        del x
+        loss.sum().backward()
+
+
+@pytest.fixture
+def without_cuda_graphs(monkeypatch):
+    """Another test's `torch.compiler` call may have imported them."""
+    monkeypatch.setattr("workbench.torchapi.modes.may_use_cuda_graphs", lambda: False)
+
+
+@pytest.mark.parametrize("where", ["before", "after"])
+@pytest.mark.parametrize("last_op", [in_forward, in_backward])
+def test_a_late_nan_beside_compiled_code_gets_its_line(
+    where, last_op, routine, without_cuda_graphs
+):
+    finding = silent_finding_of(lambda: run_compiled(**{where: last_op}), "light")
+    assert_located(finding, "nonfinite", certain=last_op is in_forward)
+
+
+@pytest.mark.parametrize(
+    ("inside", "label"),
+    [
+        (lambda y, kept: (y.abs() + 200 * kept - 99).log(), "born"),
+        (lambda y, kept: (y.square() * kept + kept).sqrt(), "suspect"),
+    ],
+)
+def test_a_late_nan_in_compiled_code_names_the_region(inside, label, routine, without_cuda_graphs):
+    finding = silent_finding_of(lambda: run_compiled(inside=inside), "light")
+    assert "def forward" in evidence(finding, label).place.source
+    assert finding.certain is (label == "born")
+    assert "force_eager" in finding.notes[-1] and "full level" not in str(finding)
+    assert "empty" not in finding.message

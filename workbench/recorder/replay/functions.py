@@ -1,0 +1,37 @@
+"""Which custom Functions have a `forward` that their recorded calls do not add up to."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from itertools import takewhile
+
+from workbench.analysis.op_facts import TAKES_ONLY_A_SHAPE, UNINITIALISED
+from workbench.record.ops import COMPILED_REGION, Op
+
+
+def with_own_kernels(ops: Sequence[Op], written: Container[int]) -> dict[int, list[Op]]:
+    """By the id of its `apply`, the calls inside each. `written` are the storages that ops wrote.
+
+    Triton, C++ and NumPy compute out of our sight, often into a tensor from `torch.empty`.
+    """
+    found = {}
+    for index, op in enumerate(ops):
+        if op.name.endswith(".apply") and not op.in_function:
+            later = map(ops.__getitem__, range(index + 1, len(ops)))
+            inside = list(takewhile(lambda each: each.in_function, later))
+            if op.name == COMPILED_REGION or _has_a_kernel(op, inside, written):
+                found[op.id] = inside
+    return found
+
+
+def _has_a_kernel(apply: Op, inside: list[Op], written: Container[int]) -> bool:
+    results = {state.storage for state in apply.outputs}
+    seen = {state.storage for state in apply.inputs}
+    for op in inside:
+        is_blank = TAKES_ONLY_A_SHAPE[op.name] or not op.inputs
+        for state in op.outputs:
+            seen.add(state.storage)
+            is_buffer = UNINITIALISED[op.name] or (is_blank and state.storage in results)
+            if is_buffer and state.nbytes and state.storage not in written:
+                return True
+    return not results <= seen
