@@ -1,4 +1,4 @@
-"""A NaN on either side of a call whose inside is not seen, or that no replay can run."""
+"""A bug on either side of a call whose inside is not seen, or that no replay can run."""
 
 import ctypes
 import warnings
@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_located, evidence, silent_finding_of
+from support import assert_located, evidence, findings_of, silent_finding_of
 from torch import nn
 
 import workbench
@@ -82,6 +82,7 @@ CALLS = {
     "custom op": lambda: doubled,
     "TorchScript": scripted,
     "vmap": lambda: torch.vmap(torch.sin),
+    "jvp": lambda: lambda x: torch.func.jvp(torch.sin, (x,), (x,))[1],
     "sparse": lambda: partial(torch.sparse.mm, torch.eye(4).to_sparse()),
     "sparse, made in the step": lambda: lambda x: torch.sparse.mm(torch.eye(4).to_sparse(), x),
     "nested": lambda: as_nested,
@@ -106,6 +107,31 @@ def test_a_late_nan_gets_its_line(name, is_before, last_op, level, routine):
 
     finding = silent_finding_of(program, level)
     assert (finding.kind, "@cause" in finding.cause.source) == ("nonfinite", True)
+
+
+def cut_by_detach(y):
+    return y.detach()  # @cause
+
+
+def cut_by_round(y):
+    return y.round()  # @cause
+
+
+@pytest.mark.parametrize("cut", [cut_by_detach, cut_by_round, torch.cos])
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "TorchScript"])
+def test_a_cut_after_it_is_named(name, cut, level):
+    def program():
+        call, layer, bias = CALLS[name](), nn.Linear(3, 3), torch.ones(3, requires_grad=True)
+        optimizer = torch.optim.SGD([*layer.parameters(), bias], lr=0.01)
+        for _ in range(4):
+            optimizer.zero_grad()
+            (cut(call(layer(torch.ones(4, 3)))) + bias).square().sum().backward()
+            optimizer.step()
+
+    if cut is torch.cos:
+        assert findings_of(program, level) == []
+    else:
+        assert_located(silent_finding_of(program, level), "detached-graph")
 
 
 def test_a_kernels_buffer_is_not_called_uninitialised(level):

@@ -25,8 +25,6 @@ from workbench.record.recording import Recording
 from workbench.record.source import Place, principal_place
 from workbench.record.tensors import TensorState
 
-_OPS_SEARCHED = 5000
-
 
 def differentiated(op: Op) -> tuple[list[TensorState], list[TensorState]]:
     """The outputs of a call of `backward` or `grad`, and its `inputs`."""
@@ -82,7 +80,8 @@ def ranked(recording: Recording, cuts: Sequence[Cut]) -> list[Cut]:
             switch = switch_before(recording, cut.op)
             key = ("off", switch and str(principal_place(switch.stack)))
         elif cut.reason is CutReason.FUNCTION:
-            cut = cut._replace(op=_application_around(recording, cut.op))
+            applies = history.applies_before(recording, cut.op)
+            cut = cut._replace(op=next((each for each in applies if not each.in_function), cut.op))
             key = str(cut.op.place)
         elif is_unrecorded_rewrap(cut):
             cut = cut._replace(op=_at_the_wrapping(cut.op))
@@ -93,13 +92,6 @@ def ranked(recording: Recording, cuts: Sequence[Cut]) -> list[Cut]:
     sufficient = [cut for cut in groups.values() if cut.is_last] or list(groups.values())
     return sorted(
         sufficient, key=lambda cut: (cut.reason, -cut.blocked_bits.bit_count(), -cut.op.id)
-    )
-
-
-def _application_around(recording: Recording, op: Op) -> Op:
-    earlier = reversed(history.latest_ops(recording, _OPS_SEARCHED, before=op.id + 1))
-    return next(
-        (each for each in earlier if each.name.endswith(".apply") and not each.in_function), op
     )
 
 

@@ -16,6 +16,7 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 _MOST_OPS, _VIEWS_SKIPPED = 20_000, 50
+_TRANSFORM_FILES = ("torch/_functorch/vmap.py", "torch/_functorch/eager_transforms.py")
 
 
 class CutReason(IntEnum):
@@ -63,6 +64,21 @@ def value_inputs(op: Op) -> tuple[TensorState, ...]:
 def is_in_inference_mode(op: Op) -> bool:
     """`enable_grad` turns the flag back on in there, but results still have no graph."""
     return any(output.version is None for output in op.outputs)
+
+
+def _is_in_a_transform(op: Op) -> bool:
+    return any(place.label in _TRANSFORM_FILES for place in op.stack)
+
+
+def _across_a_transform(recording: Recording, tensor: TensorState, moment: int) -> TensorState:
+    """As its maker gave it. Inside `vmap`, a tensor has the layout of one sample."""
+    ids = recording.producers.get(tensor.storage, ())
+    if not (end := bisect_left(ids, moment)) or history.producer(recording, tensor, moment):
+        return tensor
+    maker, reader = recording.ops[ids[end - 1]], recording.ops.get(moment)
+    if not (_is_in_a_transform(maker) or (reader and _is_in_a_transform(reader))):
+        return tensor
+    return next((each for each in maker.outputs if each.storage == tensor.storage), tensor)
 
 
 def sources_of(recording: Recording, tensor: TensorState, moment: int) -> list[Op]:
@@ -126,6 +142,10 @@ class Dataflow:
                 self.dependencies[op.id] = dependencies = list(
                     self._dependencies_of(value_inputs(op), op.id)
                 )
+                # A Function's own kernel fills such a tensor from the Function's arguments.
+                is_buffer = op_facts.UNINITIALISED[op.name]
+                if is_buffer and (apply := history.function_around(recording, op)):
+                    dependencies.append(Dependency(apply.id, None))
                 if takes_a_foreign_value(recording, op):
                     dependencies += [
                         Dependency(escape, None) for escape in self._escapes.get(op.id, ())
@@ -142,6 +162,7 @@ class Dataflow:
             owner = self._module_tensors.get(tensor.storage)
             if self._only_constants and tensor.requires_grad:
                 continue
+            tensor = tensor if owner else _across_a_transform(self._recording, tensor, moment)
             is_weight = owner and owner.is_same_tensor(tensor) and tensor.requires_grad
             for op in sources_of(self._recording, tensor, moment):
                 if op.optimizer:
@@ -234,6 +255,9 @@ class Dataflow:
             return CutReason.GRAD_OFF
         if op_facts.COPIES_INTO_A_LEAF[op.name] or op_facts.IMPORTS[op.name]:
             return CutReason.REWRAP
+        if tensor.is_floating and not keeps_graph and _is_in_a_transform(op):
+            # A transform's wrapper does not show that the tensor inside it requires grad.
+            return CutReason.FLAT if op_facts.FLAT[op.name] else None
         return CutReason.DETACH if keeps_graph and tensor.is_floating else CutReason.DISCRETE
 
     def _is_leaf(self, tensor: TensorState) -> bool:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from workbench.analysis import op_facts
 from workbench.record.graph import Backward
-from workbench.record.ops import UPDATE, Op, Write
+from workbench.record.ops import CHECKPOINT, UPDATE, Op, Write
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
+
+_ROWS_OF_A_FUNCTION = 50_000
 
 
 class TensorAtOp(NamedTuple):
@@ -56,6 +58,19 @@ def producer(recording: Recording, tensor: TensorState, moment: int) -> TensorAt
             # The earliest match is the original; later ones are other aliases of it.
             twin = TensorAtOp(op, output)
     return twin
+
+
+def applies_before(recording: Recording, op: Op) -> Iterator[Op]:
+    """Of custom Functions, latest first. For a call in a `forward`, the first is its own."""
+    earlier = map(recording.ops.get, range(op.id, max(op.id - _ROWS_OF_A_FUNCTION, 0), -1))
+    return (each for each in earlier if each and each.name.endswith(".apply"))
+
+
+def function_around(recording: Recording, op: Op) -> Op | None:
+    """The `apply` whose `forward` made a call. A checkpoint is no Function of the program's."""
+    is_inside = op.in_function and not op.is_in_backward
+    apply = next(applies_before(recording, op), None) if is_inside else None
+    return None if apply and apply.name == CHECKPOINT else apply
 
 
 def viewed_input(made: TensorAtOp) -> TensorState | None:

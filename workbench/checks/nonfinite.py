@@ -37,7 +37,7 @@ from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.frames import Event
 from workbench.record.graph import Backward, Node
 from workbench.record.log import Log
-from workbench.record.ops import CHECKPOINT, COMPILED_REGION, Op
+from workbench.record.ops import COMPILED_REGION, Op
 from workbench.record.readings import (
     CellStart,
     LossScale,
@@ -336,7 +336,7 @@ def _before_unread_calls(recording: Recording, case: _Case, arrival: Origin) -> 
         return None
     if not (case.by_op and user and tensor and (tensor.requires_grad or user.in_function)):
         return None
-    call = _function_around(recording, user) or user
+    call = history.function_around(recording, user) or user
     own = (node for node in nodes.values() if node.op_id == call.id)
     given = filter(None, (nodes.get(parent) for node in own for parent in node.parents))
     makers = [
@@ -351,14 +351,6 @@ def _before_unread_calls(recording: Recording, case: _Case, arrival: Origin) -> 
         if origin and origin.op and origin.op.id < call.id:
             return origin
     return None
-
-
-def _function_around(recording: Recording, op: Op) -> Op | None:
-    """The `apply` whose `forward` made a call."""
-    earlier = (each for each in reversed(list(recording.ops.values())) if each.id < op.id)
-    outside = next((each for each in earlier if not each.in_function), None)
-    is_around = op.in_function and outside and outside.name.endswith(".apply")
-    return outside if is_around and outside and outside.name != CHECKPOINT else None
 
 
 def _reduced(recording: Recording, case: _Case) -> Finding:
@@ -447,7 +439,7 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
             ]
             fix = Fix(f"Check that this line keeps a gradient of 0 finite. {_DIVISOR}", edit.place)
             notes = ["Too high a rate, or an `eps` of 0 in the optimizer, could also have made it."]
-    elif maker and is_uninitialised and (apply := _function_around(recording, maker)):
+    elif maker and is_uninitialised and (apply := history.function_around(recording, maker)):
         function = naming.op_name(apply).removesuffix(".apply")
         rows = [
             Evidence("born", apply.place, f"{function}'s forward", True, apply.id),

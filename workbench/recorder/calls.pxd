@@ -57,6 +57,8 @@ cdef class CallWriter:
         self, op, TorchCallee callee, first_node, tuple args, dict kwargs, result, targets
     )
 
+    cdef _write_unclaimed(self, op, tuple args)
+
     @cython.locals(is_repeatable=bint)
     cdef _tell_what_a_replay_needs(self, op, TorchCallee callee)
 

@@ -384,6 +384,8 @@ class CallWriter:
             # Asking a view for its node would rebuild it early, and so reorder the backward pass.
             results.append(tensor if (base := base_of(tensor)) is None else base)
         end = next_sequence_nr()
+        if end == first_node and grad_enabled:
+            self._write_unclaimed(op, args)
         if callee.starts_backward:
             # The nodes that `grad` makes may be numbered by a device's thread.
             first, last = 0, LAST_SEQUENCE_NR
@@ -404,6 +406,14 @@ class CallWriter:
             if node is not None:
                 self._write_node(node, op, first, last, args)
         return results
+
+    def _write_unclaimed(self, op: Op, args: Args) -> None:
+        """A Function's result is known as such once it is used, even by a call that cuts it off."""
+        tensor = args[0] if args else None
+        if type(tensor) is not Tensor or op.frame.in_function or self._probes.running:
+            return
+        if base_of(tensor) is None and (node := tensor.grad_fn) is not None:
+            self._write_node(node, None, 1, 0, args)
 
     def _tell_what_a_replay_needs(self, op: Op, callee: TorchCallee) -> None:
         is_repeatable = callee.is_repeatable
