@@ -219,9 +219,9 @@ def in_an_adjoints_own_pass():
         def backward(ctx, incoming):
             with torch.enable_grad():
                 x = ctx.saved_tensors[0].detach().requires_grad_()
-                return torch.autograd.grad(x.sqrt(), x, incoming)
+                return torch.autograd.grad(x.sqrt(), x, incoming)  # @cause
 
-    Solve.apply(zeros()).sum().backward()  # @cause
+    Solve.apply(zeros()).sum().backward()
 
 
 def root(x):

@@ -362,3 +362,15 @@ def test_homes_and_logins_go_and_code_stays(login, text, expected, monkeypatch):
     for name, value in {"HOME": f"/srv/homes/{login}", "USER": login, "LOGNAME": login}.items():
         monkeypatch.setenv(name, value)
     assert scrubber()(text) == expected
+
+
+def test_show_is_quiet_when_its_reader_has_gone(tmp_path):
+    with workbench.trace() as trace:
+        torch.zeros(1, requires_grad=True).sqrt().backward()
+    trace.save(path := tmp_path / "run.trace")
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "workbench", "show", str(path)]
+    shown = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (shown.returncode, shown.stderr) == (141, b"")

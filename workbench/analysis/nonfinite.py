@@ -157,7 +157,7 @@ class Origins:
         node = row.node
         if row.received_finite:
             origin = self._behind_backward(row)
-            if node.op and node.op.name.endswith(".apply"):
+            if node.op and (node.op.name.endswith(".apply") or node.op.is_in_backward):
                 self.in_python = origin
         else:
             known = self.by_receiving_node.get(node.id) or self.latest_gradient or self.in_loss
@@ -172,9 +172,9 @@ class Origins:
         node = row.node
         if node.name == "CheckpointFunctionBackward" and self.latest_gradient:
             return self.latest_gradient
-        hook = self.in_python.op if self.in_python else None
-        # A hook that runs after the node, as a module's does, seems to be part of it.
-        if self.in_python and hook and hook.is_in_a_hook and node.run and hook.id > node.run.id:
+        inner = self.in_python.op if self.in_python else None
+        # It began while this node ran: in a pass of its own, or in a hook such as a module's.
+        if self.in_python and inner and node.run and inner.id > node.run.id:
             return self.in_python
         saved = [self.of_tensor(each.tensor) for each in node.saved or () if each.tensor]
         for origin in filter(None, (*saved, self._by_op.get(node.op_id or 0))):

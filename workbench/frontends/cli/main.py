@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -24,7 +25,7 @@ from workbench.tracing.merging import files_of
 from workbench.version import __version__
 from workbench.views.render.wording import printable
 
-_USAGE_ERROR = 2
+_USAGE_ERROR, _BROKEN_PIPE = 2, 141
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -103,11 +104,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         if options.command != "run":
-            return {"show": _show, "diff": _diff}[options.command](options)
+            status = {"show": _show, "diff": _diff}[options.command](options)
+            print(end="", flush=True)
+            return status
         run = _prepared(options)
     except (CannotRun, ValueError) as problem:
         print(f"workbench: {printable(str(problem))}", file=sys.stderr)
         return _USAGE_ERROR
+    except BrokenPipeError:  # Its reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
     except OSError as error:
         print(f"workbench: cannot open {error.filename!r}: {error.strerror}", file=sys.stderr)
         return _USAGE_ERROR

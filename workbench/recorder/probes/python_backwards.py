@@ -40,7 +40,11 @@ class PythonBackwardProbe(Probe):
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool
     ) -> None:
-        if isinstance(node, BackwardCFunction) and not is_in_torch(function_of(node).__module__):
+        """An adjoint method makes a graph inside its backward, and differentiates that."""
+        op = row.op
+        is_inner = op is not None and op.is_in_backward and op.in_function and not op.frame.region  # type: ignore[attr-defined]
+        is_custom = isinstance(node, BackwardCFunction)
+        if is_inner or (is_custom and not is_in_torch(function_of(node).__module__)):
             self._started_reader().node_ended(node, row, sent, got, frees)
 
     def after_call_in_a_pass(self, op: Op, results: list[Tensor], is_write: bool) -> None:

@@ -292,6 +292,8 @@ class Replay:
         if storage is None and state.shape and 0 in state.shape:
             # It has no values to lose. The cache of a transformer starts as such a tensor.
             return _shaped_like(state)
+        if state.strides is None:
+            raise Gone(f"{_input_named(state, user)} is sparse or nested, and cannot be read again")
         if storage is None:
             source = state if state.live_storage() is not None else self._moved.get(state.storage)
             if source is None or tensor_over(source) is None:

@@ -154,7 +154,7 @@ class ReplayedStep:
         finally:
             for handle in handles:
                 handle.remove()
-        stood_in = ", for whose results ones stood in" if behind else ""
+        stood_in = ", so ones stood in for the gradient behind it" if behind else ""
         self.problem = self.problem or self.cut_graph() + stood_in
 
     def _behind_cuts(self, roots: Sequence[int]) -> list[TensorState]:
