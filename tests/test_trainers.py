@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_located, both_ways, finding_of
+from support import assert_located, both_ways, finding_of, silent_finding_of
 from torch import nn
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
@@ -42,7 +42,7 @@ def hugging_face(folder, is_broken):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-def lightning(folder, is_broken):
+def lightning(folder, is_broken, then=None):
     from lightning import LightningModule, Trainer
 
     losses = []
@@ -53,7 +53,8 @@ def lightning(folder, is_broken):
             self.net = nn.Sequential(nn.Linear(4, 8), Gate(is_broken), nn.Linear(8, 4))
 
         def training_step(self, batch):
-            loss = nn.functional.mse_loss(self.net(batch), batch)
+            output = self.net(batch)
+            loss = nn.functional.mse_loss(then(output) if then else output, batch)
             self.log("loss", loss, on_epoch=True)
             losses.append(loss.item())
             return loss
@@ -84,3 +85,13 @@ def test_the_losses_are_the_same_and_there_is_no_finding(fit, level, tmp_path):
 def test_a_planted_bug_gets_the_users_line(fit, level, tmp_path):
     finding = finding_of(lambda: fit(tmp_path, is_broken=True), level)
     assert_located(finding, "inplace-mutation", node=True)
+
+
+def test_a_nan_in_a_training_step_gets_its_line(level, tmp_path):
+    """Lightning runs it as the optimizer's closure."""
+
+    def root(output):
+        return (output - 99).sqrt()  # @cause
+
+    finding = silent_finding_of(lambda: lightning(tmp_path, False, root), level)
+    assert_located(finding, "nonfinite")

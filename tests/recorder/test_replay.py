@@ -258,6 +258,53 @@ def test_a_distribution_that_refuses_a_late_nan(routine):
     assert_located(finding_of(lambda: run(last_op, 2), "light"), "nonfinite")
 
 
+def assert_a_number(loss):
+    assert not loss.isnan().any()
+
+
+def check_in_numpy(loss):
+    assert np.isfinite(loss.sum().detach().cpu().numpy())
+
+
+@pytest.mark.parametrize("test", [assert_a_number, check_in_numpy])
+def test_a_program_that_stops_at_a_nan_by_itself_gets_its_line(test, level, readings):
+    def last_op(scores, is_bad):
+        loss = in_forward(scores, is_bad).sum()
+        test(loss)
+        return loss
+
+    with pytest.raises(AssertionError), workbench.trace(level) as trace:
+        run(last_op, 2)
+    [finding] = trace.findings
+    assert (finding.kind, "@cause" in finding.cause.source) == ("nonfinite", True)
+
+
+def test_a_program_that_stops_with_a_finite_loss_gets_no_finding(level):
+    with pytest.raises(AssertionError), workbench.trace(level) as trace:
+        loss = torch.ones(2, requires_grad=True).sum()
+        assert loss.isnan()
+    assert trace.findings == []
+
+
+def test_a_cholesky_that_refuses_a_nan(level):
+    def last_op(scores, is_bad):
+        rows = in_forward(scores, is_bad)
+        return torch.linalg.cholesky(rows.T @ rows + torch.eye(2))
+
+    assert_located(finding_of(lambda: run(last_op, 2), level), "nonfinite")
+
+
+@pytest.mark.parametrize("last_op", [in_forward, in_backward])
+def test_a_pass_that_is_split_in_two(last_op, routine):
+    def program():
+        result = last_op(torch.ones(3, requires_grad=True) * 2, True)
+        leaf = result.detach().requires_grad_()
+        leaf.exp().sum().backward()
+        result.backward(leaf.grad)
+
+    assert_located(silent_finding_of(program, "light"), "nonfinite")
+
+
 class Spoiling(torch.autograd.Function):
     backward_calls = 0
 

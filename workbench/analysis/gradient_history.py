@@ -9,6 +9,7 @@ from itertools import islice
 
 from workbench.analysis.op_facts import WATCHES_A_GRADIENT
 from workbench.common.backoff import Backoff
+from workbench.record.frames import OPTIMIZER_FILE
 from workbench.record.log import Log
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
@@ -39,7 +40,7 @@ class Accumulation:
         others = (each for each in self.events if getattr(each, "action", None) != "filled")
         others = (each for each in others if or_clipped or not _only_clips(each))
         # An optimizer that calls a closure reads its gradients where nothing is recorded.
-        return any(fill.frame.optimizer for fill in fills) or self._follow_a_fill(others)
+        return any(map(is_in_a_closure, fills)) or self._follow_a_fill(others)
 
     @property
     def is_applied(self) -> bool:
@@ -48,6 +49,10 @@ class Accumulation:
     def _follow_a_fill(self, events: Iterable[GradEvent | Clip]) -> bool:
         fills = self.of("filled")
         return bool(fills) and any(each.id > fills[0].id for each in events)
+
+
+def is_in_a_closure(fill: GradEvent) -> bool:
+    return any(place.label == OPTIMIZER_FILE for place in fill.stack)
 
 
 def _only_clips(event: GradEvent | Clip) -> bool:

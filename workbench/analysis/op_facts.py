@@ -222,6 +222,7 @@ ADDS_IN_PLACE = Names("(_foreach_)?(add|sub|mul|addcdiv|addcmul)_ __i(add|sub|mu
 """An update made of only these keeps no part of it that the parameter's dtype cannot hold."""
 WATCHES_A_GRADIENT = Names("register_hook retain_grad BackwardHookFunction.apply")
 NARROW_DTYPES = ("float16", "bfloat16")
+TESTS_FINITENESS = Names("isnan isinf isfinite")
 UNINITIALISED = Names("(new_)?empty.* resize.* set_")
 """Their result holds whatever was in the memory."""
 RANDOM = Names(".*(rand|bernoulli|normal|uniform|dropout|multinomial|exponential|gumbel).*")

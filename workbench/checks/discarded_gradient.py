@@ -6,6 +6,7 @@ line that clears them. This is a warning, at both levels, and is withdrawn if la
 A backward call draws none if anything but a clip is done with any gradient that it leaves, or a
 hook watches it. So an attack that reads the input's gradient, the first pass of sharpness-aware
 training, a step that a `GradScaler` skips and an incomplete group at the end of an epoch are fine.
+So is a closure that is called once more for its loss.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from workbench.analysis.gradient_history import (
     Accumulation,
     GradientHistory,
     Looks,
+    is_in_a_closure,
     is_watched,
 )
 from workbench.checks.check import Check, on
@@ -65,8 +67,10 @@ def _dropped_before_each_step(history: GradientHistory, step: Step) -> list[Accu
     is_one_line = len({fill.user_frame for each in own for fill in each.of("filled")}) == 1
     used, dropped = history.used_passes(or_clipped=not is_one_line), defaultdict(list)
     used.update(fill.by for fills in kept for fill in fills)  # This step applies them.
+    # A closure is often called once more after the step, for the loss that it returns.
+    closures = {fill.user_frame for fills in kept for fill in fills if is_in_a_closure(fill)}
     for each in own:
-        fills = each.of("filled")
+        fills = [fill for fill in each.of("filled") if fill.user_frame not in closures]
         if fills and each.cleared and used.isdisjoint(fill.by for fill in fills):
             dropped[next((s.id for s in steps if s.id > each.cleared.id), step.id)].append(each)
     latest = dropped.get(step.id, [])

@@ -24,12 +24,12 @@ from workbench.analysis.steps import LiveOptimizers
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
+from workbench.record.frames import OPTIMIZER_FILE
 from workbench.record.readings import CellStart
 from workbench.record.recording import Recording
 from workbench.record.training import GradEvent, Optimizer, Step
 
 KIND = "unapplied-gradient"
-_OPTIMIZER_FILE = "torch/optim/optimizer.py"
 
 
 class MissingStep(Check):
@@ -96,7 +96,7 @@ def _never_applied(
         return None
     clears = {each.cleared.id for each in own if each.cleared and each.of("filled")}
     is_training = not was_trained and any(
-        each.cleared and each.cleared.frame.library_file == _OPTIMIZER_FILE for each in own
+        each.cleared and each.cleared.frame.library_file == OPTIMIZER_FILE for each in own
     )
     if any(each.of("read") for each in own) and not is_training:
         return None

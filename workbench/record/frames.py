@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from workbench.record.source import Place, Stack, principal_place
 
+OPTIMIZER_FILE = "torch/optim/optimizer.py"
 SCALER_FILES = ("torch/amp/grad_scaler.py", "torch/distributed/fsdp/sharded_grad_scaler.py")
 """A product that they make scales a loss, and they read a `.grad` only to unscale it."""
 
@@ -53,7 +54,7 @@ class Frame(Protocol):
 
     @property
     def optimizer(self) -> str | None:
-        """The class of the optimizer whose `step` is running."""
+        """The class of the optimizer whose `step` is running, unless that is in its closure."""
 
     @property
     def in_function(self) -> bool:

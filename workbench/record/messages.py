@@ -199,7 +199,7 @@ def is_not_differentiable(message: str) -> bool:
 
 
 def is_about_nonfinite(message: str) -> bool:
-    pattern = r"\b(nans?|infs?)\b|non-?finite|between 0 and 1"
+    pattern = r"\b(nans?|infs?)\b|non-?finite|between 0 and 1|not positive-definite"
     return re.search(pattern, message, re.IGNORECASE) is not None
 
 

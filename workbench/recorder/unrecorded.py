@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import inspect
 from types import FrameType, TracebackType
 from typing import Any
@@ -68,6 +69,9 @@ def _torch_forward(entries: list[TracebackType]) -> FrameType | None:
 
 
 def _call_at(entry: TracebackType) -> ast.Call | None:
+    """A failed `assert` has the position of its condition, though that call did not raise."""
+    if dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS":
+        return None
     place = code_of(entry.tb_frame.f_code).place(entry.tb_lasti)
     node = expression_at(place)
     return node if isinstance(node, ast.Call) else None

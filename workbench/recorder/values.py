@@ -100,7 +100,7 @@ class ValueReader:
             return None
         return norm if LEAST_FLOAT32_ROOT < norm < math.inf else None
 
-    def extremes(self, tensor: Tensor, has_arrived: bool = False) -> Numbers | None:
+    def extremes(self, tensor: Any, has_arrived: bool = False) -> Numbers | None:
         """The least and greatest element, which are NaN if any is. None if it has no floats."""
         tensor = without_subclass(tensor)
         if not is_readable(tensor) or (not has_arrived and self.may_be_on_its_way(tensor)):

@@ -18,7 +18,7 @@ cdef class LiveFrame:
     cdef readonly CodeFlags code
     cdef public LiveFrame caller
     cdef public CalledModule called_module
-    cdef readonly object optimizer, region
+    cdef readonly object optimizer, closure, region
     cdef public object thread
     cdef public int caller_offset
     cdef readonly bint in_function, in_backward

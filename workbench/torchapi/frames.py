@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from sys import gettrace
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any
 
 import torch
@@ -118,6 +118,7 @@ class LiveFrame:
         "called_module",
         "caller",
         "caller_offset",
+        "closure",
         "code",
         "in_backward",
         "in_function",
@@ -130,6 +131,9 @@ class LiveFrame:
     caller_offset: int
     called_module: CalledModule | None
     optimizer: str | None
+    """None again inside its closure, which is the program's own forward and backward pass."""
+    closure: FrameCode | None
+    """The one that the optimizer's `step` around this frame was given."""
     in_function: bool
     in_backward: bool
     region: checkpoint.RegionRun | None
@@ -232,6 +236,8 @@ def frame_of(
             frame.region = checkpoint.region_entered(current, code.installed_in) or frame.region
         if is_free and code.is_cacheable:
             current.f_trace = frame
+        if code is frame.closure:
+            frame.optimizer = None
         if (purpose := code.purpose) is None:
             continue
         if purpose is _MODULE_CALL:
@@ -240,7 +246,10 @@ def frame_of(
             if called.is_model:
                 on_model_call(called)
         elif purpose is Purpose.OPTIMIZER_STEP:
-            frame.optimizer = type(current.f_locals["args"][0]).__name__
+            args, kwargs = current.f_locals["args"], current.f_locals["kwargs"]
+            frame.optimizer = type(args[0]).__name__
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            frame.closure = _code_behind(closure) or frame.closure
         elif purpose is Purpose.FUNCTION_METHOD:
             frame.in_function = True
             on_function_method(current, code)
@@ -248,16 +257,26 @@ def frame_of(
     return frame
 
 
+def _code_behind(function: Any) -> FrameCode | None:
+    """Past partials, bound methods and decorators, whose own code other functions share."""
+    while type(function) in (functools.partial, MethodType):
+        function = function.__func__ if type(function) is MethodType else function.func
+    if function is not None and type(function) is not FunctionType:
+        function = inspect.getattr_static(type(function), "__call__", None)
+    code = getattr(inspect.unwrap(function), "__code__", None) if function else None
+    return None if code is None else code_of(code)
+
+
 def called_by(caller: LiveFrame | None, offset: int, code: FrameCode) -> LiveFrame:
     frame = LiveFrame.__new__(LiveFrame)
     frame.code, frame.caller, frame.caller_offset = code, caller, offset
     if caller is None:
-        frame.called_module = frame.optimizer = frame.region = None
+        frame.called_module = frame.optimizer = frame.closure = frame.region = None
         frame.in_function, frame.in_backward, frame.thread = False, code.is_engine, 0
     else:
         frame.called_module, frame.optimizer = caller.called_module, caller.optimizer
         frame.region, frame.thread = caller.region, caller.thread
-        frame.in_function = caller.in_function
+        frame.in_function, frame.closure = caller.in_function, caller.closure
         frame.in_backward = code.is_engine or caller.in_backward
     cpython.untrack(frame)
     return frame

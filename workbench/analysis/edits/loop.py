@@ -22,7 +22,7 @@ from workbench.analysis.syntax import (
     scope_around,
 )
 from workbench.record.findings import Rewrite
-from workbench.record.frames import Event
+from workbench.record.frames import OPTIMIZER_FILE, Event
 from workbench.record.graph import Backward
 from workbench.record.recording import Recording
 from workbench.record.source import Place
@@ -313,7 +313,7 @@ def calling_step(recording: Recording, optimizer: Optimizer, fill: GradEvent) ->
     if found is None or any(each.key != optimizer.key for each in recording.optimizers):
         return None
     place, statement, _ = found
-    own = (n for n in recording.grad_events if n.frame.library_file == "torch/optim/optimizer.py")
+    own = (n for n in recording.grad_events if n.frame.library_file == OPTIMIZER_FILE)
     rows = {each[1]: each[2] for row in own if (each := call_of(row, "zero_grad"))}
     block = block_around(place, statement)
     callees = [callee_of(each) for each in nodes_in(place)]

@@ -114,6 +114,8 @@ class Replay:
         alive = {each.storage: each.live_storage() is not None for each in wanted}
         given = {(each.storage, each.identity) for each in wanted}
         needed, planned, judged = set(alive), [], set()
+        if is_suspect:
+            self._leaves -= self._detached_results(needed, is_suspect)
         self._recomputed = {key for key in needed if not (alive[key] and key in self._leaves)}
         in_kernels = {op.id for inside in self._kernels.values() for op in inside}
         for op in reversed(self._ops):
@@ -149,6 +151,23 @@ class Replay:
                     needed.add(storage)
                     self._recomputed.add(storage)
         return self._without_old_writes(planned[::-1])
+
+    def _detached_results(self, wanted: set[int], is_suspect: Callable[[Tensor], bool]) -> set[int]:
+        """A pass that is split in two makes a leaf over a result, which is no weight for that."""
+        made = (
+            state
+            for op in self._ops
+            for state in op.outputs
+            if state.requires_grad and state.storage in self._leaves
+            if all(each.storage != state.storage for each in op.inputs)
+            if any(each.requires_grad for each in op.inputs)
+        )
+        return {
+            state.storage
+            for state in made
+            if state.storage in wanted
+            or ((live := tensor_over(state)) is not None and is_suspect(live))
+        }
 
     def _makes_a_graph(self, op: Op) -> bool:
         return op.grad_enabled or op.id in self._checkpointed

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from workbench.analysis.op_facts import DETACHES, TESTS_FINITENESS
 from workbench.analysis.spikes import HealthyStep, NormHistory, Sizes
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
@@ -36,6 +37,7 @@ from workbench.recorder.values import Numbers, has_nonfinite
 from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import may_compute
+from workbench.torchapi.tensors import tensor_over
 
 _FIRST_READ, _ALSO_READ, _READ_EVERY, _MOST_LINES = 3, (16, 64), 256, 64
 _OPS_OF_A_VALIDATION, _PASSES_AFTER_TROUBLE = 12, 12
@@ -113,7 +115,8 @@ class ReplayProbe(Probe):
             self.probes.write(LossScale(tick(), norms.loss_scale))
         read = self._magnitudes.take(norms.loss_scale)
         # A line search tries points that are far out, and takes none of them.
-        is_a_trial, self._is_in_a_step = self._is_in_a_step, bool(backward.frame.optimizer)
+        frame: Any = backward.frame
+        is_a_trial, self._is_in_a_step = self._is_in_a_step, bool(frame.optimizer or frame.closure)
         is_judged = (is_finite or not is_scaled) and not (is_a_trial and self._is_in_a_step)
         history = self._leaping(backward, sizes, read) if is_judged else None
         self._count_pass(bool(read))
@@ -202,9 +205,25 @@ class ReplayProbe(Probe):
     def after_escape(self, op: Op, args: Any, result: object) -> None:
         is_nonfinite = type(result) is float and not math.isfinite(result)
         if is_nonfinite and op.inputs[0].requires_grad and not self.probes.running:
-            self.probes.get(FinitenessProbe).catch_up()
-            self._replay_forward(op.inputs[:1], op.id)
-            self.probes.write(NonfiniteNumber(tick(), op, str(result)))
+            self._write_number(op, str(result))
+
+    def cell_ending(self, error: BaseException | None, is_final: bool, since: int) -> None:
+        """A program often tests its loss for a NaN by itself, and stops with no backward pass."""
+        if error is None or not may_compute():
+            return
+        since = max(since, self.log.backwards[-1].id if self.log.backwards else 0)
+        for op in self.log.newest_ops(_OPS_OF_A_VALIDATION):
+            if op.id > since and _may_test_a_loss(op):
+                extremes = self.values.extremes(tensor_over(op.inputs[0]), has_arrived=True)
+                self.values.fetch()
+                if value := nonfinite_name(*extremes) if extremes else None:
+                    self._write_number(op, value)
+                    return
+
+    def _write_number(self, op: Op, value: str) -> None:
+        self.probes.get(FinitenessProbe).catch_up()
+        self._replay_forward(op.inputs[:1], op.id)
+        self.probes.write(NonfiniteNumber(tick(), op, value))
 
     def failure_escaped(self, message: str, op: Op | None) -> None:
         if not messages.is_about_nonfinite(message) or messages.is_device_fault(message):
@@ -215,6 +234,12 @@ class ReplayProbe(Probe):
         ]
         given = (state for each in ([op] if op else latest) for state in each.inputs)
         self._replay_forward([state for state in given if state.is_floating], tick())
+
+
+def _may_test_a_loss(op: Op) -> bool:
+    if not (op.inputs and op.inputs[0].requires_grad):
+        return False
+    return TESTS_FINITENESS[op.name] or (DETACHES[op.name] and op.inputs[0].shape == ())
 
 
 def _callers_of(backward: Backward) -> Hashable:

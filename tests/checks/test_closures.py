@@ -1,0 +1,79 @@
+"""A closure runs inside an optimizer's step, but is the program's own code."""
+
+from functools import partial
+
+import pytest
+import torch
+from support import assert_located, findings_of, silent_finding_of
+from torch import nn
+
+import workbench
+
+
+class Callable:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self):
+        return self.function()
+
+    def method(self, _unused):
+        return self.function()
+
+
+STEPS = {
+    "function": lambda optimizer, closure: optimizer.step(closure),
+    "keyword": lambda optimizer, closure: optimizer.step(closure=closure),
+    "object": lambda optimizer, closure: optimizer.step(Callable(closure)),
+    "partial": lambda optimizer, closure: optimizer.step(partial(Callable(closure).method, 0)),
+    "decorated": lambda optimizer, closure: optimizer.step(torch.enable_grad()(closure)),
+}
+
+
+def train(after_layer, step=STEPS["function"], kind=torch.optim.SGD):
+    layer, bias = nn.Linear(3, 3), torch.ones(3, requires_grad=True)
+    optimizer = kind([*layer.parameters(), bias], lr=0.01)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (after_layer(layer(torch.ones(3))) + bias).square().sum()
+        loss.backward()
+        return loss
+
+    for _ in range(4):
+        step(optimizer, closure)
+
+
+def nan(y):
+    return (y - 99).log()  # @cause
+
+
+def cut(y):
+    return y.detach()  # @cause
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(("bug", "kind"), [(nan, "nonfinite"), (cut, "detached-graph")])
+def test_a_bug_in_it_gets_its_line(bug, kind, step, level):
+    assert_located(silent_finding_of(lambda: train(bug, STEPS[step]), level), kind)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.LBFGS])
+def test_a_correct_one_draws_nothing(kind, level):
+    assert findings_of(lambda: train(torch.tanh, kind=kind), level) == []
+
+
+def test_calling_it_again_for_the_loss_draws_nothing(level):
+    def step(optimizer, closure):
+        optimizer.step(closure)
+        closure().item()
+
+    assert findings_of(lambda: train(torch.tanh, step, torch.optim.LBFGS), level) == []
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_only_the_update_is_the_optimizers(step):
+    with workbench.trace() as trace:
+        train(torch.tanh, STEPS[step])
+    owners = {op.name: op.optimizer for op in trace.ops}
+    assert (owners["tanh"], owners["backward"], owners["add_"]) == (None, None, "SGD")
