@@ -360,13 +360,25 @@ def test_a_distribution_that_refuses_it(readings):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_anomaly_mode(level):
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_in_forward", [True, False])
+def test_anomaly_mode_stops_after_the_birth_which_is_still_named(is_in_forward, level, readings):
     def program():
         with torch.autograd.detect_anomaly():
-            y = zeros().sqrt()  # @cause @node
-            (y * 0).sum().backward()
+            square = zeros().square() - float(is_in_forward)
+            root = square.sqrt()  # @cause
+            root.exp().sum().backward()
 
-    assert_located(finding_of(program, level), KIND, node=True, certain=False)
+    assert_located(finding_of(program, level), KIND)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_anomaly_mode_names_its_node_where_no_values_are_read(level):
+    def program():
+        with torch.autograd.detect_anomaly():
+            torch.func.grad(lambda x: (x * x).sqrt().sum())(torch.zeros(2))  # @cause
+
+    assert_located(finding_of(program, level), KIND, certain=False)
 
 
 @correct

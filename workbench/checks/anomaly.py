@@ -1,7 +1,7 @@
 """`nonfinite`: anomaly mode stopped backward at a NaN.
 
-The cause is the forward line of the node that returned it. That node may only have passed on a NaN
-from the forward pass, so the finding is marked uncertain.
+It is followed back like any other. Where its values could not be read, the cause is the forward
+line of the node that returned it. That may only have passed it on, so the finding is uncertain.
 """
 
 from __future__ import annotations
@@ -31,6 +31,6 @@ def explain(_recording: Recording, failure: Failure) -> Finding | None:
         ),
         node=node,
         fix=Fix(remedy_for(node.op, "nan", True), node.place),
-        notes=("It may have been born earlier. With anomaly mode off, the finding says where.",),
+        notes=("It may have been born earlier, in values that were not read.",),
         certain=False,
     )

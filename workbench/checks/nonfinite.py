@@ -84,6 +84,8 @@ class Nonfinite(Check):
         self._ongoing: Hashable = None
         """The finding since which no pass has been finite. What follows from it is nothing new."""
         self._replayed: Replayed | None = None
+        self._interrupted: _Case | None = None
+        """Of the latest pass, if it failed."""
         self._notes: set[Hashable] = set()
         self._has_diverged = False
         self._trial: tuple[Hashable, Finding] | None = None
@@ -103,6 +105,9 @@ class Nonfinite(Check):
     @on(Replayed)
     def on_replayed(self, row: Replayed) -> None:
         self._replayed = row
+        if self._interrupted and self._interrupted.backward and not self._interrupted.origin:
+            self._end_pass(self._interrupted.backward)
+            self._replayed = row  # It may have been of a later forward pass.
 
     @on(Spike)
     def on_spike(self, spike: Spike) -> None:
@@ -150,10 +155,20 @@ class Nonfinite(Check):
     @on(Backward)
     def on_backward(self, backward: Backward) -> None:
         if backward.has_ended and not backward.is_nested:
-            if backward.finished:
-                self._conclude(backward)
-            self._endpoints, self._replayed = [], None
-            self._origins.end_pass()
+            self._end_pass(backward)
+        elif not backward.is_nested:
+            self._interrupted = None
+
+    def _end_pass(self, backward: Backward) -> None:
+        origins = self._origins
+        if backward.finished:
+            self._conclude(backward)
+        else:
+            origin, is_in_loss = origins.in_loss or origins.latest_gradient, bool(origins.in_loss)
+            case = _Case(origin, self._watched_since, backward, is_in_loss, problem=self._problem)
+            self._interrupted = case._replace(by_op=origins.by_op())
+        self._endpoints, self._replayed = [], None
+        origins.end_pass()
 
     def _conclude(self, backward: Backward) -> None:
         in_loss, scale = self._origins.in_loss, self._scale
@@ -211,6 +226,12 @@ class Nonfinite(Check):
         is_about_values = messages.is_about_nonfinite(failure.message)
         if self._ongoing or not is_about_values or messages.is_device_fault(failure.message):
             return None
+        case = self._interrupted
+        if case and case.backward and messages.is_anomaly(failure.message):
+            if case.origin is None:  # Its rows were still on a device.
+                self._end_pass(case.backward)
+            case = self._interrupted or case
+            return _explain(case, recording) if case.origin else None
         ops = [failure.op] if failure.op else []
         if failure.is_from_a_distribution:
             ops = [op for op in recording.op_rows[-_OPS_OF_A_VALIDATION:] if op.frame.library_file]
@@ -528,6 +549,8 @@ def _destination(recording: Recording, case: _Case) -> str:
         return "a call that refuses it"
     if case.is_in_loss:
         return "the loss"
+    if not case.backward.finished:
+        return "a gradient that anomaly mode refuses"
     if case.leaves:
         return f"the gradient of {phrases.names_of(recording, case.leaves)}"
     return "the gradient that was asked for"

@@ -24,6 +24,7 @@ from workbench.record.readings import (
 )
 from workbench.record.tensors import TensorState
 from workbench.record.training import GradientState, Model, Step
+from workbench.recorder.failures import message_of
 from workbench.recorder.probe import Probe, Probes, Watch
 from workbench.recorder.probes.finiteness import FinitenessProbe
 from workbench.recorder.probes.gradient_norms import GradientNormProbe
@@ -93,6 +94,15 @@ class ReplayProbe(Probe):
         """The results of `torch.autograd.grad` are in no `.grad`."""
         is_read = self.probes.watch is not Watch.CLOSE and may_compute()
         self._returned = list(map(self.values.extremes, flatten_tensors(result))) if is_read else []
+
+    def backward_failed(self, backward: Backward, error: Exception, op: Op | None) -> None:
+        """Anomaly mode stops at the first gradient with a NaN, which is seldom where that began."""
+        is_unwatched = self.probes.watch is not Watch.CLOSE and not backward.is_nested
+        if is_unwatched and messages.is_anomaly(message_of(error)) and may_compute():
+            self.values.fetch()
+            self._returned = []
+            if self._replays.is_due():
+                self._replay(backward, True, None, Sizes(), [])
 
     def _uses_a_scaler(self) -> bool:
         """It may have scaled a part of the loss that lies far from the root."""
