@@ -261,7 +261,7 @@ class Dataflow:
         return CutReason.DETACH if keeps_graph and tensor.is_floating else CutReason.DISCRETE
 
     def _is_leaf(self, tensor: TensorState) -> bool:
-        return (tensor.storage, tensor.identity) in self._leaves
+        return tensor.key in self._leaves
 
     @functools.cached_property
     def _escapes(self) -> dict[int, list[int]]:
@@ -271,7 +271,7 @@ class Dataflow:
     def _leaves(self) -> set[tuple[int, int]]:
         leaves = [node.leaf for node in self._recording.nodes.values() if node.leaf]
         leaves += [t for b in self._recording.backwards.values() if not b.roots for t in b.outputs]
-        return {(leaf.storage, leaf.identity) for leaf in leaves}
+        return {leaf.key for leaf in leaves}
 
 
 def requires_grad_bit(tensor: TensorState) -> int:

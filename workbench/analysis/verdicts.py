@@ -216,7 +216,7 @@ class Verdicts:
 
     def _node_of(self, backward: Backward, tensor: TensorState) -> int | None:
         """The leaf's node, if the graph of a pass leads to it."""
-        nodes = self._leaf_nodes.get((tensor.storage, tensor.identity), ())
+        nodes = self._leaf_nodes.get(tensor.key, ())
         return next((node for node in nodes if node in self._reached(backward.roots)), None)
 
     def _cuts_of_parameters(self, ends: tuple[TensorState, ...], moment: int) -> list[Cut]:

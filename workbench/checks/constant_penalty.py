@@ -152,8 +152,7 @@ def _would_train(recording: Recording, origin: Op | Backward, backward: Backward
 
 
 def _keys(leaves: Iterable[TensorState]) -> set[tuple[int, int]]:
-    """A new leaf can have the identity of one that has been freed, but not its storage."""
-    return {(leaf.storage, leaf.identity) for leaf in leaves}
+    return {leaf.key for leaf in leaves}
 
 
 def _from_backward(first: Backward, later: list[Evidence]) -> Finding:

@@ -133,8 +133,8 @@ def _unused(
 ) -> Finding:
     ops = Dataflow(recording, outputs, failed.id).ops()
     taken = [tensor for op in ops for tensor in op.inputs]
-    used = {(tensor.storage, tensor.identity) for tensor in taken if tensor.requires_grad}
-    unused = [tensor for tensor in inputs if (tensor.storage, tensor.identity) not in used]
+    used = {tensor.key for tensor in taken if tensor.requires_grad}
+    unused = [tensor for tensor in inputs if tensor.key not in used]
     if not (ops and unused):
         return Finding(
             KIND,

@@ -16,7 +16,7 @@ from workbench.record.graph import Backward, GradSwitch, Node
 from workbench.record.memory import MemoryLog
 from workbench.record.ops import Op, states_in
 from workbench.record.readings import GradientSummaries, Reading, ResultSummaries, Summaries
-from workbench.record.tensors import Footprint, NamedTensor, TensorState
+from workbench.record.tensors import Footprint, NamedTensor
 from workbench.record.training import (
     Clip,
     GradEvent,
@@ -178,18 +178,14 @@ class Recording:
 
     def with_rows_of(self, earlier: Recording) -> Recording:
         """For a finding's evidence, which the buffer may have dropped as the program ran on."""
-        known = {_key(named.tensor) for named in earlier.names}
+        known = {named.tensor.key for named in earlier.names}
         return replace(
             self,
             op_rows=list(_by_id([*earlier.op_rows, *self.op_rows]).values()),
             node_rows=list(_by_id([*earlier.node_rows, *self.node_rows]).values()),
             backward_rows=list(_by_id([*earlier.backward_rows, *self.backward_rows]).values()),
-            names=[*earlier.names, *(n for n in self.names if _key(n.tensor) not in known)],
+            names=[*earlier.names, *(n for n in self.names if n.tensor.key not in known)],
         )
-
-
-def _key(tensor: TensorState) -> tuple[int, int]:
-    return tensor.storage, tensor.identity
 
 
 def _by_id(rows: Iterable[Any]) -> dict[int, Any]:

@@ -78,12 +78,17 @@ class TensorState(Struct, frozen=True, gc=False, eq=False):
     def footprint(self) -> Footprint:
         return self.storage, self.shape, self.strides, self.offset
 
+    @property
+    def key(self) -> tuple[int, int]:
+        """Of the tensor. A new one can have the identity of a freed one, but not its storage."""
+        return self.storage, self.identity
+
     def live_storage(self) -> Any:
         """The `UntypedStorage`, or None once it is freed."""
         return self.reference() if self.reference else None
 
     def is_same_tensor(self, other: TensorState) -> bool:
-        return (self.storage, self.identity) == (other.storage, other.identity)
+        return self.identity == other.identity and self.storage == other.storage
 
     def has_layout_of(self, other: TensorState) -> bool:
         return (self.shape, self.strides, self.offset) == (other.shape, other.strides, other.offset)

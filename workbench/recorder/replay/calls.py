@@ -112,7 +112,7 @@ class Replay:
         """
         wanted = list(wanted)
         alive = {each.storage: each.live_storage() is not None for each in wanted}
-        given = {(each.storage, each.identity) for each in wanted}
+        given = {each.key for each in wanted}
         needed, planned, judged = set(alive), [], set()
         if is_suspect:
             self._leaves -= self._detached_results(needed, is_suspect)
@@ -129,13 +129,13 @@ class Replay:
             if self._recomputed.isdisjoint(each.storage for each in touched):
                 # Of a weight, only the views in use count: its values are there already.
                 is_a_view = any(each.storage == touched[0].storage for each in op.inputs)
-                views = {(each.storage, each.identity) for each in touched} & given
-                views -= {(each.storage, each.identity) for each in op.inputs}
+                views = {each.key for each in touched} & given
+                views -= {each.key for each in op.inputs}
                 if not (is_a_view and views and self._makes_a_graph(op) and not _written_by(op)):
                     continue
                 given -= views
             planned.append(op)
-            given.update((each.storage, each.identity) for each in op.inputs)
+            given.update(each.key for each in op.inputs)
             self._to_copy.update(each.storage for each in _written_by(op))
             for state in op.inputs[1:] if op_facts.TAKES_ONLY_A_SHAPE[op.name] else op.inputs:
                 storage, is_alive = state.storage, state.live_storage() is not None
@@ -199,14 +199,14 @@ class Replay:
             reason = f"{_named(op)} failed when it was repeated: {str(error).splitlines()[0]}"
         else:
             for state, tensor in zip(op.outputs, call.results, strict=True):
-                self._tensors[state.storage, state.identity] = tensor
+                self._tensors[state.key] = tensor
                 if state.strides is not None:  # A sparse tensor has no storage.
                     self._over[state.storage] = tensor.untyped_storage()
             return call
         self.failed[op.id] = reason
         for state in op.outputs:
             self._gone.setdefault(state.storage, reason)
-            self._tensors.pop((state.storage, state.identity), None)
+            self._tensors.pop(state.key, None)
         for state in _written_by(op):
             self._over.pop(state.storage, None)
         return None
@@ -292,8 +292,7 @@ class Replay:
 
     def tensor_of(self, state: TensorState, user: Op | None = None) -> Tensor:
         """What stands for a recorded tensor, as of the calls so far. Raises Gone."""
-        key = state.storage, state.identity
-        tensor = self._tensors.get(key)
+        tensor = self._tensors.get(key := state.key)
         if tensor is None or tuple(tensor.shape) != state.shape:
             tensor = self._tensors[key] = self._from_memory(state, user)
         if state.requires_grad and not tensor.requires_grad:
@@ -337,11 +336,11 @@ class Replay:
 
     def known(self, state: TensorState) -> Tensor | None:
         """Without making anything."""
-        tensor = self._tensors.get((state.storage, state.identity))
+        tensor = self._tensors.get(state.key)
         return None if tensor is None else tensor.detach()
 
     def with_its_graph(self, state: TensorState) -> Tensor | None:
-        tensor = self._tensors.get((state.storage, state.identity))
+        tensor = self._tensors.get(state.key)
         return None if tensor is None or tensor.grad_fn is None else tensor
 
     def agrees_with(self, state: TensorState, moment: int) -> bool | None:

@@ -52,9 +52,9 @@ class Lifted:
             if applying:
                 self.standing_for[op.id] = applying.id
                 for tensor in op.outputs:
-                    if op is applying or _identity(tensor) not in self._by_identity:
-                        self._by_identity.pop(_identity(tensor), None)
-                        self._inside[_identity(tensor)] = self._inside[tensor.footprint] = applying
+                    if op is applying or tensor.key not in self._by_identity:
+                        self._by_identity.pop(tensor.key, None)
+                        self._inside[tensor.key] = self._inside[tensor.footprint] = applying
                         self._by_footprint.pop(tensor.footprint, None)
         self.statements = [self._with_results(statement) for statement in self._statements]
 
@@ -63,15 +63,13 @@ class Lifted:
 
     def _add(self, op: Op) -> None:
         values = [self._lifted(value, op, name == "index") for name, value in shared_arguments(op)]
-        given = {_identity(tensor): self._variable(tensor, op) for tensor in op.inputs}
+        given = {tensor.key: self._variable(tensor, op) for tensor in op.inputs}
         is_write = bool(op.writes) or bool(re.search(r"[^_]_$|^__set|^set_", op.name))
         outputs = [
-            None
-            if _identity(t) in given or op.definition
-            else self._new(t, op.id + 1, not op.inputs)
+            None if t.key in given or op.definition else self._new(t, op.id + 1, not op.inputs)
             for t in op.outputs
         ]
-        written = [given[key] for key in map(_identity, op.outputs) if key in given and is_write]
+        written = [given[t.key] for t in op.outputs if t.key in given and is_write]
         if op.name == "__dlpack__":
             self._exported = next(iter(given.values()))
         count = len(values) if op.definition else len(op.args)
@@ -115,7 +113,7 @@ class Lifted:
         return self._workspaces[over.storage]
 
     def _variable(self, tensor: TensorState, user: Op) -> Variable:
-        key = _identity(tensor)
+        key = tensor.key
         known, twin = self._by_identity.get(key), self._by_footprint.get(tensor.footprint)
         # An id is used again once its tensor has gone.
         if known and (known.tensor.has_layout_of(tensor) or known is twin):
@@ -147,8 +145,8 @@ class Lifted:
             else naming.short_name(recording, tensor, moment)
         )
         variable = Variable(name or "", tensor, is_leaf)
-        self._by_identity[_identity(tensor)] = variable
-        self._inside.pop(_identity(tensor), None)
+        self._by_identity[tensor.key] = variable
+        self._inside.pop(tensor.key, None)
         if tensor.requires_grad or tensor.footprint not in self._by_footprint:
             self._by_footprint[tensor.footprint] = variable
         return variable
@@ -174,10 +172,6 @@ def _index_for(data: Data, op: Op) -> Variable:
     """A tensor indexes as a list does, and can be filled in several ways."""
     dtype = {"bool": "bool", "int": "int64"}.get(data.kind, "float32")
     return Variable("index", TensorState(data.shape, None, dtype=dtype, storage=-op.id), True)
-
-
-def _identity(tensor: TensorState) -> tuple[int, int]:
-    return tensor.storage, tensor.identity
 
 
 def _is_opaque(value: Any) -> bool:
