@@ -12,6 +12,7 @@ from support import assert_located, evidence, findings_of, silent_finding_of
 from torch import nn
 
 import workbench
+from workbench.memory.heap import Heap
 from workbench.recorder.probes import tape
 
 
@@ -180,6 +181,17 @@ def test_results_give_way_to_inputs_and_to_later_results(routine, monkeypatch):
         hidden.sum().backward()
         assert not any(each() for each in storages)
     assert held == [False] * 6 + [True] * 4
+
+
+def test_what_is_held_sets_off_no_search_of_the_whole_heap(routine, monkeypatch):
+    searches = []
+    monkeypatch.setattr(Heap, "search_everything", lambda heap: searches.append(heap))
+    layer, x = nn.Linear(4, 400), torch.ones(200, 4)
+    with workbench.trace("light") as trace:
+        layer(x).sum().backward()
+        for _ in range(300):
+            (doubled(layer(x)) * torch.ones(200, 400)).sum().item()
+    assert (searches, trace.findings) == ([], [])
 
 
 def run_compiled(before=None, inside=None, after=None):

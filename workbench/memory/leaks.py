@@ -52,6 +52,7 @@ from workbench.record.owners import (
 from workbench.record.tensors import TensorState
 from workbench.recorder.backward import is_backward_running_elsewhere
 from workbench.recorder.probe import Probe, Probes
+from workbench.recorder.probes.tape import HeldInputs
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.module_calls import CalledModule
 
@@ -364,7 +365,9 @@ class LeakProbe(Probe):
     def _search(self, heap: Heap, is_last: bool, gc_enabled: bool) -> None:
         self._searches, self._searched_at = self._searches + 1, tick()
         heap.search_program()
-        missing = heap.missing()
+        # What is kept for a replay has no owner in the program, and no search would find one.
+        ours = self.probes.get(HeldInputs).storages()
+        missing = {key: state for key, state in heap.missing().items() if key not in ours}
         nbytes = sum(state.storage_nbytes for state in missing.values())
         # The slow search waits for the end of the cell, unless the collector is off or much is
         # missing. Such garbage may be collected before then, which would hide the leak.

@@ -52,25 +52,21 @@ from workbench.torchapi import modes
 from workbench.torchapi.devices import note_launch_blocking
 from workbench.torchapi.modes import DisableTorchFunction
 
-_ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe, LeakProbe)
+_ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe)
 _NORMS = (GradientNormProbe, UpdateProbe, ZeroProbe, ReplayProbe)
-_CLOSE = (Ledger, DigestProbe, *_ALWAYS, *_NORMS, MagnitudeProbe, FinitenessProbe)
+_CLOSE = (Ledger, DigestProbe, *_ALWAYS, LeakProbe, *_NORMS, MagnitudeProbe, FinitenessProbe)
+_UNREAD = (PythonBackwardProbe, *_ALWAYS, *_NORMS, HeldInputs, LeakProbe)
+"""For a step that may be replayed. Its inputs are let go before a search for leaks."""
+
 SCHEDULE: dict[str, dict[Watch, tuple[type[Probe], ...]]] = {
     "light": {
-        Watch.ROUTINE: (
-            UnversionedWriteProbe,
-            PythonBackwardProbe,
-            *_ALWAYS,
-            *_NORMS,
-            HeldInputs,
-            NoveltyBetweenPasses,
-        ),
+        Watch.ROUTINE: (UnversionedWriteProbe, *_UNREAD, NoveltyBetweenPasses),
         # Half a step would show a NaN arrive from nowhere, so that step is left to a replay.
         Watch.JOINING: (
             UnversionedWriteProbe,
-            PythonBackwardProbe,
-            *_CLOSE[:-2],
-            HeldInputs,
+            Ledger,
+            DigestProbe,
+            *_UNREAD,
             Novelty,
             NoveltyBetweenPasses,
         ),

@@ -140,8 +140,8 @@ class HeldInputs(Probe):
         super().__init__(probes)
         self._held: dict[int, tuple[Any, Any]] = {}
         """By the id of its weak reference, that and the storage."""
-        self._results: deque[tuple[Any, int]] = deque()
-        """Storages with their sizes. The earliest make room, being the furthest from the loss."""
+        self._results: deque[tuple[Any, TensorState]] = deque()
+        """Each with its storage. The earliest make room, being the furthest from the loss."""
         self._bytes = 0
 
     def constant_used(self, storage: Callable[[], Any], nbytes: int) -> None:
@@ -157,15 +157,18 @@ class HeldInputs(Probe):
     def result_not_repeatable(self, state: TensorState) -> None:
         nbytes = state.storage_nbytes
         if state.reference and nbytes <= MOST_HELD_BYTES // 2 and self._takes_room(nbytes):
-            self._results.append((state.live_storage(), nbytes))
+            self._results.append((state.live_storage(), state))
 
     def _takes_room(self, nbytes: int) -> bool:
         results = self._results
         while results and (self._bytes + nbytes > MOST_HELD_BYTES or len(results) >= _MOST_HELD):
-            self._bytes -= results.popleft()[1]
+            self._bytes -= results.popleft()[1].storage_nbytes
         fits = self._bytes + nbytes <= MOST_HELD_BYTES
         self._bytes += nbytes * fits
         return fits
+
+    def storages(self) -> set[int]:
+        return {*self._held, *(state.storage for _, state in self._results)}
 
     def release(self) -> None:
         self._held.clear()
