@@ -53,5 +53,5 @@ def has_a_huge_float(address: int, size: int, count: int) -> bool:
 
 
 def sum_of_squares(address: int, count: int) -> float:
-    """Of float32 values."""
-    return math.hypot(*(ctypes.c_float * count).from_address(address)[:]) ** 2
+    """Of float32 values. It overflows where a float32 does, as it does in C."""
+    return ctypes.c_float(math.hypot(*(ctypes.c_float * count).from_address(address)[:]) ** 2).value
