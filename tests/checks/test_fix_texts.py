@@ -49,6 +49,7 @@ NONFINITE = {
         "y = torch.where(eye > 0, (w * eye)<<|.clamp(min=1e-12)>> ** 0.3, 0)",
     ],
     "Keep the divisor away from 0": [
+        "h = w.exp()\nh.register_hook(lambda g: g / <<0|1>>)\ny = h * 2",
         "y = w / (eye<<| + 1e-3>>)",
         "y = (w * eye<<| + 1e-3>>).reciprocal()",
         "y = torch.where(eye > 0, x / (w * eye<<| + 1e-3>>), 0)",

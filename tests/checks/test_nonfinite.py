@@ -360,16 +360,15 @@ def test_a_distribution_that_refuses_it(readings):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("is_in_forward", [True, False])
 def test_anomaly_mode_stops_after_the_birth_which_is_still_named(is_in_forward, level, readings):
     def program():
         with torch.autograd.detect_anomaly():
             square = zeros().square() - float(is_in_forward)
-            root = square.sqrt()  # @cause
+            root = square.sqrt()  # @cause @node
             root.exp().sum().backward()
 
-    assert_located(finding_of(program, level), KIND)
+    assert_located(finding_of(program, level), KIND, node=True)
 
 
 @pytest.mark.filterwarnings("ignore")

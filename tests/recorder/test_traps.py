@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import workbench
+from workbench import compiled
 from workbench.recorder.values import ValueReader
 
 
@@ -230,9 +231,9 @@ def test_a_routine_step_reads_only_the_loss_and_the_gradients(routine):
         return Counter(event.name for event in profile.events() if event.name.startswith("aten::"))
 
     plain, traced = both_ways(program, "light")
-    ours, parameters = traced - plain, 12
-    assert ours["aten::aminmax"] == 12
-    assert ours["aten::linalg_vector_norm"] <= 12 * parameters  # Most need no op on the CPU.
+    # Uncompiled, torch takes the norms of the three weights that have over 64 elements.
+    ours, by_torch = traced - plain, 0 if compiled.IS_IN_USE else 3
+    assert (ours["aten::aminmax"], ours["aten::linalg_vector_norm"]) == (12, 12 * by_torch)
     assert not ours["aten::sum"]
 
 

@@ -124,7 +124,8 @@ class Replay:
                 continue
             if op.name.endswith(".apply") and not (is_suspect and op.id in self._kernels):
                 # The calls inside it make its results, unless it has a kernel of its own.
-                planned += [op] * (op.id in self._kernels)
+                if op.id in self._kernels:
+                    planned.append(op)
                 continue
             if self._recomputed.isdisjoint(each.storage for each in touched):
                 # Of a weight, only the views in use count: its values are there already.

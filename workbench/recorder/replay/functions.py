@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Container, Sequence
 from itertools import takewhile
+from operator import attrgetter
 
 from workbench.analysis.op_facts import TAKES_ONLY_A_SHAPE, UNINITIALISED
 from workbench.record.ops import COMPILED_REGION, Op
+
+
+def calls_inside(ops: Sequence[Op], apply: Op) -> list[Op]:
+    """A custom Function's `forward` makes the calls that follow its own row."""
+    start = bisect_right(ops, apply.id, key=attrgetter("id"))
+    later = map(ops.__getitem__, range(start, len(ops)))
+    return list(takewhile(lambda each: each.in_function, later))
 
 
 def with_own_kernels(ops: Sequence[Op], written: Container[int]) -> dict[int, list[Op]]:
@@ -15,10 +24,9 @@ def with_own_kernels(ops: Sequence[Op], written: Container[int]) -> dict[int, li
     Triton, C++ and NumPy compute out of our sight, often into a tensor from `torch.empty`.
     """
     found = {}
-    for index, op in enumerate(ops):
+    for op in ops:
         if op.name.endswith(".apply") and not op.in_function:
-            later = map(ops.__getitem__, range(index + 1, len(ops)))
-            inside = list(takewhile(lambda each: each.in_function, later))
+            inside = calls_inside(ops, op)
             if op.name == COMPILED_REGION or _has_a_kernel(op, inside, written):
                 found[op.id] = inside
     return found

@@ -21,6 +21,7 @@ from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import Call, Replay, is_in_a_reentrant_checkpoint
+from workbench.recorder.replay.functions import calls_inside
 from workbench.recorder.replay.steps import recent_rows
 from workbench.torchapi.tensors import PLAIN_TENSORS, read_state
 
@@ -66,13 +67,8 @@ class Recomputation:
 
     def _end_of(self, op: Op) -> int:
         """A custom Function's results are made by the calls that follow its own row."""
-        end = op.id
-        for later in self.ops if op.name.endswith(".apply") else ():
-            if later.id > op.id:
-                if not later.in_function:
-                    break
-                end = later.id
-        return end
+        inside = self.inside(op) if op.name.endswith(".apply") else []
+        return inside[-1].id if inside else op.id
 
     def _roots_of(self, backward: Backward) -> Iterator[tuple[Tensor, Tensor]]:
         starts = [*_starts_of(backward), *[None] * len(backward.outputs)]
@@ -183,11 +179,8 @@ class Recomputation:
             return f"{naming.op_name(op)} {naming.at(op.place)} belongs to an earlier step"
         return self._refusal(op)
 
-    def inside(self, checkpoint: Op) -> list[Op]:
-        end = self._end_of(checkpoint)
-        return (
-            [op for op in self.ops if checkpoint.id < op.id <= end] if end > checkpoint.id else []
-        )
+    def inside(self, apply: Op) -> list[Op]:
+        return calls_inside(self.ops, apply)
 
     def _refusal(self, op: Op) -> str:
         if op.name.endswith(".apply") and op.name != CHECKPOINT:
