@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 
@@ -27,7 +28,7 @@ Code = tuple[str, str]
 """What turns a way on: a context manager in a script, and a cell in a kernel."""
 
 
-def prepare(workload: str) -> None:
+def prepare(workload: str, device: str) -> None:
     """Torch sets much up at its first calls, and that is no part of any way's cost."""
     import torch
     from workloads import WORKLOADS
@@ -37,29 +38,32 @@ def prepare(workload: str) -> None:
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
     torch.set_num_threads(1)
-    step = WORKLOADS[workload]()
+    step = WORKLOADS[workload](device)
     step()
     step()
     torch.manual_seed(0)
 
 
-def serve(workload: str, address: str) -> None:
+def serve(workload: str, device: str, address: str) -> None:
+    import torch
     from workloads import WORKLOADS
 
-    step = WORKLOADS[workload]()
+    step, wait = WORKLOADS[workload](device), torch.get_device_module(device).synchronize
+    wait()
     with Client(address) as driver:
         while count := driver.recv():
             start = time.perf_counter()
             for _ in range(count):
                 step()
+            wait()
             driver.send(time.perf_counter() - start)
 
 
 @contextlib.contextmanager
-def started(workload: str, place: str, code: Code) -> Iterator[Connection]:
-    setup = f"import contextlib, long_runs, torch; long_runs.prepare({workload!r})"
+def started(workload: str, device: str, place: str, code: Code) -> Iterator[Connection]:
+    setup = f"import contextlib, long_runs, torch; long_runs.prepare({workload!r}, {device!r})"
     with Listener() as listener, contextlib.ExitStack() as stack:
-        loop = f"long_runs.serve({workload!r}, {listener.address!r})"
+        loop = f"long_runs.serve({workload!r}, {device!r}, {listener.address!r})"
         if place == "script":
             command = [sys.executable, "-W", "ignore", "-c", f"{setup}\nwith {code[0]}: {loop}"]
             stack.enter_context(subprocess.Popen(command, cwd=HERE))
@@ -77,7 +81,7 @@ def started(workload: str, place: str, code: Code) -> Iterator[Connection]:
 
 
 def ratios_of(
-    workload: str, place: str, steps: int, ways: Mapping[str, tuple[Code, int]]
+    workload: str, place: str, steps: int, ways: Mapping[str, tuple[Code, int]], device: str = "cpu"
 ) -> dict[str, float]:
     """All the time that each way spent over that of an untraced run, which has its step's seconds.
 
@@ -87,10 +91,9 @@ def ratios_of(
     own, beside = dict.fromkeys(ways, 0.0), dict.fromkeys(ways, 0.0)
     shuffler = random.Random(0)  # So that no way always follows the same other one.
     with contextlib.ExitStack() as stack:
-        runs = {
-            name: stack.enter_context(started(workload, place, code))
-            for name, (code, _) in ways.items()
-        }
+        starts = [started(workload, device, place, code) for code, _ in ways.values()]
+        with ThreadPoolExecutor(len(starts)) as pool:
+            runs = dict(zip(ways, pool.map(stack.enter_context, starts), strict=True))
         done, count, turn = 0, 1, 0
         while done < steps:
             due = [name for name, (_, every) in ways.items() if turn % every == 0]

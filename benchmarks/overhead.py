@@ -21,10 +21,11 @@ TARGETS = {
     "PINN": {},
     "ResNet-18": {"light": 1.05, "full": ANOMALY},
     "GPT-2": {"light": 1.05, "full": ANOMALY},
+    "ResNet-50": {"light": 1.05, "full": ANOMALY},
+    "GPT-2-124M": {"light": 1.05, "full": ANOMALY},
 }
-STEPS = {"RNN": 2000, "policy": 600, "PINN": 4000, "ResNet-18": 400, "GPT-2": 400}
-SLOW_WAYS_TAKE_ONE_TURN_IN = {"RNN": 8, "policy": 8, "PINN": 8, "ResNet-18": 2, "GPT-2": 2}
-"""On the models they are not much slower, and a short run would be mostly its first steps."""
+TOO_LARGE_FOR_A_CPU = ("ResNet-50", "GPT-2-124M")
+STEPS_OF_SMALL_OPS, STEPS_OF_A_MODEL = {"RNN": 2000, "policy": 600, "PINN": 4000}, 400
 PLACES = ("script", "kernel")
 
 
@@ -48,20 +49,30 @@ WAYS = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--only", choices=TARGETS, nargs="+", default=list(TARGETS))
+    parser.add_argument(
+        "--only",
+        choices=TARGETS,
+        nargs="+",
+    )
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--place", choices=PLACES, nargs="+", default=PLACES)
     options = parser.parse_args()
 
     print(f"torch {torch.__version__}, Python {platform.python_version()}, one CPU thread")
+    if options.device == "cuda":
+        print(f"The tensors are on an {torch.cuda.get_device_name()}.")
     print(f"The recorder is {compiled.status()}.")
-    print(" " * 21, *(f"{way:>14}" for way in (UNTRACED, *WAYS)))
+    print(" " * 22, *(f"{way:>14}" for way in (UNTRACED, *WAYS)))
     has_failed = False
-    for name in options.only:
-        every = dict.fromkeys(WAYS, SLOW_WAYS_TAKE_ONE_TURN_IN[name]) | {"light": 1, EMPTY: 8}
+    left_out = TOO_LARGE_FOR_A_CPU if options.device == "cpu" else ()
+    for name in options.only or [each for each in TARGETS if each not in left_out]:
+        steps = options.steps or STEPS_OF_SMALL_OPS.get(name, STEPS_OF_A_MODEL)
+        # On a model no way is much slower, and a short run would be mostly its first steps.
+        every = dict.fromkeys(WAYS, 8 if name in STEPS_OF_SMALL_OPS else 2) | {"light": 1, EMPTY: 8}
         ways = {way: (code, every[way]) for way, code in WAYS.items()}
         for place in options.place:
-            ratios = ratios_of(name, place, options.steps or STEPS[name], ways)
-            row = [f"{name + ' in a ' + place:21} {ratios[UNTRACED] * 1000:11.1f} ms"]
+            ratios = ratios_of(name, place, steps, ways, options.device)
+            row = [f"{name + ' in a ' + place:22} {ratios[UNTRACED] * 1000:11.1f} ms"]
             row += [f"{ratios[way]:14.2f}" for way in WAYS]
             for level, target in TARGETS[name].items():
                 most = ratios[ANOMALY] if target == ANOMALY else target

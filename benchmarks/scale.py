@@ -38,7 +38,7 @@ def megabytes_after(level: str, steps: int) -> float:
 
     import workbench
 
-    step, process = rnn(), psutil.Process()
+    step, process = rnn("cpu"), psutil.Process()
     with workbench.trace(level):
         step()
     before = process.memory_info().rss
