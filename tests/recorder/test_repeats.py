@@ -106,6 +106,40 @@ def test_the_rows_are_those_of_the_full_level(run):
     assert assert_repeated_rightly(run) >= 4
 
 
+@pytest.mark.parametrize("run", [rnn, convolutions, attention, episode])
+def test_under_autocast(run):
+    """Each weight is cast at its first use, and that result is cached for the others."""
+    assert assert_repeated_rightly(torch.autocast("cpu")(run)) >= 4
+
+
+def test_a_call_is_not_taken_for_the_same_one_under_another_autocast():
+    layer, x = nn.Linear(4, 4), torch.ones(2, 4)
+
+    def run():
+        total = 0
+        for dtype in [None, torch.bfloat16, torch.float16] * 2:
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                total = total + layer(x).float().sum()
+        return total
+
+    assert assert_repeated_rightly(run) >= 12
+
+
+def test_a_cast_that_autocast_has_cached_with_no_graph():
+    weight, x = nn.Parameter(torch.ones(4, 4)), torch.ones(2, 4, requires_grad=True)
+
+    def run():
+        total = 0
+        for has_a_graph in (False, False, False, True):
+            with torch.autocast("cpu"):
+                with torch.set_grad_enabled(has_a_graph):
+                    torch.ones(1, 4) @ weight
+                total = total + (x.sin() @ weight).sum()
+        return total
+
+    assert assert_repeated_rightly(run) >= 4
+
+
 def test_a_constructor_repeats_only_if_it_has_no_data():
     def made_from(data):
         def run():

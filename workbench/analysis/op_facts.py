@@ -231,6 +231,7 @@ MAY_DRAW = Names("""
     lstm gru rnn_(tanh|relu)
 """)
 """They too can take random numbers, if only for some arguments."""
+RECURRENT = Names("lstm gru rnn_(tanh|relu)")
 CONVERTS = Names("""
     to type type_as cuda cpu float double half bfloat16 view reshape flatten squeeze unsqueeze t
     contiguous clone

@@ -33,7 +33,13 @@ from workbench.recorder.templates import BATCH_NORM_FILE
 from workbench.torchapi import frames, modes
 from workbench.torchapi.arguments import encode, flatten_tensors
 from workbench.torchapi.frames import LiveFrame
-from workbench.torchapi.functions import CALLEES, TorchCallee, autocast_dtype, callee_of
+from workbench.torchapi.functions import (
+    CALLEES,
+    TorchCallee,
+    autocast_dtype,
+    callee_of,
+    draws_in_cudnn,
+)
 from workbench.torchapi.graph import LAST_SEQUENCE_NR, next_sequence_nr
 from workbench.torchapi.modes import (
     DisableTorchFunction,
@@ -213,11 +219,12 @@ class CallWriter:
         if frame.optimizer is not None or frame.region is not None:
             return None
         offset, grad_enabled = cpython.offset_of(caller), is_grad_enabled()
-        if offset not in frame.code.offsets_seen or is_any_autocast_enabled():
+        if offset not in frame.code.offsets_seen:
             return None
         if not grad_enabled and is_inference_mode_enabled():
             return None
-        repeat = self._repeats.begin(callee, grad_enabled, args, kwargs)
+        autocast = (autocast_dtype(args) or "") if is_any_autocast_enabled() else None
+        repeat = self._repeats.begin(callee, grad_enabled, autocast, args, kwargs)
         if repeat is not None:
             repeat.id, repeat.frame, repeat.offset = tick(), frame, offset
             template = repeat.template
@@ -416,7 +423,7 @@ class CallWriter:
             self._write_node(node, None, 1, 0, args)
 
     def _tell_what_a_replay_needs(self, op: Op, callee: TorchCallee) -> None:
-        is_repeatable = callee.is_repeatable
+        is_repeatable = callee.is_repeatable and not (callee.may_draw and draws_in_cudnn(op))
         for state in states_in(op.given):
             if state.strides is None:  # It is sparse or nested.
                 is_repeatable = False

@@ -55,7 +55,7 @@ cdef class Repeats:
     cdef pass_ended(self)
 
     @cython.locals(inputs=list, branch=Branch, repeat=Repeat, seen=SeenTensor)
-    cdef Repeat begin(self, callee, bint grad_enabled, tuple args, dict kwargs)
+    cdef Repeat begin(self, callee, bint grad_enabled, autocast, tuple args, dict kwargs)
 
     @cython.locals(following=Branch)
     cdef Branch _next(self, Branch branch, key)

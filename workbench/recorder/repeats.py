@@ -102,7 +102,7 @@ class Repeat(Unwritten):
         named = like.kwargs and dict(
             zip(like.kwargs, _with_states(like.kwargs.values(), states), strict=True)
         )
-        facts = like.callee, like.grad_enabled, None, args, named, tuple(outputs)
+        facts = like.callee, like.grad_enabled, like.autocast, args, named, tuple(outputs)
         self._op = Op(self.id, self.frame, self.offset, *facts)
         return self._op
 
@@ -181,12 +181,16 @@ class Repeats:
 
     # Before the call.
 
-    def begin(self, callee: Any, grad_enabled: bool, args: Any, kwargs: Any) -> Repeat | None:
+    def begin(
+        self, callee: Any, grad_enabled: bool, autocast: str | None, args: Any, kwargs: Any
+    ) -> Repeat | None:
         """None if it cannot be a repeat. Otherwise it is one if it has a template."""
         if self._branches > _MOST_BRANCHES:
             self._roots, self._branches = [Branch(), Branch()], 0
         inputs: list[SeenTensor] = []
         branch: Any = self._next(self._roots[grad_enabled], callee)
+        if autocast is not None:
+            branch = self._next(branch, autocast)
         try:
             branch = self._follow(branch, args, inputs, grad_enabled, 0)
             if kwargs is not None:

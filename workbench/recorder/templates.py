@@ -12,7 +12,9 @@ from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.torchapi import graph, tensors
 from workbench.torchapi.arguments import tree_leaves
+from workbench.torchapi.functions import draws_in_cudnn
 from workbench.torchapi.graph import BUILTIN_NAMES, ROW
+from workbench.torchapi.modes import is_any_autocast_enabled
 
 NO_INDEX = -1
 _MOST_RESULTS, _MOST_NODES = 8, 32
@@ -58,7 +60,8 @@ class Result:
         self.may_differ = has_moved or PICKS_A_KERNEL[op.name]
         """Its strides, device or node do not follow from the arguments, so they are compared."""
         has_only_floats = all(each.is_floating for each in given)
-        self.is_foreseen = has_only_floats and SHAPED_BY_ITS_OPERANDS[op.name]
+        is_plain = has_only_floats and not is_any_autocast_enabled()
+        self.is_foreseen = is_plain and SHAPED_BY_ITS_OPERANDS[op.name]
         """Not even its shape and dtype need to be compared."""
         self.node, self.slot = NO_INDEX, 0
         self.node_type: type | None = None
@@ -107,6 +110,8 @@ def template_of(
     if not is_all_told or len(results) > _MOST_RESULTS or count > _MOST_NODES:
         return None
     if op.callee.takes_data and Data in map(type, tree_leaves(op.args)):  # type: ignore[attr-defined]
+        return None
+    if draws_in_cudnn(op):  # A probe has to hear of its results, which no replay can compute.
         return None
     for tensor, state in zip(results, op.outputs, strict=True):
         is_plain = state.reference is not None and state.version is not None
@@ -160,6 +165,8 @@ def _add_nodes(
         reached.append(set().union(*[reached[index] for index, _ in links if index != NO_INDEX]))
         own[row.id] = len(own)
         template.nodes.append((row.name, graph.sequence_nr(node) - first_number, tuple(links)))
+    if template.nodes and is_any_autocast_enabled() and _skips_an_input(op, reached[len(edges) :]):
+        return False
     for tensor, like in zip(results, template.results, strict=True):
         if tensor.requires_grad and (like.is_written or not like.is_its_input):
             row = graph.row_of(graph.grad_fn_of(tensor))
@@ -169,3 +176,9 @@ def _add_nodes(
             like.node_type = type(tensor.grad_fn)
             like.inputs = tuple(reached[len(edges) + like.node])
     return True
+
+
+def _skips_an_input(op: Op, reached: list[set[int]]) -> bool:
+    """In torch 2.10, autocast may cache a weight's cast with no graph, and next time with one."""
+    linked = {op.inputs[index].identity for each in reached for index in each}
+    return any(state.requires_grad and state.identity not in linked for state in op.inputs)

@@ -120,6 +120,26 @@ def launches_block() -> bool:
     return False
 
 
+def random_state_of(device: torch.device) -> torch.Tensor:
+    torch = sys.modules["torch"]
+    if device.type == "cpu":
+        return torch.get_rng_state()  # type: ignore[no-any-return]
+    return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
+
+
+def set_random_state(device: torch.device, state: torch.Tensor) -> None:
+    torch = sys.modules["torch"]
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    elif device.type == "cuda":
+        # Setting the default generator would also make cuDNN seed its RNNs' dropout anew. This is
+        # another generator over the same seed and offset.
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.default_generators[index].graphsafe_get_state().set_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
 def random_state_restorer() -> Callable[[], None]:
     """Of torch on every device in use, of `random` and of NumPy's global generator."""
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
@@ -128,17 +148,16 @@ def random_state_restorer() -> Callable[[], None]:
     # Asking for its state would start a device that the program has not used.
     is_in_use = device is not None and getattr(device, "is_initialized", device.is_available)()
     count = device.device_count() if is_in_use else 0
-    on_devices = [device.get_rng_state(index) for index in range(count)]
-    on_cpu, in_python = torch.get_rng_state(), random.getstate()
+    devices = [torch.device("cpu"), *(torch.device(kind.type, index) for index in range(count))]
+    in_torch, in_python = {each: random_state_of(each) for each in devices}, random.getstate()
     in_numpy = numpy.random.get_state() if numpy else None
 
     def restore() -> None:
-        torch.set_rng_state(on_cpu)
         random.setstate(in_python)
         if numpy:
             numpy.random.set_state(in_numpy)
-        for index, state in enumerate(on_devices):
-            device.set_rng_state(state, index)
+        for each, state in in_torch.items():
+            set_random_state(each, state)
 
     return restore
 

@@ -12,6 +12,7 @@ import torch
 from workbench.analysis import op_facts
 from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, TAKE_DATA
+from workbench.record.ops import Op
 from workbench.record.source import Place
 from workbench.sources.code import Code
 from workbench.torchapi.tensors import dtype_name
@@ -178,6 +179,15 @@ def _public_path(function: Callable[..., Any] | None) -> str | None:
         return f"torch.nn.functional.{name.removeprefix('_')}"
     with without_warnings():
         return inspect.unwrap(torch.overrides.resolve_name)(function)  # type: ignore[no-any-return]
+
+
+def draws_in_cudnn(op: Op) -> bool:
+    """cuDNN keeps the random state of an RNN's dropout to itself, and each call moves that on."""
+    if not (op_facts.RECURRENT[op.name] and op.inputs and op.inputs[0].device.startswith("cuda")):
+        return False
+    # With a packed sequence or without: has_biases, num_layers, dropout, train, and the rest.
+    settings = [each for each in op.args if isinstance(each, (int, float))]
+    return all(settings[2:4])
 
 
 def autocast_dtype(args: tuple[Any, ...]) -> str | None:

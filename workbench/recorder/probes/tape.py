@@ -18,6 +18,7 @@ from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes
+from workbench.torchapi.devices import random_state_of
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import storage_address
 
@@ -34,19 +35,6 @@ class RandomState(NamedTuple):
     state: Tensor
     is_default: bool
     """It is that of the device's own generator, and not of one that the call was given."""
-
-
-def random_state_of(device: torch.device) -> Tensor:
-    if device is _CPU or device.type == "cpu":
-        return torch.default_generator.get_state()
-    return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
-
-
-def set_random_state(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
 
 
 class Tape(Probe):
@@ -74,7 +62,9 @@ class Tape(Probe):
             device = _CPU if named == "cpu" else torch.device(named)
             if device is not _CPU and not _has_a_random_state(device):
                 return
-            state = random_state_of(device)
+            state = (
+                torch.default_generator.get_state() if device is _CPU else random_state_of(device)
+            )
         if state.is_cpu and (length := state.nbytes) <= _LARGEST_STATE:
             slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self._slots_in_use
             self._draws += 1

@@ -23,10 +23,12 @@ from workbench.record.messages import is_out_of_memory
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.mode import unrecorded
-from workbench.recorder.probes.tape import Tape, is_outlined, random_state_of, set_random_state
+from workbench.recorder.probes.tape import Tape, is_outlined
 from workbench.recorder.replay.functions import with_own_kernels
 from workbench.torchapi import modes
 from workbench.torchapi.arguments import flatten_tensors
+from workbench.torchapi.devices import random_state_of, set_random_state
+from workbench.torchapi.functions import draws_in_cudnn
 from workbench.torchapi.tensors import base_of, tensor_over
 
 _ALWAYS_COPIED_BYTES = 2**16
@@ -229,7 +231,7 @@ class Replay:
 
     def _call(self, op: Op) -> Call:
         callee: Any = op.callee
-        if not callee.is_repeatable or is_batched(op):
+        if not callee.is_repeatable or is_batched(op) or draws_in_cudnn(op):
             raise Gone(f"{_named(op)} cannot be repeated")
         data = list(self._tape.data.get(op.id, ()))
         args = tuple(self._argument(each, op, data) for each in op.args)
