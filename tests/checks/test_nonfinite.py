@@ -441,6 +441,14 @@ def steps_that_a_scaler_skips():
 
 
 @correct
+def a_scaled_loss_that_overflows_by_itself():
+    w, scaler = leaf(1), torch.amp.GradScaler("cpu", init_scale=2.0**10)
+    scaled = scaler.scale(w.half() + 1000)
+    scaled.backward()
+    assert scaled.isinf() and w.grad.isfinite()
+
+
+@correct
 def two_losses_scaled_ahead():
     w, scaler = leaf(), torch.amp.GradScaler("cpu", init_scale=2.0**30)
     for loss in scaler.scale([w.half().sum().float(), w.half().mean().float()]):
@@ -457,6 +465,15 @@ def test_a_scaler_that_skips_every_step(readings):
     finding = silent_finding_of(lambda: scaled_steps(12, 4.0, lambda w: root(w * 0).sum()))
     assert_located(finding, KIND)
     assert "skipped 10 steps" in finding.notes[-1]
+
+
+def test_a_scaler_does_not_skip_a_nan_loss_whose_gradients_are_finite(readings, level):
+    def loss_of(w):
+        return (-1 - w.abs()).log().sum()  # @cause
+
+    finding = silent_finding_of(lambda: scaled_steps(1, 4.0, loss_of), level)
+    assert_located(finding, KIND)
+    assert "skipped" not in str(finding)
 
 
 def test_one_that_is_only_read_is_a_note(level):

@@ -183,6 +183,8 @@ class Nonfinite(Check):
             spoiled = _with_nonfinite_gradients(self.log, backward)
             if spoiled or any(row.where == "returned" for row, _ in self._endpoints):
                 origin, leaves, problem = in_python, spoiled, ""
+        if scale is not None and in_loss and not self._is_left_to_the_scaler(backward, in_loss):
+            scale = None
         self._skipped = self._skipped + 1 if origin and scale is not None else 0
         if origin is None and not leaves and self._replayed and self._replayed.leaves:
             explain = partial(_unexplained, backward, self._replayed)
@@ -209,6 +211,11 @@ class Nonfinite(Check):
             self.findings.withdraw(self._notes.pop())
         if key == self._ongoing:
             self.findings.report(key, partial(_explain, case))
+
+    def _is_left_to_the_scaler(self, backward: Backward, in_loss: Origin) -> bool:
+        """A scaler looks only at the gradients, and a NaN in the loss need not spoil those."""
+        is_skipped = self._endpoints or _with_nonfinite_gradients(self.log, backward)
+        return bool(is_skipped or (in_loss.op and in_loss.op.frame.in_scaler))
 
     def _explain_trial(self, backward: Backward, case: _Case, recording: Recording) -> Finding:
         self._trial = backward.user_frame, _explain(case, recording)

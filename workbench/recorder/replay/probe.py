@@ -114,7 +114,8 @@ class ReplayProbe(Probe):
         norms, losses = self.probes.get(GradientNormProbe), [each for each in self._losses if each]
         nonfinite = GradientState.NONFINITE
         bad = [leaf for leaf, own in norms.latest if own.state is nonfinite]
-        is_finite = not (bad or any(map(has_nonfinite, (*losses, *self._returned))))
+        is_spoiled = bool(bad) or any(map(has_nonfinite, self._returned))
+        is_finite = not (is_spoiled or any(map(has_nonfinite, losses)))
         loss = max((max(-each[0], each[1]) for each in losses), default=0.0) / norms.loss_scale
         norm = math.hypot(*[own.norm for _, own in norms.latest]) if is_finite else math.inf
         sizes, is_scaled = (
@@ -133,7 +134,8 @@ class ReplayProbe(Probe):
         if not is_finite:
             self.probes.get(Novelty).look_again(_PASSES_AFTER_TROUBLE if is_scaled else 2)
         # A scaler skips the step, so there is time to watch the next ones.
-        is_unwatched = not (is_finite or is_scaled or self.probes.watch is Watch.CLOSE)
+        is_skipped = is_scaled and is_spoiled
+        is_unwatched = not (is_finite or is_skipped or self.probes.watch is Watch.CLOSE)
         if (is_unwatched or history) and self._replays.is_due():
             self._replay(backward, is_unwatched, history, sizes, [leaf.tensor for leaf in bad])
 
