@@ -163,7 +163,7 @@ def main():
     for name, indices, make_samples in entries(random.Random(0), most):
         has_values = not name.startswith(UNINITIALISED)
         # Samples may share tensors, so each way has its own, and runs them all.
-        first, second, in_a_loop, *own = (make_samples() for _ in range(3 + len(LEVELS)))
+        first, second, in_a_loop, cast, *own = (make_samples() for _ in range(4 + len(LEVELS)))
         for index in sorted(indices):
             count += 1
             plain = outcome(first, contextlib.nullcontext(), has_values)
@@ -182,7 +182,9 @@ def main():
             torch.manual_seed(0)
             repeats = repeats_of(*next(in_a_loop))
             repeated += bool(repeats)
-            if repeats is None or faults.first_fault:
+            run, operands = next(cast)
+            under_autocast = repeats_of(torch.autocast("cpu")(run), operands)
+            if None in (repeats, under_autocast) or faults.first_fault:
                 differences += 1
                 print(f"{name}[{index}] is logged otherwise as a repeat", flush=True)
                 faults.first_fault = None

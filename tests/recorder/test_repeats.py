@@ -129,7 +129,7 @@ def test_a_cast_that_autocast_has_cached_with_no_graph():
     weight, x = nn.Parameter(torch.ones(4, 4)), torch.ones(2, 4, requires_grad=True)
 
     def run():
-        total = 0
+        total = weight.sum()
         for has_a_graph in (False, False, False, True):
             with torch.autocast("cpu"):
                 with torch.set_grad_enabled(has_a_graph):
