@@ -110,6 +110,11 @@ def test_stale_gradients_that_share_a_storage_are_all_counted(merged, level):
     assert "0.weight, 0.bias, 1.weight, 1.bias and 2 more" in repr(finding)
 
 
+def test_an_optimizer_of_shards_that_never_steps(merged, level):
+    (finding,) = merged("fsdp_without_a_step", level).findings
+    assert_located(finding, "unapplied-gradient")
+
+
 def test_a_dtensor_shows_both_shapes_and_its_placements(merged, level):
     trace = merged("dtensor_mutation", level)
     (finding,) = trace.findings

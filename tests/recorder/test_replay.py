@@ -279,6 +279,22 @@ def test_a_program_that_stops_at_a_nan_by_itself_gets_its_line(test, level, read
     assert (finding.kind, "@cause" in finding.cause.source) == ("nonfinite", True)
 
 
+@pytest.mark.parametrize("bad_steps", [(), (2,), (5,), (2, 3, 4, 5)])
+def test_a_loop_that_skips_a_nan_loss_gets_its_line(bad_steps, level, readings):
+    layer = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    with workbench.trace(level) as trace:
+        for step in range(6):
+            loss = in_forward(layer(torch.randn(3, 4)), step in bad_steps).sum()
+            if loss.isnan() or loss.isinf():
+                continue
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    found = [(each.kind, each.severity, "@cause" in each.cause.source) for each in trace.findings]
+    assert found == [("nonfinite", "note", True)] * bool(bad_steps)
+
+
 def test_a_program_that_stops_with_a_finite_loss_gets_no_finding(level):
     with pytest.raises(AssertionError), workbench.trace(level) as trace:
         loss = torch.ones(2, requires_grad=True).sum()

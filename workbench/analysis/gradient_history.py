@@ -9,14 +9,14 @@ from itertools import islice
 
 from workbench.analysis.op_facts import WATCHES_A_GRADIENT
 from workbench.common.backoff import Backoff
-from workbench.record.frames import OPTIMIZER_FILE
+from workbench.record.frames import OPTIMIZER_FILE, Event
 from workbench.record.log import Log
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import Clip, GradEvent, Optimizer, Step
 
 _MOST_ROWS, _MOST_KEYS, _CROWD = 2000, 1000, 8
-_CLIP_FILE = "torch/nn/utils/clip_grad.py"
+_CLIP_FILE, _FSDP = "torch/nn/utils/clip_grad.py", "torch/distributed/fsdp/"
 
 
 @dataclass(eq=False)
@@ -148,6 +148,11 @@ def among(optimizers: Iterable[Optimizer], identities: Iterable[int]) -> list[Te
 
 def is_watched(recording: Recording) -> bool:
     """A hook may be what a backward call was made for."""
-    return any(WATCHES_A_GRADIENT[op.name] for op in recording.ops.values()) or any(
-        node.is_leaf and node.runs_python for node in recording.nodes.values()
-    )
+    hooks = (op for op in recording.ops.values() if WATCHES_A_GRADIENT[op.name])
+    leaves = (node for node in recording.nodes.values() if node.is_leaf)
+    return not all(map(is_fsdps, hooks)) or any(node.runs_python for node in leaves)
+
+
+def is_fsdps(event: Event) -> bool:
+    """Its hooks gather the weights again, and it fills a shard's gradient by assigning it."""
+    return (event.frame.library_file or "").startswith(_FSDP)

@@ -18,6 +18,7 @@ from workbench.analysis.gradient_history import (
     GradientHistory,
     Looks,
     among,
+    is_fsdps,
     is_watched,
 )
 from workbench.analysis.steps import LiveOptimizers
@@ -88,7 +89,8 @@ def _never_applied(
 ) -> GradEvent | None:
     """The latest pass, if the loop has gone round twice and nothing was done with its gradients."""
     own = [each for each in history.accumulations if not each.leaves.isdisjoint(leaves)]
-    if any(each.of("applied", "unscaled", "replaced", "exported") for each in own):
+    uses = (use for each in own for use in each.of("applied", "unscaled", "replaced", "exported"))
+    if not all(map(is_fsdps, uses)):
         return None
     # A read of the input's gradient shows what the pass was for. One that is a step's does not.
     others = (each for each in history.accumulations if each.leaves.isdisjoint(leaves))

@@ -7,11 +7,12 @@ finding gives the inputs at the first bad element.
 
 An infinity that the program asks for, as in `masked_fill(mask, -inf)`, is a mask and no cause: the
 call that turns it into NaN is. A bad value that reaches no loss and no gradient is no finding, or a
-note if `.item()` returns it, or if the program tests for it and stops. Nor is a step that
-`GradScaler` skips, until it has skipped ten in a row with a scale below 1. After one finding, no
-other is made until a backward pass is finite again. Weights that an earlier run has left non-finite
-get a finding with no cause, which says to re-initialise them. Where the inputs are gone that a
-replay would need, the finding lists the calls that could have made it.
+note if `.item()` returns it, or if the program tests for it and then stops or skips the step. Nor
+is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1.
+
+After one finding, no other is made until a backward pass is finite again. Weights that an earlier
+run has left non-finite get a finding with no cause, which says to re-initialise them. Where the
+inputs are gone that a replay would need, the finding lists the calls that could have made it.
 
 A sampler or a line search tries points that may be out of range, and rejects those. So what reaches
 only a library's call of `grad` waits for evidence, and becomes a note if that call is finite again.

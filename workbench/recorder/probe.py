@@ -90,7 +90,7 @@ class Probe:
         """Unlike `after_call`, listening to it does not keep other calls from being repeats."""
 
     def after_escape(self, op: Op, args: Any, result: object) -> None:
-        """An op has handed out values or memory that autograd does not follow."""
+        """An op has handed out values or memory that autograd does not follow, or tested them."""
 
     def after_checkpointed_call(self, op: Op, results: list[Tensor] | None) -> None:
         """`results` is None if it raised, as the last call of a recomputation is made to."""

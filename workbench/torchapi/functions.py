@@ -48,7 +48,7 @@ class TorchCallee:
         self.may_draw = False
         """It may take random numbers."""
         self.escapes_autograd = False
-        """It hands out values or memory that autograd does not follow."""
+        """It hands out values or memory that autograd does not follow, or tests for a NaN."""
         self.may_write = False
         """Its name need not tell, so versions are compared afterwards."""
         self.is_repeatable = False
@@ -100,7 +100,12 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
     is_torchs = is_in_torch(getattr(function, "__module__", None) or "torch")
     starts_backward = any(function is start for start in _STARTS_BACKWARD)
     is_builtin = inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
-    escapes = (op_facts.SKIPS_THE_VERSION, op_facts.GIVES_A_FLOAT, op_facts.EXPORTS)
+    escapes = (
+        op_facts.SKIPS_THE_VERSION,
+        op_facts.GIVES_A_FLOAT,
+        op_facts.EXPORTS,
+        op_facts.TESTS_FINITENESS,
+    )
     writes = (op_facts.IN_PLACE, op_facts.UPDATES_RUNNING_STATISTICS)
     callee = TorchCallee(name, function if is_torchs else None)
     callee.is_query = is_torchs and op_facts.QUERIES[name]
@@ -111,8 +116,8 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
     callee.is_in_place = op_facts.IN_PLACE[name]
     callee.may_write = any(names[name] for names in writes) or not (is_builtin or starts_backward)
     # No probe needs to hear of a number that is finite, and any other is not logged as a repeat.
-    hands_out_memory = callee.escapes_autograd and not op_facts.GIVES_A_FLOAT[name]
-    is_special = starts_backward or hands_out_memory or callee.is_attribute or name == "__setitem__"
+    is_always_heard = callee.escapes_autograd and not op_facts.GIVES_A_FLOAT[name]
+    is_special = starts_backward or is_always_heard or callee.is_attribute or name == "__setitem__"
     callee.is_a_constructor = name in CONSTRUCTORS
     callee.is_repeatable = is_torchs and _is_repeatable(function)
     callee.may_repeat = callee.is_repeatable and not is_special

@@ -249,6 +249,15 @@ def fsdp_stale():
 
 
 @scenario
+def fsdp_without_a_step():
+    model = sharded()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(6):
+        optimizer.zero_grad()
+        model(torch.randn(3, 4)).sum().backward()  # @cause
+
+
+@scenario
 def tensor_parallel_with_a_dead_shard():
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
     with torch.no_grad():

@@ -56,6 +56,8 @@ class ReplayProbe(Probe):
         self._spiking: set[Hashable] = set()
         self._replays = Backoff(4)
         self._is_in_a_step = False
+        self._tested: tuple[Op, Numbers | None] | None = None
+        """The program's latest test of a loss for a NaN, if no backward pass has followed it."""
         self._magnitudes = probes.get(MagnitudeProbe)
 
     def cell_started(self) -> None:
@@ -88,6 +90,7 @@ class ReplayProbe(Probe):
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
         if not backward.is_nested:
+            self._tested = None
             self._losses = list(map(self.values.extremes, outputs)) if may_compute() else []
 
     def backward_returned(self, backward: Backward, result: object) -> None:
@@ -218,11 +221,25 @@ class ReplayProbe(Probe):
         is_nonfinite = type(result) is float and not math.isfinite(result)
         if is_nonfinite and op.inputs[0].requires_grad and not self.probes.running:
             self._write_number(op, str(result))
+        elif TESTS_FINITENESS[op.name] and _is_a_loss(op.inputs[0]) and not self.probes.running:
+            self._look_at_the_skipped()
+            self._tested = (op, self.values.extremes(args[0])) if args and may_compute() else None
+
+    def _look_at_the_skipped(self) -> None:
+        """A loop that tests its loss again, with no pass in between, has skipped a step."""
+        tested, self._tested = self._tested, None
+        if tested and may_compute():
+            self.values.fetch()
+            op, extremes = tested
+            if value := nonfinite_name(*extremes) if extremes else None:
+                self._write_number(op, value)
 
     def cell_ending(self, error: BaseException | None, is_final: bool, since: int) -> None:
         """A program often tests its loss for a NaN by itself, and stops with no backward pass."""
         if error is None or not may_compute():
+            self._look_at_the_skipped()
             return
+        self._tested = None
         since = max(since, self.log.backwards[-1].id if self.log.backwards else 0)
         for op in self.log.newest_ops(_OPS_OF_A_VALIDATION):
             if op.id > since and _may_test_a_loss(op):
@@ -248,10 +265,14 @@ class ReplayProbe(Probe):
         self._replay_forward([state for state in given if state.is_floating], tick())
 
 
+def _is_a_loss(tensor: TensorState) -> bool:
+    return tensor.requires_grad and tensor.shape == ()
+
+
 def _may_test_a_loss(op: Op) -> bool:
     if not (op.inputs and op.inputs[0].requires_grad):
         return False
-    return TESTS_FINITENESS[op.name] or (DETACHES[op.name] and op.inputs[0].shape == ())
+    return TESTS_FINITENESS[op.name] or (DETACHES[op.name] and _is_a_loss(op.inputs[0]))
 
 
 def _callers_of(backward: Backward) -> Hashable:
