@@ -117,6 +117,14 @@ def a_stale_result():
     y.sum().backward()
 
 
+def in_forward(scores, is_bad):
+    return (scores.abs() + (-99.0 if is_bad else 1.0)).log()  # @cause
+
+
+def in_backward(scores, is_bad):
+    return (scores.square() * (not is_bad) + (not is_bad)).sqrt()  # @cause
+
+
 def a_healthy_step():
     leaf().tanh().sum().backward()
 

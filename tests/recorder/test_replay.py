@@ -18,6 +18,8 @@ from support import (
     evidence,
     finding_of,
     findings_of,
+    in_backward,
+    in_forward,
     silent_finding_of,
 )
 from torch import nn
@@ -41,14 +43,6 @@ class Net(nn.Module):
         hidden = self.block(self.table(tokens)) / np.sqrt(2)
         hidden[:, 0] += torch.randn_like(hidden[:, 0])
         return self.head(hidden[:, [0, 2]].mean(1))
-
-
-def in_forward(scores, is_bad):
-    return (scores.abs() + (-99.0 if is_bad else 1.0)).log()  # @cause
-
-
-def in_backward(scores, is_bad):
-    return (scores.square() * (not is_bad) + (not is_bad)).sqrt()  # @cause
 
 
 def run(last_op, bad_at=40, model=None, on_step=None, optimizer=torch.optim.Adam):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_located, both_ways, collected, silent_finding_of
+from support import assert_located, both_ways, collected, in_backward, silent_finding_of
 from torch import nn
 
 import workbench
@@ -59,7 +59,7 @@ def losses_of(make):
     for step in range(BAD_STEP + 4):
         optimizer.zero_grad()
         y = forward(torch.randn(2, 8, 64).cuda())
-        loss = ((y.square() + 1) * (step != BAD_STEP)).sqrt().mean()  # @cause
+        loss = in_backward(y, step == BAD_STEP).mean()
         loss.backward()
         if step != BAD_STEP:
             optimizer.step()

@@ -8,20 +8,19 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_located, evidence, findings_of, silent_finding_of
+from support import (
+    assert_located,
+    evidence,
+    findings_of,
+    in_backward,
+    in_forward,
+    silent_finding_of,
+)
 from torch import nn
 
 import workbench
 from workbench.memory.heap import Heap
 from workbench.recorder.probes import tape
-
-
-def in_forward(scores, is_bad):
-    return (scores.abs() + (-99.0 if is_bad else 1.0)).log()  # @cause
-
-
-def in_backward(scores, is_bad):
-    return (scores.square() * (not is_bad) + (not is_bad)).sqrt()  # @cause
 
 
 class Kernel(torch.autograd.Function):

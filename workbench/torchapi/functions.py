@@ -197,8 +197,14 @@ def draws_in_cudnn(op: Op) -> bool:
 
 def autocast_dtype(args: tuple[Any, ...]) -> str | None:
     """What autocast is casting to on the device of a call's first tensor, if it has one."""
-    devices = [arg.device.type for arg in args if isinstance(arg, torch.Tensor)]
-    for device in devices[:1] or ("cuda", "cpu"):
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            return dtype_name(torch.get_autocast_dtype(device))
-    return None
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            # Asking a device for its type takes as long as a tiny op.
+            return _cast_on("cuda" if arg.is_cuda else "cpu" if arg.is_cpu else arg.device.type)
+    return _cast_on("cuda") or _cast_on("cpu")
+
+
+def _cast_on(device: str) -> str | None:
+    has_autocast = device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)
+    is_on = has_autocast and torch.is_autocast_enabled(device)
+    return dtype_name(torch.get_autocast_dtype(device)) if is_on else None
