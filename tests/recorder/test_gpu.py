@@ -6,7 +6,15 @@ import sys
 
 import pytest
 import torch
-from support import assert_located, both_ways, finding_of, silent_finding_of
+from support import (
+    assert_located,
+    both_ways,
+    finding_of,
+    findings_of,
+    in_backward,
+    silent_finding_of,
+    train,
+)
 
 import workbench
 
@@ -37,6 +45,20 @@ def test_a_leak_on_the_device_is_found_without_synchronising():
     finding = silent_finding_of(program, "light")
     assert_located(finding, "memory-leak")
     assert finding.message.startswith("memory on cuda:")
+
+
+@pytest.mark.parametrize("has_a_nan", [False, True])
+def test_our_waits_are_not_taken_for_the_programs(has_a_nan, level):
+    layer, x = torch.nn.Linear(8, 8, device="cuda"), torch.ones(4, 8, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        findings = findings_of(
+            lambda: train(lambda: in_backward(layer(x), has_a_nan).sum(), layer.parameters()), level
+        )
+        assert torch.cuda.get_sync_debug_mode() == 2
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [each.kind for each in findings] == ["nonfinite"] * has_a_nan
 
 
 def test_cuda_out_of_memory_is_explained_without_allocating(level):

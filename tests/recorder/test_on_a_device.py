@@ -324,7 +324,8 @@ def test_a_reading_is_fetched_by_its_own_stream(device, stand_in):
     assert races == (stand_in and stand_in.races)
 
 
-def test_a_step_waits_for_the_device_once(device, stand_in, level, recwarn):
+def test_a_step_waits_for_the_device_once(device, stand_in, level, recwarn, monkeypatch):
+    monkeypatch.setattr("workbench.recorder.values.without_sync_debug_mode", contextlib.nullcontext)
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)).to(device)
     optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(16, 8, device=device)
 

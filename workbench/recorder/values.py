@@ -18,7 +18,7 @@ from workbench.common import cpython
 from workbench.common.faults import contained
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
-from workbench.torchapi.devices import on_stream, stream_of, was_started
+from workbench.torchapi.devices import on_stream, stream_of, was_started, without_sync_debug_mode
 from workbench.torchapi.modes import DisableAutocast
 from workbench.torchapi.tensors import (
     PLAIN_TENSORS,
@@ -215,7 +215,7 @@ class ValueReader:
             by_stream[stream, table.device].append((readings, table))
         for (stream, _), batches in by_stream.items():
             # The checks that need no values go on, even if the device is full or has failed.
-            with contained(), on_stream(stream):
+            with contained(), on_stream(stream), without_sync_debug_mode():
                 on_host = self._to_host([rows for _, rows in batches])
                 for (readings, _), rows in zip(batches, on_host, strict=True):
                     for reading, row in zip(readings, rows.tolist(), strict=True):
@@ -336,7 +336,8 @@ def _sketch_of(flat: Tensor, start: int, total: int) -> Tensor:
 
 @functools.lru_cache(maxsize=8)
 def _frequencies(device: torch.device) -> Tensor:
-    return torch.tensor([0.7548777, 0.5698403], dtype=torch.float32, device=device)
+    with without_sync_debug_mode():
+        return torch.tensor([0.7548777, 0.5698403], dtype=torch.float32, device=device)
 
 
 def _waves(first: int, count: int, device: torch.device, dtype: torch.dtype) -> Tensor:

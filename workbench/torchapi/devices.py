@@ -79,6 +79,20 @@ def on_stream(stream: torch.Stream | None) -> Iterator[None]:
             accelerator.set_stream(before)
 
 
+@contextlib.contextmanager
+def without_sync_debug_mode() -> Iterator[None]:
+    """A program that looks for its own waits for CUDA is not to be told of ours."""
+    cuda = sys.modules["torch"].cuda
+    if not (cuda.is_initialized() and (mode := cuda.get_sync_debug_mode())):
+        yield
+        return
+    try:
+        cuda.set_sync_debug_mode("default")
+        yield
+    finally:
+        cuda.set_sync_debug_mode(mode)
+
+
 def error_on(devices: Iterable[str]) -> str:
     """What a failed kernel has left on any of these. Asking does not wait for them."""
     torch = sys.modules["torch"]

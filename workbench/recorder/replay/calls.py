@@ -27,7 +27,7 @@ from workbench.recorder.probes.tape import Tape, is_outlined
 from workbench.recorder.replay.functions import with_own_kernels
 from workbench.torchapi import modes
 from workbench.torchapi.arguments import flatten_tensors
-from workbench.torchapi.devices import random_state_of, set_random_state
+from workbench.torchapi.devices import random_state_of, set_random_state, without_sync_debug_mode
 from workbench.torchapi.functions import draws_in_cudnn
 from workbench.torchapi.tensors import base_of, tensor_over
 
@@ -62,6 +62,7 @@ def apart_from_the_program() -> Iterator[None]:
         torch.inference_mode(False),
         torch.autograd.set_detect_anomaly(False),
         without_warnings(),
+        without_sync_debug_mode(),
     ):
         yield
 
