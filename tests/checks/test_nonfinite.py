@@ -10,6 +10,8 @@ from support import (
     collected,
     finding_of,
     findings_of,
+    in_backward,
+    in_forward,
     leaf,
     silent_finding_of,
 )
@@ -486,6 +488,22 @@ def test_one_that_is_only_read_is_a_note(level):
     finding = silent_finding_of(program, level)
     assert_located(finding, KIND)
     assert finding.severity == "note"
+
+
+@pytest.mark.parametrize("make_nan", [in_forward, in_backward])
+@pytest.mark.parametrize("bad_pass", range(4, 8))
+def test_the_step_after_an_accumulated_nan_is_not_blamed(bad_pass, make_nan, level, readings):
+    def program():
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.Adam(model.parameters())
+        for number in range(16):
+            y = make_nan(model(torch.randn(3, 4)), number == bad_pass)
+            y.square().sum().backward()
+            if number % 4 == 3:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert_located(silent_finding_of(program, level), KIND)
 
 
 def ruin(model, update):

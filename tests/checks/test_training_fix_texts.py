@@ -134,6 +134,14 @@ TEXTS = {
         loop(step=f"<<|scaler.unscale_(opt)>>\n{clip}\nscaler.step(opt)", **SCALED)
         for clip in [ALL, "nn.utils.clip_grad_value_(net.parameters(), 1)", CLIP.format("b.weight")]
     ],
+    "`unscale_` reaches only what its optimizer holds": [
+        loop(setup, build=build, step=f"scaler.unscale_(opt)\n{ALL}\nscaler.step(opt)", **SCALED)
+        for setup, build in [
+            ("", "SGD(<<b|net>>.parameters(), lr=0.05)"),
+            ("<<|a.requires_grad_(False)>>", "SGD(b.parameters(), lr=0.05)"),
+            ("", "torch.optim.Adam([a.weight, b.weight<<|, a.bias, b.bias>>])"),
+        ]
+    ],
     "in place of `optimizer.step()`": [
         loop(step="<<opt.step()|scaler.step(opt); scaler.update()>>", backward=SCALED["backward"]),
         loop(

@@ -10,7 +10,7 @@ call that turns it into NaN is. A bad value that reaches no loss and no gradient
 note if `.item()` returns it, or if the program tests for it and then stops or skips the step. Nor
 is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1.
 
-After one finding, no other is made until a backward pass is finite again. Weights that an earlier
+After one finding, no other is made until the gradients are finite again. Weights that an earlier
 run has left non-finite get a finding with no cause, which says to re-initialise them. Where the
 inputs are gone that a replay would need, the finding lists the calls that could have made it.
 
@@ -194,7 +194,10 @@ class Nonfinite(Check):
                 self.findings.report(self._ongoing, explain)
             return
         if origin is None and not leaves:
-            self._ongoing = self._ongoing if backward.is_partial else None
+            # Where passes add up, a finite one leaves the gradients as bad as they were.
+            if self._ongoing and not backward.is_partial:
+                is_over = not _with_nonfinite_gradients(self.log, backward)
+                self._ongoing = None if is_over else self._ongoing
             if self._trial and self._trial[0] == backward.user_frame:
                 self._leave_behind(self._trial[1])
             return

@@ -16,6 +16,7 @@ from workbench.analysis.edits import scaler
 from workbench.analysis.gradient_history import among
 from workbench.analysis.op_facts import GIVES_A_FLOAT
 from workbench.analysis.steps import scaling_of
+from workbench.analysis.weights import described
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
@@ -80,6 +81,21 @@ def _explain_clip(
         return None
     weights = among(recording.optimizers, scaled)
     holders = {row.key for row in recording.optimizers if among([row], scaled)}
+    fix = Fix(
+        "Call `scaler.unscale_(optimizer)` just before this, once for each step and for each "
+        "optimizer that holds them. If several backward calls add up to one step, unscale and "
+        "clip only after the last.",
+        clip.place,
+        scaler.unscaling_first(clip, scaling, len(holders)),
+    )
+    unscaled = (event.leaves for event in recording.grad_events if event.action == "unscaled")
+    if not holders and any(not set(each).isdisjoint(clip.leaves) for each in unscaled):
+        weights = [each.tensor for key, each in described(recording).items() if key in scaled]
+        fix = Fix(
+            "`unscale_` reaches only what its optimizer holds, and no optimizer is known to hold "
+            "these. Give them to it, or freeze them with `requires_grad_(False)`.",
+            clip.place,
+        )
     return Finding(
         KIND,
         "gradients are clipped while they are still scaled",
@@ -87,13 +103,7 @@ def _explain_clip(
             phrases.line("scaled", scaling.place, "the loss is multiplied by the scale"),
             phrases.line("clipped", clip.place, f"to a limit of {clip.limit:g}", is_cause=True),
         ),
-        fix=Fix(
-            "Call `scaler.unscale_(optimizer)` just before this, once for each step and for each "
-            "optimizer that holds them. If several backward calls add up to one step, unscale and "
-            "clip only after the last.",
-            clip.place,
-            scaler.unscaling_first(clip, scaling, len(holders)),
-        ),
+        fix=fix,
         notes=(f"They are those of {phrases.names_of(recording, weights)}.",) if weights else (),
         severity="warning",
     )
