@@ -478,6 +478,45 @@ def test_a_scaler_does_not_skip_a_nan_loss_whose_gradients_are_finite(readings, 
     assert "skipped" not in str(finding)
 
 
+def by_a_scaler(loss, optimizer, scaler):
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+
+
+def by_a_test(loss, optimizer, _scaler):
+    if loss.isfinite():
+        loss.backward()
+        optimizer.step()
+
+
+def by_its_number(loss, optimizer, _scaler):
+    if math.isfinite(loss.item()):
+        loss.backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("step", [by_a_scaler, by_a_test, by_its_number])
+@pytest.mark.parametrize("has_statistics", [True, False])
+def test_a_skipped_step_is_an_error_if_it_spoils_running_statistics(
+    has_statistics, step, level, readings
+):
+    layer, norm = nn.Linear(4, 4), nn.BatchNorm1d(4, track_running_stats=has_statistics)
+    optimizer = torch.optim.SGD([*layer.parameters(), *norm.parameters()], 0.01)
+    scaler = torch.amp.GradScaler("cpu")
+    with workbench.trace(level) as trace:
+        for number in range(7):
+            optimizer.zero_grad()
+            loss = norm(in_forward(layer(torch.randn(3, 4)), number == 4)).tanh().sum()
+            step(loss, optimizer, scaler)
+    assert layer.weight.isfinite().all()
+    errors = [each for each in trace.findings if each.severity != "note"]
+    assert len(errors) == has_statistics == norm.eval()(torch.randn(3, 4)).isnan().any()
+    for finding in errors:
+        assert_located(finding, KIND)
+        assert "running statistics" in finding.notes[-1]
+
+
 def test_one_that_is_only_read_is_a_note(level):
     def program():
         w = zeros()

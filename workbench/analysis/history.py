@@ -117,3 +117,14 @@ def last_full_pass(recording: Recording, before: int) -> int:
     """The id of the latest backward pass that was given no `inputs`, or 0. It ends an iteration."""
     passes = recording.backwards.values()
     return max((each.id for each in passes if each.id < before and not each.is_partial), default=0)
+
+
+def statistics_updated_by(op: Op) -> list[TensorState]:
+    """Its result does not depend on them. In eval mode it does, and leaves them as they are."""
+    if not op_facts.UPDATES_RUNNING_STATISTICS[op.name]:
+        return []
+    given = dict(op.arguments)
+    if given.get("training", given.get("use_input_stats")) is False:
+        return []
+    kept = (given.get("weight"), given.get("bias"))
+    return [each for each in op.inputs[1:] if not (each.requires_grad or each in kept)]

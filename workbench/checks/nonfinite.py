@@ -8,7 +8,8 @@ finding gives the inputs at the first bad element.
 An infinity that the program asks for, as in `masked_fill(mask, -inf)`, is a mask and no cause: the
 call that turns it into NaN is. A bad value that reaches no loss and no gradient is no finding, or a
 note if `.item()` returns it, or if the program tests for it and then stops or skips the step. Nor
-is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1.
+is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1. But
+a skipped step is an error if it has spoiled a BatchNorm's running statistics.
 
 After one finding, no other is made until the gradients are finite again. Weights that an earlier
 run has left non-finite get a finding with no cause, which says to re-initialise them. Where the
@@ -72,6 +73,8 @@ class _Case(NamedTuple):
     by_op: Mapping[int, Origin] | None = None
     read: Op | None = None
     """The call that made a Python number of it, if that is all that it has reached."""
+    normalisation: Op | None = None
+    """The first call that took it into running statistics."""
 
 
 class Nonfinite(Check):
@@ -89,6 +92,7 @@ class Nonfinite(Check):
         """Of the latest pass, if it failed."""
         self._notes: set[Hashable] = set()
         self._has_diverged = False
+        self._normalisation: Op | None = None
         self._trial: tuple[Hashable, Finding] | None = None
         """Of a library's call of `grad`, with the user's expression that led to that."""
 
@@ -123,7 +127,8 @@ class Nonfinite(Check):
             return
         unknown = Origin(Onset.ARRIVED, number.value, number.op, arrived_in=number.op.inputs[0])
         case = _Case(origin or unknown, self._watched_since, problem=self._problem, read=number.op)
-        self._notes.add(key := (self, "read", number.op.user_frame))
+        case, self._normalisation = case._replace(normalisation=self._normalisation), None
+        self._notes.add(key := (self, "read", number.op.user_frame, bool(case.normalisation)))
         self.findings.report(key, partial(_explain, case))
 
     @property
@@ -133,6 +138,9 @@ class Nonfinite(Check):
     @on(NonfiniteResult)
     def on_result(self, row: NonfiniteResult) -> None:
         self._origins.add_result(row)
+        is_spoiling = history.statistics_updated_by(row.op) and row.value
+        if is_spoiling and self._origins.of_tensor(row.op.inputs[0]):
+            self._normalisation = self._normalisation or row.op
 
     @on(NonfiniteGradient)
     def on_gradient(self, row: NonfiniteGradient) -> None:
@@ -168,7 +176,7 @@ class Nonfinite(Check):
             origin, is_in_loss = origins.in_loss or origins.latest_gradient, bool(origins.in_loss)
             case = _Case(origin, self._watched_since, backward, is_in_loss, problem=self._problem)
             self._interrupted = case._replace(by_op=origins.by_op())
-        self._endpoints, self._replayed = [], None
+        self._endpoints, self._replayed, self._normalisation = [], None, None
         origins.end_pass()
 
     def _conclude(self, backward: Backward) -> None:
@@ -207,6 +215,8 @@ class Nonfinite(Check):
         key = (self, origin.op and origin.op.user_frame) if origin else (self, "reduced")
         facts = bool(in_loss), leaves, self._skipped, problem, self._has_diverged
         case = _Case(origin, self._watched_since, backward, *facts, self._origins.by_op())
+        if self._scale is not None:
+            case = case._replace(normalisation=self._normalisation)
         if not self._ongoing and _may_be_a_trial(backward):
             self.findings.report((self, "trial"), partial(self._explain_trial, backward, case))
             return
@@ -218,6 +228,8 @@ class Nonfinite(Check):
 
     def _is_left_to_the_scaler(self, backward: Backward, in_loss: Origin) -> bool:
         """A scaler looks only at the gradients, and a NaN in the loss need not spoil those."""
+        if self._normalisation:
+            return False
         is_skipped = self._endpoints or _with_nonfinite_gradients(self.log, backward)
         return bool(is_skipped or (in_loss.op and in_loss.op.frame.in_scaler))
 
@@ -276,7 +288,15 @@ def _explain(case: _Case, recording: Recording) -> Finding:
         finding = replace(finding, notes=(*finding.notes, note), certain=False)
     if case.has_diverged:
         finding = replace(finding, notes=(*finding.notes, "The weights had diverged before that."))
-    return replace(finding, severity="note") if case.read or case.has_diverged else finding
+    if op := case.normalisation:
+        note = (
+            f"It also went into the running statistics of {naming.op_name(op)}"
+            f"{naming.in_module(op)}, which skipping the step does not put back. Eval mode will "
+            "give NaN until they are reset or loaded again."
+        )
+        finding = replace(finding, notes=(*finding.notes, note))
+    is_a_note = case.has_diverged or (case.read and not case.normalisation)
+    return replace(finding, severity="note") if is_a_note else finding
 
 
 def _unexplained(backward: Backward, replayed: Replayed, recording: Recording) -> Finding:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from workbench.analysis import naming, op_facts
+from workbench.analysis.history import statistics_updated_by
 from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, Data
 from workbench.record.messages import is_out_of_memory
@@ -323,7 +324,7 @@ class Replay:
             storage = source.live_storage()
             if state.requires_grad and state.storage in self._gone:
                 self.stand_ins.append(self._gone[state.storage])
-            if user and state not in _statistics_updated_by(user):
+            if user and state not in statistics_updated_by(user):
                 self.taken.append(state)
                 # A write that reads its target would be made twice.
                 may_repeat = op_facts.OVERWRITES[user.name] or user.name in _RENORMALISING
@@ -362,21 +363,10 @@ def _written_by(op: Op) -> list[TensorState]:
         return []
     written = [write.before for write in op.writes]
     if op_facts.UPDATES_RUNNING_STATISTICS[op.name]:
-        written += _statistics_updated_by(op)
+        written += statistics_updated_by(op)
     elif op_facts.IN_PLACE[op.name] and op.args:
         written += op.inputs[: len(op.args[0]) if type(op.args[0]) is tuple else 1]
     return written
-
-
-def _statistics_updated_by(op: Op) -> list[TensorState]:
-    """Its result does not depend on them. In eval mode it does, and leaves them as they are."""
-    if not op_facts.UPDATES_RUNNING_STATISTICS[op.name]:
-        return []
-    given = dict(op.arguments)
-    if given.get("training", given.get("use_input_stats")) is False:
-        return []
-    kept = (given.get("weight"), given.get("bias"))
-    return [each for each in op.inputs[1:] if not (each.requires_grad or each in kept)]
 
 
 def is_batched(op: Op) -> bool:

@@ -117,15 +117,18 @@ class ReplayProbe(Probe):
         norms, losses = self.probes.get(GradientNormProbe), [each for each in self._losses if each]
         nonfinite = GradientState.NONFINITE
         bad = [leaf for leaf, own in norms.latest if own.state is nonfinite]
-        is_spoiled = bool(bad) or any(map(has_nonfinite, self._returned))
-        is_finite = not (is_spoiled or any(map(has_nonfinite, losses)))
+        is_finite = not (bad or any(map(has_nonfinite, (*losses, *self._returned))))
         loss = max((max(-each[0], each[1]) for each in losses), default=0.0) / norms.loss_scale
         norm = math.hypot(*[own.norm for _, own in norms.latest]) if is_finite else math.inf
         sizes, is_scaled = (
             Sizes(norm, loss),
             norms.is_scaled or (not is_finite and self._uses_a_scaler()),
         )
-        if is_scaled and self.probes.watch is Watch.CLOSE:
+        # A scaler skips the step, so there is time to watch the next ones. But it does not undo
+        # what a forward pass has done to running statistics.
+        is_skipped = is_scaled and not any(map(has_nonfinite, losses))
+        is_unwatched = not (is_finite or is_skipped or self.probes.watch is Watch.CLOSE)
+        if is_scaled and (is_unwatched or self.probes.watch is Watch.CLOSE):
             self.probes.write(LossScale(tick(), norms.loss_scale))
         read = self._magnitudes.take(norms.loss_scale)
         # A line search tries points that are far out, and takes none of them.
@@ -136,9 +139,6 @@ class ReplayProbe(Probe):
         self._count_pass(bool(read))
         if not is_finite:
             self.probes.get(Novelty).look_again(_PASSES_AFTER_TROUBLE if is_scaled else 2)
-        # A scaler skips the step, so there is time to watch the next ones.
-        is_skipped = is_scaled and is_spoiled
-        is_unwatched = not (is_finite or is_skipped or self.probes.watch is Watch.CLOSE)
         if (is_unwatched or history) and self._replays.is_due():
             self._replay(backward, is_unwatched, history, sizes, [leaf.tensor for leaf in bad])
 
