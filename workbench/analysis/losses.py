@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from operator import attrgetter
 
 from workbench.analysis import op_facts
 from workbench.analysis.dataflow import sources_of, value_inputs
@@ -19,7 +18,6 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 _FEWEST_OPS, _MOST_OPS, _CALLS_JUDGED = 2000, 20_000, 4
-_ID = attrgetter("id")
 
 
 def numel(tensor: TensorState) -> int:
@@ -67,8 +65,10 @@ class LossOps:
     def is_leaf(self, tensor: TensorState) -> bool:
         """It is a leaf that requires grad or a view of one, as far as these ops show."""
         makers = self.recording.producers.get(tensor.storage)
-        inputs = self.recording.ops[makers[0]].inputs if makers else ()
-        graphs = [each.storage for each in inputs if each.requires_grad]
+        maker = self.recording.ops[makers[0]] if makers else None
+        if maker and (maker.in_function or maker.name.endswith(".apply")):
+            return False
+        graphs = [each.storage for each in maker.inputs if each.requires_grad] if maker else []
         return tensor.requires_grad and (not graphs or tensor.storage in graphs)
 
 
@@ -98,7 +98,8 @@ class LossSearch:
         if not (new or self._log.count_of_ops_since(since)):
             return
         count = min(max(self._log.count_of_ops_since(start), _FEWEST_OPS), _MOST_OPS)
-        ops = sorted(self._log.newest_ops(count), key=_ID)
+        # A Function's row is written again as more is known of it, and the last one counts.
+        ops = list(Recording(op_rows=list(self._log.newest_ops(count))[::-1]).ops.values())
         around = LossOps(ops, new, since)
         found = [op for op in filter(self._is_wanted, ops) if op.id in around.on_the_way]
         lines = [(op.user_frame, op.offset) for op in found]

@@ -220,6 +220,8 @@ EXPONENTIATES = Names("exp_? (special_)?logsumexp")
 
 ADDS_IN_PLACE = Names("(_foreach_)?(add|sub|mul|addcdiv|addcmul)_ __i(add|sub|mul)__ data set_data")
 """An update made of only these keeps no part of it that the parameter's dtype cannot hold."""
+PASSES_GRADIENTS_ON = Names(r"(BackwardHookFunction|_DDPSink|RegisterPostBackwardFunction)\.apply")
+"""Torch's own Functions that only give a module's hooks, DDP or FSDP a place in the graph."""
 WATCHES_A_GRADIENT = Names("register_hook retain_grad BackwardHookFunction.apply")
 NARROW_DTYPES = ("float16", "bfloat16")
 TESTS_FINITENESS = Names("isnan isinf isfinite")

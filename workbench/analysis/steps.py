@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import islice
 
-from workbench.analysis.op_facts import SCALE_NODES, SUM_NODES
+from workbench.analysis.op_facts import PASSES_GRADIENTS_ON, SCALE_NODES, SUM_NODES
 from workbench.record.graph import Backward
 from workbench.record.log import Log
 from workbench.record.ops import Op
@@ -32,9 +32,9 @@ def adds_a_constant(log: Log, backward: Backward) -> bool:
             wanted.remove(node.id)
             if SUM_NODES[node.name] and 0 in node.parents:
                 return True
-            if (count := count + 1) < _NODES_READ and (
-                SUM_NODES[node.name] or SCALE_NODES[node.name]
-            ):
+            is_linear = SUM_NODES[node.name] or SCALE_NODES[node.name]
+            is_passed_on = node.op is not None and PASSES_GRADIENTS_ON[node.op.name]
+            if (count := count + 1) < _NODES_READ and (is_linear or is_passed_on):
                 wanted.update(set(node.parents) - {0, *(leaf.id for leaf in node.leaves)})
         if not wanted:
             break

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from functools import partial
 
-from workbench.analysis import cuts, op_facts
+from workbench.analysis import cuts, history, op_facts
 from workbench.analysis.changes import Routines
 from workbench.analysis.dataflow import (
     Cut,
@@ -131,7 +131,9 @@ def _take_apart(
         live = [each for each in value_inputs(op) if each.requires_grad] if op else []
         is_sum = op_facts.SUMS[name]
         is_scaled = op_facts.SCALES[name] and len(live) == 1
-        if op and len(queue) < _MOST_TERMS and (is_sum or is_scaled):
+        apply = history.function_around(recording, op) if op else None
+        is_passed_on = apply is not None and op_facts.PASSES_GRADIENTS_ON[apply.name]
+        if op and len(queue) < _MOST_TERMS and (is_sum or is_scaled or is_passed_on):
             sums += [op] if is_sum else []
             queue += [(each, op.id) for each in live]
             terms += [(each, op.id) for each in op.inputs if is_scaled and not each.requires_grad]

@@ -87,6 +87,8 @@ class Nonfinite(Check):
         self._skipped = self._watched_since = 0
         self._ongoing: Hashable = None
         """The finding since which no pass has been finite. What follows from it is nothing new."""
+        self._spoiled: dict[int, TensorState] = {}
+        """By storage, the weights whose gradients a finding has spoiled."""
         self._replayed: Replayed | None = None
         self._interrupted: _Case | None = None
         """Of the latest pass, if it failed."""
@@ -102,6 +104,7 @@ class Nonfinite(Check):
     @on(CellStart)
     def on_cell_start(self, row: CellStart) -> None:
         self._ongoing, self._watched_since, self._has_diverged = None, row.id, False
+        self._spoiled.clear()
 
     @on(LossScale)
     def on_scale(self, row: LossScale) -> None:
@@ -213,6 +216,8 @@ class Nonfinite(Check):
         if scale is not None and not (self._skipped >= _SKIPS_ALLOWED and scale < 1):
             return
         key = (self, origin.op and origin.op.user_frame) if origin else (self, "reduced")
+        if origin and origin.arrived_in and origin.arrived_in.storage in self._spoiled:
+            return  # Another model's pass was finite in between, but this one is still ruined.
         facts = bool(in_loss), leaves, self._skipped, problem, self._has_diverged
         case = _Case(origin, self._watched_since, backward, *facts, self._origins.by_op())
         if self._scale is not None:
@@ -221,6 +226,9 @@ class Nonfinite(Check):
             self.findings.report((self, "trial"), partial(self._explain_trial, backward, case))
             return
         self._ongoing = self._ongoing or key
+        self._spoiled |= {
+            each.storage: each for each in _with_nonfinite_gradients(self.log, backward)
+        }
         while self._notes:
             self.findings.withdraw(self._notes.pop())
         if key == self._ongoing:

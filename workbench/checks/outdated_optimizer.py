@@ -18,7 +18,7 @@ from workbench.common.backoff import Backoff
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
-from workbench.record.recording import Recording
+from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import GradEvent, Optimizer, Step
 
@@ -159,4 +159,9 @@ def _made_after(recording: Recording, tensor: TensorState, moment: int) -> Op | 
         for op in ops
         if not any(tensor.is_same_tensor(each) for each in op.inputs) or op.name == "set_data"
     ]
-    return next((op for op in ops if op.id > moment and op.name != "set_data"), None)
+    # An alias of a parameter that was in use already, such as its `.data`, is no new one.
+    readers = (recording.ops[key] for key in recording.consumers.get(tensor.storage, ()))
+    used_at = next(
+        (op.id for op in readers if any(map(tensor.is_same_tensor, op.inputs))), END_OF_TIME
+    )
+    return next((op for op in ops if moment < op.id < used_at and op.name != "set_data"), None)

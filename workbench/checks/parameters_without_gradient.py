@@ -221,6 +221,8 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
         tensor for tensor in case.parameters if not _follows_others(recording, case, tensor)
     ]
     untrained = [t for t in untrained if _is_used_since(recording, t, case.step.optimizer.built_at)]
+    copies = _copies_of_master_weights(recording, case.step) if untrained else {}
+    untrained = [copies.get(tensor.storage, tensor) for tensor in untrained]
     losses = [output for backward in case.passes for output in backward.outputs]
     found = cuts.blocking(Dataflow(recording, losses, last.id), untrained) if untrained else []
     in_eval = {named.tensor.storage for named in recording.names if named.in_eval}
@@ -241,7 +243,8 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
     gets = f"get{'s' * (len(lost) == 1)}"
     lack = f"never {gets} a gradient"
     if case.stopped_after:
-        number = max(case.stopped_after[tensor.identity] for tensor in lost)
+        stopped = (each for each in case.parameters if copies.get(each.storage, each) in lost)
+        number = max(case.stopped_after[tensor.identity] for tensor in stopped)
         lack = f"{gets} no gradient after step {number:,}"
     return Finding(
         KIND,
@@ -263,6 +266,24 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
         certain=cuts.is_certain(ranked),
         parameters=tuple(lost),
     )
+
+
+def _copies_of_master_weights(recording: Recording, step: Step) -> dict[int, TensorState]:
+    """By a master weight's storage, the module's weight that it is copied to after each step."""
+    in_modules = {
+        named.tensor.storage: named.tensor for named in recording.names if named.in_module
+    }
+    copies: dict[int, TensorState] = {}
+    for op in recording.op_rows:
+        if op.name in ("copy_", "_foreach_copy_"):
+            half = len(op.inputs) // 2
+            pairs = zip(op.inputs[:half], op.inputs[half:], strict=False)
+            copies |= {
+                of.storage: in_modules[to.storage] for to, of in pairs if to.storage in in_modules
+            }
+    # If none of them trains, the program does not hand gradients back, and the copy is the cut.
+    trained = (each for each in step.optimizer.parameters if each.identity in step.applied)
+    return copies if any(each.storage in copies for each in trained) else {}
 
 
 def _fix(recording: Recording, cut: Cut, case: _Case) -> Fix:

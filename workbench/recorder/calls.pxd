@@ -62,6 +62,7 @@ cdef class CallWriter:
     @cython.locals(is_repeatable=bint)
     cdef _tell_what_a_replay_needs(self, op, TorchCallee callee)
 
+cdef bint _is_a_functions_result(TorchCallee callee, tuple args) except -1
 cdef bint _is_empty_list(tuple args) except -1
 cdef list _new_and_differentiable(list results, tuple args)
 cdef list _changed(values, encoded)

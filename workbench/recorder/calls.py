@@ -221,7 +221,9 @@ class CallWriter:
         offset, grad_enabled = cpython.offset_of(caller), is_grad_enabled()
         if offset not in frame.code.offsets_seen:
             return None
-        if not grad_enabled and is_inference_mode_enabled():
+        if not grad_enabled and (
+            is_inference_mode_enabled() or _is_a_functions_result(callee, args)
+        ):
             return None
         autocast = (autocast_dtype(args) or "") if is_any_autocast_enabled() else None
         repeat = self._repeats.begin(callee, grad_enabled, autocast, args, kwargs)
@@ -272,6 +274,8 @@ class CallWriter:
             # An optimizer's update is no news when it comes to be recorded as one op.
             if frame.optimizer is None or not code.is_ours:
                 call_each(on["line_first_run"])
+        if not frame.in_function and _is_a_functions_result(callee, args):
+            frame = frames.as_if_in_a_function(frame)
         op = self._op_of(callee, frame, caller, args, kwargs)
         if callee.may_draw:
             call_each(on["before_random_call"], op.id, op, kwargs)
@@ -453,6 +457,12 @@ def _tell_of_model_call(probes: Probes, called: CalledModule) -> None:
     if not is_jit_tracing():
         with DisableTorchFunction():
             probes.notify_between_passes("model_called", called)
+
+
+def _is_a_functions_result(callee: TorchCallee, args: Args) -> bool:
+    """If a Function returns its argument, `apply` makes a view of it once `forward` is over."""
+    is_own_view = callee.name == "view_as" and len(args) == 2 and args[0] is args[1]
+    return is_own_view and not (modes.is_forward_ad_enabled() or is_inference_mode_enabled())
 
 
 def _is_empty_list(args: Args) -> bool:

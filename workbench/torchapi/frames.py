@@ -282,6 +282,13 @@ def called_by(caller: LiveFrame | None, offset: int, code: FrameCode) -> LiveFra
     return frame
 
 
+def as_if_in_a_function(frame: LiveFrame) -> LiveFrame:
+    """For a call that `Function.apply` makes from C++, and so from its caller's frame."""
+    twin = called_by(frame, frame.caller_offset, frame.code)
+    twin.caller, twin.in_function = frame.caller, True
+    return twin
+
+
 def frame_at_end_of(entries: Sequence[TracebackType]) -> tuple[LiveFrame, int]:
     """Where a traceback ends."""
     frame, offset = None, 0

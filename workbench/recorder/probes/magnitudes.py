@@ -17,6 +17,7 @@ from workbench.record.readings import Magnitude, MagnitudeOf
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.values import Numbers
+from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import is_plain_leaf, tensor_over
@@ -50,11 +51,14 @@ class MagnitudeProbe(Probe):
         # Initialising a weight is no part of a step.
         if len(self._reads) > _MOST_READ or is_plain_leaf(results[0]) or not may_compute():
             return
+        with_a_graph = [id(t) for t in flatten_tensors(args) if not is_plain_leaf(t)]
         for index, state in enumerate(inputs):
             if state.storage not in self._seen and state.is_floating:
                 self._seen.add(state.storage)
                 of: MagnitudeOf = "weight" if state.requires_grad else "input"
-                self._read(op, index, of, state, self.tensor_of(state))
+                # A Function's result is first seen where it is used, and is no weight.
+                if not (state.requires_grad and state.identity in with_a_graph):
+                    self._read(op, index, of, state, self.tensor_of(state))
         for tensor, state in zip(results, op.outputs, strict=False):
             if is_write or state.storage not in self._seen:
                 self._seen.add(state.storage)

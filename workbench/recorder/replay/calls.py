@@ -25,7 +25,7 @@ from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.mode import unrecorded
 from workbench.recorder.probes.tape import Tape, is_outlined
-from workbench.recorder.replay.functions import with_own_kernels
+from workbench.recorder.replay.functions import only_passing_on, with_own_kernels
 from workbench.torchapi import modes
 from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.devices import random_state_of, set_random_state, without_sync_debug_mode
@@ -77,6 +77,7 @@ class Replay:
         self._leaves, self._tape = {leaf.storage for leaf in leaves}, tape
         self._random_states = tape.random_states()
         self._checkpointed = _checkpointed_with_a_graph(ops)
+        self._passing_on = only_passing_on(self._ops)
         self._written_at = {each.storage: op.id for op in ops for each in _written_by(op)}
         self._kernels = with_own_kernels(self._ops, self._written_at)
         self._moved: dict[int, TensorState] = {}
@@ -175,7 +176,7 @@ class Replay:
         }
 
     def _makes_a_graph(self, op: Op) -> bool:
-        return op.grad_enabled or op.id in self._checkpointed
+        return op.grad_enabled or op.id in self._checkpointed or op.id in self._passing_on
 
     def _without_old_writes(self, planned: list[Op]) -> list[Op]:
         """Memory that no planned call makes has had its writes already."""

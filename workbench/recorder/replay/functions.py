@@ -7,8 +7,8 @@ from collections.abc import Container, Sequence
 from itertools import takewhile
 from operator import attrgetter
 
-from workbench.analysis.op_facts import TAKES_ONLY_A_SHAPE, UNINITIALISED
-from workbench.record.ops import COMPILED_REGION, Op
+from workbench.analysis.op_facts import PASSES_GRADIENTS_ON, TAKES_ONLY_A_SHAPE, UNINITIALISED
+from workbench.record.ops import CHECKPOINT, COMPILED_REGION, Op
 
 
 def calls_inside(ops: Sequence[Op], apply: Op) -> list[Op]:
@@ -16,6 +16,17 @@ def calls_inside(ops: Sequence[Op], apply: Op) -> list[Op]:
     start = bisect_right(ops, apply.id, key=attrgetter("id"))
     later = map(ops.__getitem__, range(start, len(ops)))
     return list(takewhile(lambda each: each.in_function, later))
+
+
+def only_passing_on(ops: Sequence[Op]) -> set[int]:
+    """The calls inside the Functions whose backward gives what those calls' own would."""
+    applies = (op for op in ops if PASSES_GRADIENTS_ON[op.name] and op.grad_enabled)
+    return {inner.id for op in applies for inner in calls_inside(ops, op)}
+
+
+def has_its_own_backward(op: Op) -> bool:
+    is_repeated = op.name == CHECKPOINT or PASSES_GRADIENTS_ON[op.name]
+    return op.name.endswith(".apply") and not is_repeated
 
 
 def with_own_kernels(ops: Sequence[Op], written: Container[int]) -> dict[int, list[Op]]:

@@ -56,6 +56,8 @@ class ReplayProbe(Probe):
         self._spiking: set[Hashable] = set()
         self._replays = Backoff(4)
         self._is_in_a_step = False
+        self._steps_in_backward = False
+        """The latest step was taken by a hook, before its pass was over."""
         self._tested: tuple[Op, Numbers | None] | None = None
         """The program's latest test of a loss for a NaN, if no backward pass has followed it."""
         self._magnitudes = probes.get(MagnitudeProbe)
@@ -87,11 +89,23 @@ class ReplayProbe(Probe):
 
     def step_written(self, step: Step) -> None:
         self._is_in_a_step = False
+        self._steps_in_backward = step.frame.in_backward
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
         if not backward.is_nested:
             self._tested = None
             self._losses = list(map(self.values.extremes, outputs)) if may_compute() else []
+            # By the end of such a pass, the weights would be ruined.
+            if self._steps_in_backward and self._losses and self.probes.watch is not Watch.CLOSE:
+                self.values.fetch()
+                if any(map(has_nonfinite, self._losses)):
+                    self._replay_forward(backward.outputs, backward.id)
+                    self._write_losses(backward)
+
+    def _write_losses(self, backward: Backward) -> None:
+        for state, extremes in zip(backward.outputs, self._losses, strict=False):
+            if extremes and (value := nonfinite_name(*extremes)):
+                self.probes.write(NonfiniteEndpoint(tick(), "loss", value, state, op=backward.op))
 
     def backward_returned(self, backward: Backward, result: object) -> None:
         """The results of `torch.autograd.grad` are in no `.grad`."""
@@ -139,7 +153,7 @@ class ReplayProbe(Probe):
         self._count_pass(bool(read))
         if not is_finite:
             self.probes.get(Novelty).look_again(_PASSES_AFTER_TROUBLE if is_scaled else 2)
-        if (is_unwatched or history) and self._replays.is_due():
+        if (is_unwatched or history) and not self._steps_in_backward and self._replays.is_due():
             self._replay(backward, is_unwatched, history, sizes, [leaf.tensor for leaf in bad])
 
     def _leaping(
@@ -173,13 +187,9 @@ class ReplayProbe(Probe):
             step, finiteness, magnitudes = self._step_before(backward.id)
             probes: list[Probe] = [finiteness] * is_unwatched + [magnitudes] * bool(history)
             roots = step.forward(backward.outputs, probes, backward.roots)
-            for state, extremes in zip(backward.outputs, self._losses, strict=False):
-                if is_unwatched and extremes and (value := nonfinite_name(*extremes)):
-                    self.probes.write(
-                        NonfiniteEndpoint(tick(), "loss", value, state, op=backward.op)
-                    )
             problem_in_forward = step.problem
             if is_unwatched:
+                self._write_losses(backward)
                 self.probes.get(PythonBackwardProbe).write_rows()
             if roots:
                 step.backward(backward, roots, probes, needs_sizes=not is_unwatched)

@@ -21,7 +21,7 @@ from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import Call, Replay, is_in_a_reentrant_checkpoint
-from workbench.recorder.replay.functions import calls_inside
+from workbench.recorder.replay.functions import calls_inside, has_its_own_backward
 from workbench.recorder.replay.steps import recent_rows
 from workbench.torchapi.tensors import PLAIN_TENSORS, read_state
 
@@ -183,7 +183,7 @@ class Recomputation:
         return calls_inside(self.ops, apply)
 
     def _refusal(self, op: Op) -> str:
-        if op.name.endswith(".apply") and op.name != CHECKPOINT:
+        if has_its_own_backward(op):
             what = f"{naming.op_name(op)} {naming.at(op.place)}"
             return f"{what} has a backward of its own, which a replay does not run"
         return self.replay.failed.get(op.id, "")
@@ -198,6 +198,7 @@ class Recomputation:
             if op.is_in_backward or any(node.id in ids for node in self._holders(op))
         ]
         found += [op for each in passes for op in self._run_by_hooks(each, ids)]
+        found += [n.op for n in way if n.op and n.op.name == "BackwardHookFunction.apply"]
         places = [op.place for op in found[:1]]
         return [f"a replay does not run the hook {naming.at(place)}" for place in places]
 

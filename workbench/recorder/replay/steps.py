@@ -17,12 +17,13 @@ from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node, NodeRun, Saved
 from workbench.record.log import Log
 from workbench.record.messages import is_out_of_memory
-from workbench.record.ops import CHECKPOINT, Op
+from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import LiveGradients, Probe
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import Gone, Replay
+from workbench.recorder.replay.functions import has_its_own_backward
 from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode
 
 _PASSES_READ = 4
@@ -169,9 +170,7 @@ class ReplayedStep:
 
     def _has_node_for(self, node: Node) -> bool:
         op = node.op
-        if op is None or op.id in self.replay.failed:
-            return False
-        return op.name == CHECKPOINT or not op.name.endswith(".apply")
+        return not (op is None or op.id in self.replay.failed or has_its_own_backward(op))
 
     def cut_graph(self) -> str:
         """Why some of the graph is missing, if it is."""

@@ -1,0 +1,187 @@
+"""What a program wraps around its model or its optimizer does not move the line."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import assert_located, findings_of, in_backward, in_forward, silent_finding_of
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import workbench
+
+BAD_STEP, STEPS = 20, 24
+
+
+class Net(nn.Module):
+    def __init__(self, bug=lambda h, is_bad: h):
+        super().__init__()
+        self.body, self.head, self.bug, self.calls = nn.Linear(4, 4), nn.Linear(4, 1), bug, 0
+
+    def forward(self):
+        self.calls += 1
+        h = self.bug(self.body(torch.randn(8, 4)), self.calls == BAD_STEP)
+        return self.head(h).square().mean()
+
+
+def cut(h, _is_bad):
+    return h.detach()  # @cause
+
+
+def spike(h, is_bad):
+    return h * (1e5 if is_bad else 1)  # @cause
+
+
+def train(model, after_step=lambda: None):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-12)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        model().backward()
+        optimizer.step()
+        after_step()
+
+
+@pytest.fixture
+def group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def with_a_backward_hook(model):
+    model.head.register_full_backward_hook(lambda *_: None)
+    return model
+
+
+def with_a_sink(model):
+    return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def with_a_reentrant_checkpoint(model):
+    forward = model.head.forward
+    model.head.forward = lambda h: checkpoint(forward, h, use_reentrant=True)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("wrap", [with_a_backward_hook, with_a_sink, with_a_reentrant_checkpoint])
+@pytest.mark.parametrize(
+    ("bug", "kind"), [(in_backward, "nonfinite"), (spike, "exploding-gradient")]
+)
+def test_a_late_bug_behind_one_of_torchs_own_functions(bug, kind, wrap, group):
+    assert_located(silent_finding_of(lambda: train(wrap(Net(bug))), "light"), kind)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def test_a_function_that_returns_its_argument_is_no_cut(level):
+    model = Net(lambda h, is_bad: cut(Reverse.apply(h), is_bad))
+    assert_located(silent_finding_of(lambda: train(model), level), "detached-graph")
+
+
+def test_a_late_nan_before_a_function_that_returns_its_argument():
+    model = Net(lambda h, is_bad: Reverse.apply(in_backward(h, is_bad)))
+    assert_located(silent_finding_of(lambda: train(model), "light"), "nonfinite", certain=False)
+
+
+def test_a_gradient_behind_a_modules_hook_comes_with_a_warning():
+    model = with_a_backward_hook(Net())
+    with workbench.trace() as trace:
+        model().backward()
+    with pytest.warns(RuntimeWarning, match="does not run the hook"):
+        trace.gradient(next(op for op in trace.ops if op.name == "linear"))
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x + 0) * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_result_with_a_backward_of_its_own_is_not_taken_for_a_parameter(is_compiled, level):
+    layer = nn.Linear(4, 1)
+    predict = (
+        torch.compile(layer, backend="aot_eager")
+        if is_compiled
+        else lambda x: Double.apply(layer(x))
+    )
+
+    def program():
+        x, y = torch.randn(8, 4), torch.randn(8)
+        (predict(x) - y).square().mean().backward()  # @cause
+
+    assert_located(silent_finding_of(program, level), "accidental-broadcast")
+
+
+def test_a_detached_term_inside_ddp(level, group):
+    class Penalised(Net):
+        def forward(self):
+            penalty = self.body.weight.square().sum().item()  # @cause
+            return super().forward() + penalty
+
+    finding = silent_finding_of(lambda: train(with_a_sink(Penalised())), level)
+    assert_located(finding, "detached-graph")
+
+
+def test_another_models_finite_pass_does_not_make_a_nan_news_again():
+    other = Net()
+    optimizer = torch.optim.SGD(other.parameters(), lr=0.01)
+
+    def train_the_other():
+        optimizer.zero_grad()
+        other().backward()
+        optimizer.step()
+
+    finding = silent_finding_of(lambda: train(Net(in_forward), train_the_other), "light")
+    assert_located(finding, "nonfinite")
+
+
+def test_a_nan_loss_whose_optimizer_steps_inside_backward():
+    def program():
+        model = Net(in_forward)
+        optimizers = {each: torch.optim.SGD([each], lr=0.01) for each in model.parameters()}
+
+        def step(parameter):
+            optimizers[parameter].step()
+            optimizers[parameter].zero_grad()
+
+        for parameter in optimizers:
+            parameter.register_post_accumulate_grad_hook(step)
+        for _ in range(STEPS):
+            model().backward()
+
+    assert_located(silent_finding_of(program, "light"), "nonfinite")
+
+
+@pytest.mark.parametrize("has_a_cut", [False, True])
+def test_master_weights_are_followed_to_their_copies(has_a_cut, level):
+    def program():
+        model = Net(cut) if has_a_cut else Net()
+        masters = {each: nn.Parameter(each.detach().double()) for each in model.parameters()}
+        optimizer = torch.optim.SGD(masters.values(), lr=0.01)
+        for _ in range(6):
+            model.zero_grad()
+            model().backward()
+            for weight, master in masters.items():
+                master.grad = None if weight.grad is None else weight.grad.double()
+            optimizer.step()
+            for weight, master in masters.items():
+                weight.data.copy_(master.data)
+
+    findings = findings_of(program, level)
+    assert len(findings) == has_a_cut
+    for finding in findings:
+        assert_located(finding, "detached-graph")
+        assert "body.weight" in finding.message
