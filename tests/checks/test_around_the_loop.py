@@ -3,7 +3,14 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_located, findings_of, in_backward, in_forward, silent_finding_of
+from support import (
+    assert_located,
+    finding_of,
+    findings_of,
+    in_backward,
+    in_forward,
+    silent_finding_of,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -123,6 +130,53 @@ def test_a_result_with_a_backward_of_its_own_is_not_taken_for_a_parameter(is_com
         (predict(x) - y).square().mean().backward()  # @cause
 
     assert_located(silent_finding_of(program, level), "accidental-broadcast")
+
+
+def in_a_reentrant_checkpoint(x):
+    return checkpoint(torch.sin, x, use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("function", [Double.apply, Reverse.apply, in_a_reentrant_checkpoint])
+def test_a_function_that_runs_with_gradients_off_is_not_blamed(function, level):
+    def in_a_block():
+        x = torch.ones(3, requires_grad=True)
+        with torch.no_grad():
+            y = function(x) * 2
+        y.sum().backward()
+
+    def left_off():
+        x = torch.ones(3, requires_grad=True)
+        torch.set_grad_enabled(False)  # @cause
+        function(x).sum().backward()
+
+    assert "argument of `apply`" not in finding_of(in_a_block, level).fix.message
+    with torch.enable_grad():
+        assert_located(finding_of(left_off, level), "grad-mode-off")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_that_runs_with_gradients_off(level):
+    model, x = torch.jit.script(nn.Linear(4, 1)), torch.ones(2, 4)
+
+    def left_off():
+        torch.set_grad_enabled(False)  # @cause
+        model(x).sum().backward()
+
+    in_a_block = finding_of(lambda: torch.no_grad()(model)(x).sum().backward(), level)
+    assert "under `no_grad`" in in_a_block.fix.message and not in_a_block.certain
+    with torch.enable_grad():
+        assert_located(finding_of(left_off, level), "grad-mode-off")
+
+
+def test_an_inference_tensor_that_a_checkpoint_saves(level):
+    def program():
+        with torch.inference_mode():
+            features = torch.ones(8, 4)  # @cause
+        checkpoint(nn.Linear(4, 1), features[:2], use_reentrant=False)
+
+    finding = finding_of(program, level)
+    assert finding.kind == "inference-tensor" and "@cause" in finding.cause.source
 
 
 def test_a_detached_term_inside_ddp(level, group):

@@ -74,7 +74,9 @@ def another_branch():
     "region", [own_generator, a_counter, a_buffer_that_it_updates, drawn_by_numpy, another_branch]
 )
 def test_other_values(region, reentrant, readings):
-    assert_located(silent_finding_of(program_of(region(), reentrant)), KIND)
+    finding = silent_finding_of(program_of(region(), reentrant))
+    assert_located(finding, KIND)
+    assert "other shapes" not in finding.message
 
 
 def test_under_a_trace_function(reentrant):

@@ -77,11 +77,11 @@ def ranked(recording: Recording, cuts: Sequence[Cut]) -> list[Cut]:
     for cut in cuts:
         key: object = str(cut.op.place)
         if cut.reason is CutReason.GRAD_OFF:
+            cut = cut._replace(op=history.outermost_apply(recording, cut.op))
             switch = switch_before(recording, cut.op)
             key = ("off", switch and str(principal_place(switch.stack)))
         elif cut.reason is CutReason.FUNCTION:
-            applies = history.applies_before(recording, cut.op)
-            cut = cut._replace(op=next((each for each in applies if not each.in_function), cut.op))
+            cut = cut._replace(op=history.outermost_apply(recording, cut.op))
             key = str(cut.op.place)
         elif is_unrecorded_rewrap(cut):
             cut = cut._replace(op=_at_the_wrapping(cut.op))

@@ -229,7 +229,8 @@ class Dataflow:
         if op.in_function or op.name.endswith(".apply"):
             if arrives or (reader and reader.in_function):
                 return None
-            return CutReason.FUNCTION if op.grad_enabled or op.in_function else CutReason.GRAD_OFF
+            is_on = history.outermost_apply(self._recording, op).grad_enabled
+            return CutReason.FUNCTION if is_on else CutReason.GRAD_OFF
         keeps_graph = any(output.requires_grad for output in op.outputs)
         is_local_part = tensor and not tensor.shard and any(output.shard for output in op.outputs)
         if keeps_graph and is_local_part and reader and reader.in_function:

@@ -66,6 +66,12 @@ def applies_before(recording: Recording, op: Op) -> Iterator[Op]:
     return (each for each in earlier if each and each.name.endswith(".apply"))
 
 
+def outermost_apply(recording: Recording, op: Op) -> Op:
+    """The call that the program made, for one inside a Function. Any other stands for itself."""
+    applies = applies_before(recording, op) if op.in_function and not op.is_in_backward else ()
+    return next((each for each in applies if not each.in_function), op)
+
+
 def function_around(recording: Recording, op: Op) -> Op | None:
     """The `apply` whose `forward` made a call. A checkpoint is no Function of the program's."""
     is_inside = op.in_function and not op.is_in_backward

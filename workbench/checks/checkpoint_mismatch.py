@@ -160,9 +160,9 @@ def _explain(row: Recomputation, pair: _Pair, recording: Recording) -> Finding:
         )
         detail = "the two runs take different branches"
         advice = "Decide the branch outside the region, and pass the decision in."
-    elif _shapes(first) != _shapes(again):
+    elif _shapes(first, again) != _shapes(again, first):
         message = f"{name} has other shapes when its checkpoint is recomputed"
-        detail = f"{_shapes(first)}, then {_shapes(again)}"
+        detail = f"{_shapes(first, again)}, then {_shapes(again, first)}"
     else:
         message = f"{name} gives other values when its checkpoint is recomputed"
         detail = _changed_arguments(first, again)
@@ -225,9 +225,10 @@ def _left_behind(
     return None
 
 
-def _shapes(op: Op) -> str:
+def _shapes(op: Op, twin: Op) -> str:
+    """Torch stops a recomputation inside its last call, which then has only operands to compare."""
     taken, given = (", ".join(map(str, tensors)) for tensors in (op.inputs, op.outputs))
-    return given or f"given {taken}"
+    return given if op.outputs and twin.outputs else f"given {taken}"
 
 
 def _changed_arguments(first: Op, again: Op) -> str:

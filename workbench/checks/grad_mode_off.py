@@ -7,12 +7,13 @@ block that was never left, as when a generator yields from inside one.
 from __future__ import annotations
 
 from workbench.analysis import cuts, naming
-from workbench.analysis.dataflow import CutReason
+from workbench.analysis.dataflow import CutReason, Dataflow
 from workbench.analysis.edits import blocks
 from workbench.checks.check import Breadth, on_failure
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.graph import GradSwitch
+from workbench.record.messages import lacks_a_graph
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.source import principal_place
@@ -25,8 +26,12 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     failed = failure.op
     if failed is None or failed.grad_enabled or failed.in_function:
         return None
-    found = cuts.cuts_behind(recording, failure) or ()
-    first = next((cut.op for cut in found if cut.reason is CutReason.GRAD_OFF), None)
+    found = cuts.cuts_behind(recording, failure)
+    first = next((cut.op for cut in found or () if cut.reason is CutReason.GRAD_OFF), None)
+    if first is None and found == [] and lacks_a_graph(failure.message):
+        # The weights may have been used where no call is recorded, as in TorchScript.
+        flow = Dataflow(recording, cuts.differentiated(failed)[0], failed.id)
+        first = next((op for op in flow.ops() if not op.grad_enabled), None)
     if first is None or any(output.version is None for output in first.outputs):
         return None
     switch = cuts.switch_before(recording, failed)

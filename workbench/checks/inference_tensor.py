@@ -32,6 +32,10 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         return None
     use = failure.op or _last_application(recording)
     tensors = [tensor for tensor in use.inputs if tensor.version is None] if use else []
+    is_certain = bool(tensors)
+    if not tensors:  # A checkpoint saves its arguments where no call shows it.
+        ops = reversed(history.latest_ops(recording, _OPS_SEARCHED))
+        use, tensors = None, [t for op in ops for t in op.outputs if t.version is None][:1]
     needed = Evidence(
         "needed",
         failure.place,
@@ -68,6 +72,8 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
             needed,
         ),
         fix=Fix(advice, rewrite.place if rewrite else maker.place, rewrite),
+        notes=() if is_certain else ("No call shows which tensor it was. This is the latest.",),
+        certain=is_certain,
         focus=Focus(tensor),
     )
 

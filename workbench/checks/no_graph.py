@@ -106,6 +106,16 @@ def _never_had_one(
             fix=Fix("Leave `requires_grad` on for the weights that should train.", last.place),
             certain=len({str(op.place) for op in freezes}) == 1,
         )
+    advice = (
+        "Call `.requires_grad_()` on what should get a gradient, before it is used. On the loss "
+        "itself, that would hide the error and train nothing."
+    )
+    makers = (recording.producers.get(key) for key, each in operands.items() if each.is_floating)
+    if not all(makers):
+        advice += (
+            " If TorchScript or compiled code made one of its inputs, check that this did not run "
+            "under `no_grad`."
+        )
     return Finding(
         KIND,
         "the loss has no graph, and nothing that it is known to be computed from requires grad",
@@ -113,11 +123,7 @@ def _never_had_one(
             *(Evidence("starts", op.place, naming.op_name(op), event=op.id) for op in ops[:1]),
             needed,
         ),
-        fix=Fix(
-            "Call `.requires_grad_()` on what should get a gradient, before it is used. On the "
-            "loss itself, that would hide the error and train nothing.",
-            None,
-        ),
+        fix=Fix(advice, None),
         notes=(phrases.blind_spots(recording),) if recording.evicted or not ops else (),
         certain=False,
     )
