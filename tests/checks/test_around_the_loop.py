@@ -169,6 +169,19 @@ def test_torchscript_that_runs_with_gradients_off(level):
         assert_located(finding_of(left_off, level), "grad-mode-off")
 
 
+def test_a_write_to_out_from_a_subclass(level):
+    class Tagged(torch.Tensor):
+        pass
+
+    def program():
+        queue, new = torch.ones(3), torch.ones(3).as_subclass(Tagged)
+        y = torch.ones(3, requires_grad=True) * queue
+        torch.add(new, 1, out=queue)  # @cause
+        y.sum().backward()
+
+    assert_located(finding_of(program, level), "inplace-mutation")
+
+
 def test_an_inference_tensor_that_a_checkpoint_saves(level):
     def program():
         with torch.inference_mode():

@@ -356,7 +356,7 @@ class CallWriter:
             if len(results) > 1:
                 log.pad_for(len(results))
         written: Sequence[Tensor] = ()
-        if callee.may_write:
+        if callee.may_write or targets is not None:
             written = _written_but_not_returned(op, args, kwargs, outputs)
             outputs += tuple(map(read, written))
             if callee.name == "register_hook":
@@ -511,7 +511,9 @@ def _written_but_not_returned(
     if not changed:
         return changed
     by_storage = {state.storage: tensor for tensor, state in reversed(changed)}
-    returned = {state.storage for state in outputs}
+    # A subclass gives back a new tensor over its `out`, which does not show that it was written.
+    identities = {state.identity for _, state in changed}
+    returned = {state.storage for state in outputs if state.identity in identities}
     return [tensor for storage, tensor in reversed(by_storage.items()) if storage not in returned]
 
 
