@@ -112,6 +112,25 @@ def test_under_autocast(run):
     assert assert_repeated_rightly(torch.autocast("cpu")(run)) >= 4
 
 
+@pytest.mark.parametrize("run", [rnn, views_and_writes, convolutions, attention, episode])
+def test_under_a_default_device(run):
+    with torch.device("cpu"):
+        assert assert_repeated_rightly(run) >= 4
+
+
+def test_a_call_is_not_taken_for_the_same_one_under_another_default_device():
+    weight, x = nn.Parameter(torch.ones(3)), torch.ones(3)
+
+    def run():
+        for device in ("cpu", "cpu", "cpu", "meta"):
+            with torch.device(device):
+                made = [torch.ones(3), torch.arange(3), torch.asarray(x), torch.as_tensor(x)]
+                assert [each.device.type for each in made] == [device] * 4
+        return (weight * x).sum()
+
+    assert assert_repeated_rightly(run) >= 4
+
+
 def test_a_call_is_not_taken_for_the_same_one_under_another_autocast():
     layer, x = nn.Linear(4, 4), torch.ones(2, 4)
 

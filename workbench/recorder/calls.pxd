@@ -26,8 +26,8 @@ cdef class CallWriter:
 
     @cython.locals(
         kwargs=dict, callee=TorchCallee, repeat=Repeat,
-        first_node=cython.ulonglong, end=cython.ulonglong,
-        is_observed=bint, is_repeat=bint, is_unlogged=bint, is_alike=bint, starts_backward=bint,
+        first_node=cython.ulonglong, has_a_subclass=bint, is_plain=bint,
+        is_observed=bint, is_repeat=bint, is_unlogged=bint, starts_backward=bint,
     )
     cpdef run(self, mode, func, types, tuple args, dict given)
 
@@ -36,6 +36,12 @@ cdef class CallWriter:
 
     @cython.locals(repeat=Repeat, template=Template, frame=LiveFrame, grad_enabled=bint)
     cdef Repeat _begin_repeat(self, TorchCallee callee, caller, tuple args, dict kwargs)
+
+    @cython.locals(end=cython.ulonglong, is_alike=bint)
+    cdef bint _end_repeat(
+        self, Repeat repeat, TorchCallee callee, unsigned long long first_node, tuple args,
+        dict kwargs, result
+    ) except -1
 
     cdef _learn(self, op, Repeat repeat, tuple args, result, list results)
 

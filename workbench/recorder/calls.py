@@ -104,7 +104,7 @@ class CallWriter:
         repeat: Any = None
         op = call_through = caller = targets = None
         first_node = 0
-        is_observed = is_repeat = is_unlogged = starts_backward = False
+        is_observed = is_plain = is_repeat = is_unlogged = starts_backward = False
         try:
             callee = CALLEES.get(func)
             if callee is None:
@@ -125,15 +125,23 @@ class CallWriter:
                     self._next_node = first_node
                     self._repeats.era += 1
                 # Subclasses and the user's own modes must not see our reads.
-                is_observed = bool(function_mode_count() or (types and types != _ONLY_PLAIN))
-                if is_observed:
+                has_a_subclass = bool(types and types != _ONLY_PLAIN)
+                is_observed = has_a_subclass or bool(function_mode_count())
+                # Either could make a call do something else the next time. A default device only
+                # moves what is made from nothing, and a repeat compares the device of that.
+                is_plain = not is_observed or (not has_a_subclass and modes.is_only_a_device())
+                if is_plain and is_observed:
+                    with DisableTorchFunction():
+                        repeat = self._begin_repeat(callee, caller, args, given)
+                elif is_plain:
+                    repeat = self._begin_repeat(callee, caller, args, given)
+                if repeat is not None and repeat.template is not None:
+                    is_repeat = True
+                elif is_observed:
                     with DisableTorchFunction():
                         op, targets, is_unlogged = self._begin(callee, caller, args, kwargs)
                 else:
-                    repeat = self._begin_repeat(callee, caller, args, given)
-                    is_repeat = repeat is not None and repeat.template is not None
-                    if not is_repeat:
-                        op, targets, is_unlogged = self._begin(callee, caller, args, kwargs)
+                    op, targets, is_unlogged = self._begin(callee, caller, args, kwargs)
                 if op is not None and callee.starts_backward:
                     starts_backward, starting_backward.call = True, (mode, op)
                     self._repeats.era += 1  # It unpacks saved tensors into new ones.
@@ -161,16 +169,23 @@ class CallWriter:
 
         try:
             if is_repeat:
-                end = next_sequence_nr()
-                is_alike = not callee.may_write or self._repeats.is_unwritten(repeat, args, given)
-                if is_alike and self._repeats.finish(repeat, result, first_node, end - first_node):
-                    self._next_node = end
+                if is_observed:
+                    with DisableTorchFunction():
+                        is_repeat = self._end_repeat(
+                            repeat, callee, first_node, args, given, result
+                        )
+                else:
+                    is_repeat = self._end_repeat(repeat, callee, first_node, args, given, result)
+                if is_repeat:
                     return result
                 op, repeat = repeat.op(), None
-                targets = _write_targets(callee, args, kwargs) or None
+                with DisableTorchFunction():
+                    targets = _write_targets(callee, args, kwargs) or None
             if op is not None and is_observed:
                 with DisableTorchFunction():
-                    self._finish(op, callee, first_node, args, kwargs, result, targets)
+                    results = self._finish(op, callee, first_node, args, kwargs, result, targets)
+                    if is_plain and self._may_repeat():
+                        self._learn(op, repeat, args, result, results)
             elif op is not None:
                 results = self._finish(op, callee, first_node, args, kwargs, result, targets)
                 if self._may_repeat():
@@ -237,6 +252,23 @@ class CallWriter:
             elif callee.may_draw:
                 call_each(self._on["before_random_call"], repeat.id, template.op, _NO_KEYWORDS)
         return repeat
+
+    def _end_repeat(
+        self,
+        repeat: Repeat,
+        callee: TorchCallee,
+        first_node: int,
+        args: Args,
+        kwargs: Kwargs | None,
+        result: Any,
+    ) -> bool:
+        """False if it has done something else than its template, and has to be read in full."""
+        end = next_sequence_nr()
+        is_alike = not callee.may_write or self._repeats.is_unwritten(repeat, args, kwargs)
+        if is_alike and self._repeats.finish(repeat, result, first_node, end - first_node):
+            self._next_node = end
+            return True
+        return False
 
     def _learn(
         self, op: Op, repeat: Repeat | None, args: Args, result: Any, results: list[Tensor]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import _C
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,6 +38,11 @@ def may_compute() -> bool:
 
 def is_capturing() -> bool:
     return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+
+
+def is_only_a_device() -> bool:
+    """The one mode that is on is that of `set_default_device`, or of `with torch.device(...)`."""
+    return function_mode_count() == 1 and type(mode_at(0)) is DeviceContext
 
 
 def current_modes() -> list[Any]:
