@@ -9,6 +9,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <cstring>
@@ -261,7 +262,19 @@ IValue mapped(const IValue& value, const std::function<Tensor(const Tensor&)>& f
   return list;
 }
 
+// The device has a random state of its own, which the CPU's generator holds while a kernel draws.
+extern "C" void swap_random_states() {
+  static auto& own = *new at::Generator(at::detail::createCPUGenerator());
+  at::Generator cpu = at::detail::getDefaultCPUGenerator();
+  Tensor other = cpu.get_state();
+  cpu.set_state(own.get_state());
+  own.set_state(other);
+}
+
 void call_on_cpu(const c10::OperatorHandle& op, c10::Stack* stack) {
+  bool draws = op.hasTag(at::Tag::nondeterministic_seeded);
+  if (draws) swap_random_states();
+  auto swap_back = c10::make_scope_exit([&] { if (draws) swap_random_states(); });
   in_kernel = true;
   try {
     op.redispatchBoxed(kCpu, stack);

@@ -6,6 +6,7 @@ Errors have CUDA's words. Importing this changes torch for good, so only subproc
 `pytest --workbench-device python_device` do.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -52,10 +53,21 @@ def _statistics(_device=None):
 
 
 torch.utils.rename_privateuse1_backend(NAME)
-state = State.in_dll(ctypes.CDLL(_built()), "state")
+_library = ctypes.CDLL(_built())
+state = State.in_dll(_library, "state")
 DEVICE = torch.device(NAME, 0)
 
-# What `torch.cuda` is for CUDA. The kernels draw from the CPU's generator.
+
+@contextlib.contextmanager
+def _own_generator():
+    _library.swap_random_states()
+    try:
+        yield
+    finally:
+        _library.swap_random_states()
+
+
+# What `torch.cuda` is for CUDA.
 _module = types.ModuleType(f"torch.{NAME}")
 vars(_module).update(
     is_available=lambda: True,
@@ -64,9 +76,9 @@ vars(_module).update(
     device_count=lambda: 1,
     current_device=lambda: 0,
     device=lambda _device: torch.accelerator.device_index(None),
-    manual_seed_all=lambda _seed: None,
-    get_rng_state=lambda _device=None: torch.get_rng_state(),
-    set_rng_state=lambda state, _device=None: torch.set_rng_state(state),
+    manual_seed_all=_own_generator()(torch.default_generator.manual_seed),
+    get_rng_state=_own_generator()(lambda _device=None: torch.get_rng_state()),
+    set_rng_state=_own_generator()(lambda state, _device=None: torch.set_rng_state(state)),
     get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     memory_stats_as_nested_dict=_statistics,
     memory_allocated=lambda: state.allocated,

@@ -14,7 +14,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks.programs import Runner, choice
-from support import assert_located, finding_of, findings_of, silent_finding_of, train
+from support import (
+    assert_located,
+    both_ways,
+    finding_of,
+    findings_of,
+    in_forward,
+    silent_finding_of,
+    train,
+)
 from torch import nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
@@ -90,6 +98,38 @@ def test_a_nan(device, level):
         (y * 0).sum().backward()
 
     assert_located(silent_finding_of(program, level), "nonfinite", node=True)
+
+
+DRAWS = {
+    "by name": lambda x: torch.rand(4, device=x.device.type),
+    "by device": lambda x: torch.rand(4, device=x.device),
+    "by index": lambda x: torch.rand(4, device=0),
+    "by default": lambda x: torch.rand(4),
+    "like": torch.rand_like,
+    "dropout": lambda x: nn.functional.dropout(x + 1),
+    "on the host": lambda x: torch.rand(4, device="cpu").to(x.device),
+    "like one on the host": lambda x: torch.rand_like(torch.ones(4, device="cpu"), device=x.device),
+}
+
+
+@pytest.mark.parametrize("way", DRAWS)
+def test_a_replay_draws_what_the_program_drew_and_leaves_both_generators(way, device, routine):
+    def program():
+        weight = nn.Parameter(torch.ones(4, device=device))
+        x = torch.zeros(4, device=device)
+        torch.set_default_device(device if way == "by default" else None)
+        try:
+            for step in range(6):
+                weight.grad = None
+                noise = in_forward(DRAWS[way](x), step == 5)
+                (weight * noise).sum().backward()
+        finally:
+            torch.set_default_device(None)
+        return torch.rand(2).tolist(), torch.rand(2, device=device).tolist()
+
+    assert_located(silent_finding_of(program, "light"), "nonfinite")
+    untraced, traced = both_ways(program, "light")
+    assert untraced == traced
 
 
 def test_the_copy_of_a_freed_batch_did_not_make_its_nan(device):

@@ -45,6 +45,14 @@ def is_only_a_device() -> bool:
     return function_mode_count() == 1 and type(mode_at(0)) is DeviceContext
 
 
+def default_device() -> torch.device:
+    """`torch.get_default_device` can make a tensor, and misses `set_default_tensor_type`."""
+    for mode in reversed(current_modes()):
+        if type(mode) is DeviceContext:
+            return mode.device
+    return torch.device(_C._get_default_device())
+
+
 def current_modes() -> list[Any]:
     return list(map(mode_at, range(function_mode_count())))
 

@@ -19,7 +19,7 @@ from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes
 from workbench.torchapi.devices import random_state_of
-from workbench.torchapi.modes import may_compute
+from workbench.torchapi.modes import default_device, may_compute
 from workbench.torchapi.tensors import storage_address
 
 MOST_HELD_BYTES = 64 * 2**20
@@ -56,10 +56,7 @@ class Tape(Probe):
         if (generator := kwargs.get("generator")) is not None:
             device, state = generator.device, generator.get_state()
         else:
-            # The default device is a mode's affair, which has already put it among the keywords.
-            named = (kwargs or like.kwargs or kwargs).get("device") or _first_device(like)
-            named = named.strip("'") if type(named) is str else named  # A row has its `repr`.
-            device = _CPU if named == "cpu" else torch.device(named)
+            device = _device_of(like, kwargs)
             if device is not _CPU and not _has_a_random_state(device):
                 return
             state = (
@@ -95,10 +92,16 @@ class Tape(Probe):
                 self.data.popitem(last=False)
 
 
-def _first_device(op: Op) -> str:
-    if op.args and type(first := op.args[0]) is TensorState:
-        return first.device
-    return next((state.device for state in op.inputs), "cpu")
+def _device_of(op: Op, kwargs: dict[str, Any]) -> torch.device:
+    """Where a call that is about to run will draw."""
+    if kwargs or op.kwargs:
+        named = (kwargs or op.kwargs or kwargs).get("device")
+        if named is not None:  # A row has its `repr`.
+            return torch.device(named.strip("'") if type(named) is str else named)
+    first = op.args[0] if op.args else None
+    if type(first) is not TensorState and (first := next(iter(op.inputs), None)) is None:
+        return default_device()
+    return _CPU if first.device == "cpu" else torch.device(first.device)
 
 
 def _has_a_random_state(device: torch.device) -> bool:

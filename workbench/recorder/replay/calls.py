@@ -265,18 +265,20 @@ class Replay:
     def _random_state(self, op: Op, kwargs: dict[str, Any]) -> Iterator[None]:
         """The generator is put back after any call, since a name need not show that it draws."""
         recorded = self._random_states.get(op.id)
+        made_on = torch.device(op.outputs[0].device)
+        if recorded and recorded.device.type != made_on.type:
+            recorded = None  # Else the call would draw from a generator that is not put back.
         if recorded is None and op_facts.RANDOM[op.name]:
             raise Gone(f"the random state for {_named(op)} is no longer kept")
         if recorded and not recorded.is_default:
             kwargs["generator"] = torch.Generator(recorded.device).set_state(recorded.state)
-        device = recorded.device if recorded else torch.device(op.outputs[0].device)
-        current = random_state_of(device)
+        current = random_state_of(made_on)
         try:
             if recorded and recorded.is_default:
-                set_random_state(device, recorded.state)
+                set_random_state(made_on, recorded.state)
             yield
         finally:
-            set_random_state(device, current)
+            set_random_state(made_on, current)
 
     def _argument(self, value: Any, op: Op, data: list[Any]) -> Any:
         if type(value) is TensorState:
