@@ -72,6 +72,7 @@ _module = types.ModuleType(f"torch.{NAME}")
 vars(_module).update(
     is_available=lambda: True,
     is_initialized=lambda: True,
+    _initialized=True,  # A checkpoint keeps the random state only if this is set.
     _is_in_bad_fork=lambda: False,
     device_count=lambda: 1,
     current_device=lambda: 0,
