@@ -132,6 +132,23 @@ def test_a_replay_draws_what_the_program_drew_and_leaves_both_generators(way, de
     assert untraced == traced
 
 
+def test_a_gradient_is_checked_under_the_programs_default_device(device):
+    class Noisy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * torch.rand(4)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient  # @cause
+
+    def program():
+        with device:
+            Noisy.apply(torch.ones(4, requires_grad=True)).sum().backward()
+
+    assert_located(silent_finding_of(program, check_gradients=True), "wrong-gradient")
+
+
 def test_the_copy_of_a_freed_batch_did_not_make_its_nan(device):
     batches = [torch.tensor([1.0, math.nan])]
 

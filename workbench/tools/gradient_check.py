@@ -26,7 +26,12 @@ from workbench.tools.finite_differences import Outcome, check
 from workbench.torchapi.devices import random_state_restorer
 from workbench.torchapi.functions import is_in_torch
 from workbench.torchapi.graph import LiveNode, forward_parameters, function_of, takes_ctx
-from workbench.torchapi.modes import DisableAutocast, DisableTorchFunction, may_compute
+from workbench.torchapi.modes import (
+    DisableAutocast,
+    DisableTorchFunction,
+    default_device,
+    may_compute,
+)
 from workbench.torchapi.wrapping import Function, wrap
 
 _Arguments = list[Any] | str
@@ -41,6 +46,8 @@ class GradientCheck(Probe):
         self._calls = Backoff()
         self._arguments: WeakKeyDictionary[LiveNode, _Arguments] = WeakKeyDictionary()
         self._due: list[tuple[Any, _Arguments, CustomRun]] = []
+        self._device = default_device()
+        """As of the latest `forward`, since its mode is off while backward runs."""
 
     def cell_started(self) -> None:
         self._calls.clear()
@@ -66,6 +73,7 @@ class GradientCheck(Probe):
             function.forward = own
         with contained(), DisableTorchFunction():
             given = args[1:] if takes_ctx(function) else args
+            self._device = default_device()
             if any(node.needs_input_grad):
                 self._arguments[node] = "it takes keywords" if kw else _copies(given)
         return forward(*args, **kw)
@@ -83,19 +91,22 @@ class GradientCheck(Probe):
             if isinstance(arguments, str):
                 outcome: Outcome | None = Outcome(Verdict.UNCHECKED, reason=arguments)
             else:
-                outcome = _check_unnoticed(function, arguments)
+                outcome = _check_unnoticed(function, arguments, self._device)
             if outcome is not None:
                 facts = run.function, run.node, run.returned_at(), run.definition()
                 self.probes.write(GradientMismatch(tick(), *facts, *outcome))
 
 
-def _check_unnoticed(function: Any, arguments: list[Any]) -> Outcome | None:
+def _check_unnoticed(function: Any, arguments: list[Any], device: torch.device) -> Outcome | None:
     """The extra calls print nothing, and leave the random state as it was."""
     rewind = random_state_restorer()
 
     def apply(*args: Any) -> Any:
         rewind()
-        return function.apply(*(each if isinstance(each, Tensor) else _copy(each) for each in args))
+        with device:
+            return function.apply(
+                *(each if isinstance(each, Tensor) else _copy(each) for each in args)
+            )
 
     try:
         with (
