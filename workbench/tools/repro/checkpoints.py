@@ -31,7 +31,10 @@ def regions(scene: Scene, finding: Finding) -> Iterator[Program]:
     if not all(lifted):
         return
     first, again = (statements[-1] for statements in lifted)
-    runs, generator = made_once("runs", "iter(range(2))"), made_once("rng", "torch.Generator()")
+    runs, generator = (
+        made_once("runs", "iter(range(2))"),
+        made_once("rng", "torch.Generator(torch.get_default_device())"),
+    )
     has_generator = (ops[0].kwargs or {}).get("generator") is not None
     weight = Variable("weight", TensorState((), (), requires_grad=True), True)
     for values_differ in (False, True):
