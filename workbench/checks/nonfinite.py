@@ -8,8 +8,8 @@ finding gives the inputs at the first bad element.
 An infinity that the program asks for, as in `masked_fill(mask, -inf)`, is a mask and no cause: the
 call that turns it into NaN is. A bad value that reaches no loss and no gradient is no finding, or a
 note if `.item()` returns it, or if the program tests for it and then stops or skips the step. Nor
-is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1. But
-a skipped step is an error if it has spoiled a BatchNorm's running statistics.
+is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1. But a
+skipped step is an error if it has spoiled a BatchNorm's running statistics.
 
 After one finding, no other is made until the gradients are finite again. Weights that an earlier
 run has left non-finite get a finding with no cause, which says to re-initialise them. Where the
@@ -198,7 +198,8 @@ class Nonfinite(Check):
         if scale is not None and in_loss and not self._is_left_to_the_scaler(backward, in_loss):
             scale = None
         self._skipped = self._skipped + 1 if origin and scale is not None else 0
-        if origin is None and not leaves and self._replayed and self._replayed.leaves:
+        is_unexplained = origin is None and not leaves and scale is None
+        if is_unexplained and self._replayed and self._replayed.leaves:
             explain = partial(_unexplained, backward, self._replayed)
             self._ongoing = self._ongoing or (self, "unexplained")
             if self._ongoing == (self, "unexplained"):
