@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 from support import Loop, assert_located, finding_of, findings_of
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,6 +11,7 @@ import workbench
 from workbench.engine import Engine
 from workbench.record.failures import Failure
 from workbench.record.recording import Recording
+from workbench.torchapi.functions import draws_in_cudnn
 
 
 def diagnosis_of(message, **facts):
@@ -120,3 +122,16 @@ def test_the_sharded_scaler_casts_its_product(level):
         scaler.scale((weight * 3).sum().reshape(1)).backward()
     (row,) = trace._tracing.subject()[1].norm_rows
     assert row.gradients[0].norm == 6
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(("dropout", "is_training"), [(0.3, True), (0.3, False), (0, True)])
+def test_only_an_rnn_that_drops_out_on_cuda_draws_in_cudnn(dropout, is_training, is_packed, kind):
+    rnn, x = kind(4, 4, num_layers=2, dropout=dropout).train(is_training), torch.ones(3, 2, 4)
+    with workbench.trace() as trace:
+        rnn(torch.nn.utils.rnn.pack_padded_sequence(x, [3, 2]) if is_packed else x)
+    (op,) = [each for each in trace.ops if each.name in ("lstm", "gru", "rnn_tanh")]
+    on_cuda = replace(op, args=(replace(op.args[0], device="cuda:0"), *op.args[1:]))
+    assert not draws_in_cudnn(op)
+    assert draws_in_cudnn(on_cuda) == (dropout > 0 and is_training)
