@@ -131,6 +131,16 @@ def test_a_call_is_not_taken_for_the_same_one_under_another_default_device():
     assert assert_repeated_rightly(run) >= 4
 
 
+def test_a_call_still_repeats_after_many_shapes_have_come_and_gone():
+    with workbench.trace("light"):
+        become_routine()
+        for step in range(6):
+            _, repeats, _ = one_round(lambda: torch.ones(3))
+            for size in range(2000 * (step == 4)):
+                torch.empty(size, 0)
+    assert repeats == 1
+
+
 def test_a_call_is_not_taken_for_the_same_one_under_another_autocast():
     layer, x = nn.Linear(4, 4), torch.ones(2, 4)
 

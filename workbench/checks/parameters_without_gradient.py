@@ -29,6 +29,7 @@ from workbench.analysis.dataflow import Cut, CutReason, Dataflow
 from workbench.analysis.edits import rewrites
 from workbench.analysis.op_facts import IN_PLACE
 from workbench.analysis.steps import LiveOptimizers, passes_since
+from workbench.analysis.weights import is_in_a_graph
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases, remedies
 from workbench.common.backoff import Backoff
@@ -281,9 +282,12 @@ def _copies_of_master_weights(recording: Recording, step: Step) -> dict[int, Ten
             copies |= {
                 of.storage: in_modules[to.storage] for to, of in pairs if to.storage in in_modules
             }
+    # A weight that the loss uses itself is no master, and its copy is a target network's.
+    masters = [each for each in step.optimizer.parameters if each.storage in copies]
+    masters = [each for each in masters if not is_in_a_graph(recording, each)]
     # If none of them trains, the program does not hand gradients back, and the copy is the cut.
-    trained = (each for each in step.optimizer.parameters if each.identity in step.applied)
-    return copies if any(each.storage in copies for each in trained) else {}
+    trains = any(each.identity in step.applied for each in masters)
+    return {each.storage: copies[each.storage] for each in masters} if trains else {}
 
 
 def _fix(recording: Recording, cut: Cut, case: _Case) -> Fix:

@@ -478,7 +478,7 @@ def _result_like(like: Result, tensor: Any, inputs: tuple[SeenTensor, ...]) -> S
         return None
     if like.may_differ:
         has_its_node = like.node == NO_INDEX or type(tensor.grad_fn) is like.node_type
-        if not has_its_node or tensors.layout_of(tensor) is not layout:
+        if not (has_its_node and tensors.has_layout(tensor, layout)):
             return None
     elif not like.is_foreseen and (
         cpython.get(tensors.DTYPE, tensor) is not layout.dtype

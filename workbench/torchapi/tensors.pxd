@@ -17,6 +17,9 @@ cdef class Layout:
 @cython.locals(first=Layout, layout=Layout, count=size_t, requires_grad=bint)
 cpdef Layout layout_of(tensor)
 
+@cython.locals(own=Layout)
+cdef bint has_layout(tensor, Layout layout) except -1
+
 cdef state_of(Layout layout, offset, version, nbytes, identity, reference)
 
 cdef reference_to(storage)

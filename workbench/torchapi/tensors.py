@@ -103,6 +103,18 @@ def layout_of(tensor: Tensor) -> Layout:
     return layout
 
 
+def has_layout(tensor: Tensor, layout: Layout) -> bool:
+    """The table of layouts is emptied now and then, so an equal one can be another object."""
+    own = layout_of(tensor)
+    return own is layout or (
+        own.shape == layout.shape
+        and own.strides == layout.strides
+        and own.dtype is layout.dtype
+        and own.device == layout.device
+        and own.requires_grad == layout.requires_grad
+    )
+
+
 def state_of(
     layout: Layout, offset: Any, version: int, nbytes: int, identity: int, reference: Any
 ) -> TensorState:
