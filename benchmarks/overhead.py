@@ -49,11 +49,7 @@ WAYS = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int)
-    parser.add_argument(
-        "--only",
-        choices=TARGETS,
-        nargs="+",
-    )
+    parser.add_argument("--only", choices=TARGETS, nargs="+")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--place", choices=PLACES, nargs="+", default=PLACES)
     options = parser.parse_args()

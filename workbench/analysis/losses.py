@@ -39,9 +39,10 @@ def _is_a_whole_loss(op: Op) -> bool:
 class LossOps:
     """The latest ops, and the backward passes that started after the moment `since`."""
 
-    def __init__(self, ops: list[Op], passes: list[Backward], since: int = 0) -> None:
-        self.ops, self.passes, self._since = ops, passes, since
-        self.recording = Recording(op_rows=ops)
+    def __init__(self, rows: list[Op], passes: list[Backward], since: int = 0) -> None:
+        """`rows` are in the order of writing: of a Function's several, the last one counts."""
+        self.recording = Recording(op_rows=rows)
+        self.ops, self.passes, self._since = list(self.recording.ops.values()), passes, since
 
     @cached_property
     def on_the_way(self) -> dict[int, Op]:
@@ -98,10 +99,8 @@ class LossSearch:
         if not (new or self._log.count_of_ops_since(since)):
             return
         count = min(max(self._log.count_of_ops_since(start), _FEWEST_OPS), _MOST_OPS)
-        # A Function's row is written again as more is known of it, and the last one counts.
-        ops = list(Recording(op_rows=list(self._log.newest_ops(count))[::-1]).ops.values())
-        around = LossOps(ops, new, since)
-        found = [op for op in filter(self._is_wanted, ops) if op.id in around.on_the_way]
+        around = LossOps(self._log.newest_ops(count)[::-1], new, since)
+        found = [op for op in filter(self._is_wanted, around.ops) if op.id in around.on_the_way]
         lines = [(op.user_frame, op.offset) for op in found]
         calls_left = Counter(lines)
         for op, line in zip(found, lines, strict=True):

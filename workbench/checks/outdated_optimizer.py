@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from functools import partial
 
+from workbench.analysis import history
 from workbench.analysis.edits import holding
 from workbench.analysis.paths import leaves_under
 from workbench.analysis.steps import LiveOptimizers, passes_since
@@ -160,8 +161,6 @@ def _made_after(recording: Recording, tensor: TensorState, moment: int) -> Op | 
         if not any(tensor.is_same_tensor(each) for each in op.inputs) or op.name == "set_data"
     ]
     # An alias of a parameter that was in use already, such as its `.data`, is no new one.
-    readers = (recording.ops[key] for key in recording.consumers.get(tensor.storage, ()))
-    used_at = next(
-        (op.id for op in readers if any(map(tensor.is_same_tensor, op.inputs))), END_OF_TIME
-    )
+    uses = history.uses_of(recording, tensor.storage)
+    used_at = next((op.id for op, given in uses if tensor.is_same_tensor(given)), END_OF_TIME)
     return next((op for op in ops if moment < op.id < used_at and op.name != "set_data"), None)

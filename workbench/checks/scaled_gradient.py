@@ -81,13 +81,6 @@ def _explain_clip(
         return None
     weights = among(recording.optimizers, scaled)
     holders = {row.key for row in recording.optimizers if among([row], scaled)}
-    fix = Fix(
-        "Call `scaler.unscale_(optimizer)` just before this, once for each step and for each "
-        "optimizer that holds them. If several backward calls add up to one step, unscale and "
-        "clip only after the last.",
-        clip.place,
-        scaler.unscaling_first(clip, scaling, len(holders)),
-    )
     unscaled = (event.leaves for event in recording.grad_events if event.action == "unscaled")
     if not holders and any(not set(each).isdisjoint(clip.leaves) for each in unscaled):
         weights = [each.tensor for key, each in described(recording).items() if key in scaled]
@@ -95,6 +88,14 @@ def _explain_clip(
             "`unscale_` reaches only what its optimizer holds, and no optimizer is known to hold "
             "these. Give them to it, or freeze them with `requires_grad_(False)`.",
             clip.place,
+        )
+    else:
+        fix = Fix(
+            "Call `scaler.unscale_(optimizer)` just before this, once for each step and for each "
+            "optimizer that holds them. If several backward calls add up to one step, unscale and "
+            "clip only after the last.",
+            clip.place,
+            scaler.unscaling_first(clip, scaling, len(holders)),
         )
     return Finding(
         KIND,

@@ -57,11 +57,12 @@ class Tape(Probe):
             device, state = generator.device, generator.get_state()
         else:
             device = _device_of(like, kwargs)
-            if device is not _CPU and not _has_a_random_state(device):
+            if device == _CPU:  # Most draws are here, and asking a device for its type is slow.
+                state = torch.default_generator.get_state()
+            elif _has_a_random_state(device):
+                state = random_state_of(device)
+            else:
                 return
-            state = (
-                torch.default_generator.get_state() if device is _CPU else random_state_of(device)
-            )
         if state.is_cpu and (length := state.nbytes) <= _LARGEST_STATE:
             slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self._slots_in_use
             self._draws += 1

@@ -239,10 +239,13 @@ class ReplayProbe(Probe):
         """A loop that tests its loss again, with no pass in between, has skipped a step."""
         tested, self._tested = self._tested, None
         if tested and may_compute():
-            self.values.fetch()
-            op, extremes = tested
-            if value := nonfinite_name(*extremes) if extremes else None:
-                self._write_number(op, value)
+            self._write_if_nonfinite(*tested)
+
+    def _write_if_nonfinite(self, op: Op, extremes: Numbers | None) -> bool:
+        self.values.fetch()
+        if value := nonfinite_name(*extremes) if extremes else None:
+            self._write_number(op, value)
+        return bool(value)
 
     def cell_ending(self, error: BaseException | None, is_final: bool, since: int) -> None:
         """A program often tests its loss for a NaN by itself, and stops with no backward pass."""
@@ -254,9 +257,7 @@ class ReplayProbe(Probe):
         for op in self.log.newest_ops(_OPS_OF_A_VALIDATION):
             if op.id > since and _may_test_a_loss(op):
                 extremes = self.values.extremes(tensor_over(op.inputs[0]), has_arrived=True)
-                self.values.fetch()
-                if value := nonfinite_name(*extremes) if extremes else None:
-                    self._write_number(op, value)
+                if self._write_if_nonfinite(op, extremes):
                     return
 
     def _write_number(self, op: Op, value: str) -> None:
