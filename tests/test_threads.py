@@ -4,7 +4,9 @@ import contextlib
 import queue
 import sys
 import threading
+import time
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -208,10 +210,12 @@ def test_training_beside_threads_that_load_and_evaluate(level, eager_switching):
 
         with ThreadPoolExecutor(3) as pool:
             tasks = [pool.submit(each) for each in (load, evaluate, evaluate)]
-            for _ in range(40):
-                loop.x = batches.get()
-                loop.run(1)
-            done.set()
+            try:
+                for _ in range(40):
+                    loop.x = batches.get()
+                    loop.run(1)
+            finally:
+                done.set()
             assert [task.result() for task in tasks] == [None] * 3
         return [each.tolist() for each in loop.model.parameters()]
 
@@ -267,6 +271,102 @@ def test_no_gradient_is_read_while_another_thread_runs_backward(level):
     with workbench.trace(level) as trace:
         assert program(Loop()).is_partial
     assert read == []
+
+
+def set_to_none(loop):
+    loop.model[0].weight.grad = None
+
+
+def delete(loop):
+    del loop.model[0].weight.grad
+
+
+CLEARS = {
+    "module": lambda loop: loop.model.zero_grad(),
+    "optimizer": lambda loop: loop.optimizer.zero_grad(),
+    "None": set_to_none,
+    "del": delete,
+}
+
+
+@pytest.mark.parametrize("clear", [*CLEARS.values(), None], ids=[*CLEARS, "setattr"])
+def test_a_recorded_thread_forgets_a_gradient_before_it_frees_it(level, clear):
+    """Torch does it the other way round, so another thread could read freed memory."""
+    loop, seen = Loop(), []
+    weight = loop.model[0].weight
+
+    def work():
+        loop.loss().backward()
+        _watch = weakref.ref(weight.grad, lambda _: seen.append(weight.grad))
+        clear(loop) if clear else setattr(weight, "grad", None)
+
+    with workbench.trace(level):
+        on_a_thread(work)
+    assert seen == [None]
+
+
+def call_it(loop, trace):
+    with torch.no_grad():
+        loop.model(loop.x)
+
+
+def train_another_on_it(loop, trace):
+    student = Loop()
+    with torch.no_grad():
+        student.y = loop.model(student.x)
+    student.run(2)
+
+
+def fail_beside_it(loop, trace):
+    with contextlib.suppress(RuntimeError), workbench.trace():
+        call_it(loop, trace)
+        a_bad_view()
+
+
+def search_the_heap(loop, trace):
+    return trace._tracing.memory_snapshot()
+
+
+@pytest.mark.parametrize("clear", CLEARS.values(), ids=CLEARS)
+@pytest.mark.parametrize("beside", [call_it, train_another_on_it, fail_beside_it, search_the_heap])
+def test_no_gradient_is_read_while_an_unrecorded_thread_frees_it(level, clear, beside):
+    loop, may_clear, is_freeing, read = Loop(), threading.Event(), threading.Event(), []
+    weight = loop.model[0].weight
+    loop.loss().backward()
+
+    def pause(_):
+        is_freeing.set()
+        time.sleep(0.15)
+        is_freeing.clear()
+
+    def spy(tensor):
+        if tensor is weight and is_freeing.is_set():
+            return read.append(traceback.format_stack())
+        return real.__get__(tensor)
+
+    real, _watch = torch.Tensor.grad, weakref.ref(weight.grad, pause)
+    worker = threading.Thread(target=lambda: may_clear.wait(20) and clear(loop))
+    worker.start()
+    with mock.patch.object(torch.Tensor, "grad", property(spy, real.__set__, real.__delete__)):
+        with workbench.trace(level) as trace:
+            may_clear.set()
+            assert is_freeing.wait(20)
+            beside(loop, trace)
+        worker.join()
+    assert read == [] and weight.grad is None
+
+
+def test_the_heap_search_leaves_the_graph_of_an_unrecorded_threads_pass_alone(level):
+    loop, barrier = Loop(), threading.Barrier(2)
+    loop.model[0].weight.register_hook(lambda _: (barrier.wait(20), barrier.wait(20), None)[2])
+    worker = threading.Thread(target=loop.run, args=(1,))
+    worker.start()
+    barrier.wait(20)
+    with workbench.trace(level) as trace:
+        during = search_the_heap(loop, trace)
+        barrier.wait(20)
+        worker.join()
+        assert during.is_partial and not search_the_heap(loop, trace).is_partial
 
 
 @pytest.fixture

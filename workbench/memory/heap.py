@@ -27,10 +27,10 @@ from workbench.memory.roots import Root, Roots, UnreachableObjects, module_of
 from workbench.record.memory import Role
 from workbench.record.owners import NO_OBJECT, Access, OwnerKind, Reference, ReferenceChain
 from workbench.record.tensors import TensorState
-from workbench.recorder.backward import is_backward_running_elsewhere
 from workbench.torchapi import modules
 from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode, parents_of, saved_slots, sequence_nr
 from workbench.torchapi.tensors import base_of, read_state
+from workbench.torchapi.threads import grads_of, is_backward_running_elsewhere
 
 _MOST_PER_STAGE, _MOST_IN_ALL = 300_000, 5_000_000
 _CAPSULE = type(datetime_CAPI)
@@ -238,9 +238,10 @@ class Heap:
             return
         if tensor.grad_fn is not None:
             self._heads.append(tensor)
-        if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+        grad = grads_of([tensor])[0] if tensor.is_leaf or tensor.retains_grad else None
+        if grad is not None:
             role = Role.GRADIENT if _is_a(tensor, torch.nn.Parameter) else Role.OTHER
-            self._visit(tensor.grad, self._hop(tensor, Access.ATTRIBUTE, "grad", role=role))
+            self._visit(grad, self._hop(tensor, Access.ATTRIBUTE, "grad", role=role))
 
     def _reach(self, state: TensorState, referrer: object, saver: LiveNode = None) -> None:
         storage = state.live_storage() if state.storage_nbytes else None
@@ -330,7 +331,11 @@ class Heap:
             if id(node.variable) not in self.parents:
                 self._visit(node.variable, self._hop(graph, Access.INTERNAL, "leaf"))
             return
-        for _, slot in saved_slots(node):
+        slots = saved_slots(node)
+        if slots and is_backward_running_elsewhere():
+            self.is_partial = True
+            return
+        for _, slot in slots:
             if slot.unpack_hook is not None:
                 for packed in (slot.data, slot.unpack_hook):
                     self._visit(packed, self._hop(graph, Access.INTERNAL, "saved-tensor hooks"))

@@ -50,11 +50,11 @@ from workbench.record.owners import (
     ReferenceChain,
 )
 from workbench.record.tensors import TensorState
-from workbench.recorder.backward import is_backward_running_elsewhere
 from workbench.recorder.probe import Probe, Probes
 from workbench.recorder.probes.tape import HeldInputs
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.module_calls import CalledModule
+from workbench.torchapi.threads import is_backward_running_elsewhere
 
 _MOST_PASSES_PER_ITERATION, _IDLE_ITERATIONS, _MOST_FOLLOWED = 10, 3, 4096
 _MOST_TRACKED, _MOST_REMEMBERED = 64, 4096

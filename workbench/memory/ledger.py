@@ -31,6 +31,7 @@ from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import LiveNode, read_saved
 from workbench.torchapi.module_calls import CalledModule
 from workbench.torchapi.tensors import is_plain_leaf, read_state
+from workbench.torchapi.threads import grads_of
 
 _SENTINEL = "workbench.saving"
 _OPERANDS = ("self", "other")
@@ -196,9 +197,8 @@ class Ledger(Probe):
             allocation.is_older = allocation.is_older or not allocation.was_made
             if allocation.parameter is None and isinstance(parameter, Tensor):
                 allocation.parameter = read_state(parameter)
-        # Another thread's pass may be writing `.grad`, without the GIL.
         if role is Role.PARAMETER and not self.probes.running and is_plain_leaf(tensor):
-            self._note_role(tensor.grad, Role.GRADIENT)
+            self._note_role(grads_of([tensor])[0], Role.GRADIENT)
 
     def optimizer_stepped(self, optimizer: Any, event: Event) -> None:
         self.allocations.settle()

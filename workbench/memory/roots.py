@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage
 from workbench.record.owners import NO_OBJECT, Access, OwnerKind, Reference, ReferenceChain
 from workbench.sources.code import is_users_file
 from workbench.torchapi.frames import LiveFrame, code_of
+from workbench.torchapi.threads import current_frames
 from workbench.torchapi.tracebacks import entries_of
 
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
@@ -152,7 +153,7 @@ def _stack_of(innermost: FrameType) -> list[FrameType]:
 
 
 def _frames_of_all_threads() -> list[FrameType]:
-    tops = sys._current_frames()
+    tops = current_frames()
     try:
         return [frame for top in tops.values() for frame in _stack_of(top)]
     finally:

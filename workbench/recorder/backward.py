@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from threading import get_ident
 from typing import Any
-from weakref import ref
 
 import torch
 from msgspec.structs import replace
@@ -41,15 +39,6 @@ class RunningPass:
     roots: list[LiveNode]
     hooks: HookedPass | None = None
     last_custom: CustomRun | None = None
-
-
-_thread_of: dict[ref[RunningPass], int] = {}
-"""The keys are weak, since Ctrl-C can keep a pass from taking its own out."""
-
-
-def is_backward_running_elsewhere() -> bool:
-    """The engine sets `.grad` and frees saved tensors without the GIL, so none may be read then."""
-    return bool(set(_thread_of.copy().values()) - {get_ident()})
 
 
 class BackwardPasses:
@@ -108,11 +97,9 @@ class BackwardPasses:
             probes.on_overlap()
         if probes.has_overlapped:
             current.row = replace(current.row, is_concurrent=True)
-        _thread_of[ref(current, _thread_of.pop)] = get_ident()
         self.running, probes.running = [*self.running, current], [*probes.running, current.row]
 
     def _leave(self, current: RunningPass) -> None:
-        _thread_of.pop(ref(current), None)
         self.running = [each for each in self.running if each is not current]
         self._probes.running = [row for row in self._probes.running if row.id != current.row.id]
         if not current.row.is_nested:

@@ -57,11 +57,13 @@ from workbench.torchapi.tensors import (
     read_unusual_state,
     version_of,
 )
+from workbench.torchapi.threads import grad_to_hold
 from workbench.torchapi.tracebacks import CALL_THROUGH
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _PLAIN_INDICES = (int, slice)
+_SET_GRAD = ("set_grad", "set__grad")
 _MOST_RANGES = 8
 _ONLY_PLAIN = (Tensor,)
 _NO_KEYWORDS: Kwargs = {}
@@ -102,13 +104,15 @@ class CallWriter:
         kwargs = _NO_KEYWORDS if given is None else given
         callee: Any = None
         repeat: Any = None
-        op = call_through = caller = targets = None
+        op = call_through = caller = targets = _old_grad = None
         first_node = 0
         is_observed = is_plain = is_repeat = is_unlogged = starts_backward = False
         try:
             callee = CALLEES.get(func)
             if callee is None:
                 callee = callee_of(func)
+            if callee.is_attribute and callee.name in _SET_GRAD:
+                _old_grad = grad_to_hold(args[0])
             if not callee.is_query:
                 try:  # noqa: SIM105
                     caller = _getframe(_CALLER_DEPTH)
@@ -362,7 +366,7 @@ class CallWriter:
                     call_each(self._on["grad_read"], tensor, frame, offset)
             elif base_of(tensor) is None and not tensor.retains_grad:
                 call_each(self._on["non_leaf_grad_read"], tensor, frame, offset)
-        elif name in ("set_grad", "set__grad"):
+        elif name in _SET_GRAD:
             grad = args[1] if len(args) > 1 else None
             call_each(self._on["grad_set"], args[0], grad, self.frame_of(caller), caller.f_lasti)
 

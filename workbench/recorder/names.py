@@ -15,11 +15,11 @@ from workbench.analysis.syntax import assigned_to
 from workbench.common.faults import contained
 from workbench.common.weak import WeakIdDict
 from workbench.record.tensors import NamedTensor
-from workbench.recorder.backward import is_backward_running_elsewhere
 from workbench.torchapi import module_calls, modules
 from workbench.torchapi.frames import code_of, python_frames
 from workbench.torchapi.modes import DisableTorchFunction
 from workbench.torchapi.tensors import is_plain_leaf, read_state
+from workbench.torchapi.threads import grads_of, is_backward_running_elsewhere
 from workbench.torchapi.tracebacks import entries_of
 
 _ITEMS_PER_CONTAINER = 64
@@ -78,7 +78,7 @@ def _add(names: dict[int, NamedTensor], name: str, value: Any, in_module: bool) 
     state = read_state(value)
     names[id(value)] = NamedTensor(name, state, in_module)
     may_read_grad = is_plain_leaf(value) and not is_backward_running_elsewhere()
-    if may_read_grad and (gradient := value.grad) is not None:
+    if may_read_grad and (gradient := grads_of([value])[0]) is not None:
         named = NamedTensor(f"{name}.grad", read_state(gradient), False, state)
         names.setdefault(id(gradient), named)
 

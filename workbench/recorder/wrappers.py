@@ -33,6 +33,7 @@ from workbench.torchapi.arguments import encode, flatten_tensors
 from workbench.torchapi.functions import CALLEES, TorchCallee
 from workbench.torchapi.modes import DisableTorchFunction, never_compiled, not_compiled_itself
 from workbench.torchapi.tensors import is_plain_leaf, read_state
+from workbench.torchapi.threads import grad_to_hold
 from workbench.torchapi.tracebacks import show_at_the_users_line
 from workbench.torchapi.wrapping import Function, Patch
 
@@ -327,13 +328,15 @@ def _add_param_group(recorder: Recorder, add: Function, optimizer: Any, /, param
 @never_compiled
 def _zero_grad(recorder: Recorder, clear: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Setting gradients to None makes two calls for each parameter, and one row for them all."""
-    position = None
+    position = _old_grads = None
     try:
         with contained(), DisableTorchFunction():
             if args and (args[1] if args[1:] else kwargs.get("set_to_none", True)) is True:
                 call = _event_at(recorder, sys._getframe(2))
                 inside = frames.called_by(call.frame, call.offset, _ZERO_GRAD_CODE)  # type: ignore[arg-type]
                 recorder.probes.notify("optimizer_clearing", args[0], Event(call.id, inside, 0))
+                listed = [group["params"] for group in vars(args[0]).get("param_groups", ())]
+                _old_grads = list(map(grad_to_hold, flatten_tensors(listed)))
                 position = modes.remove(recorder)
         return clear(*args, **kwargs)
     finally:

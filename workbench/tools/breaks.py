@@ -20,6 +20,7 @@ from workbench.recorder.probes.saved_tensors import tensors_saved_by
 from workbench.torchapi.frames import code_of, innermost_user_frame
 from workbench.torchapi.graph import running_node
 from workbench.torchapi.modes import DisableTorchFunction
+from workbench.torchapi.threads import current_frames
 
 
 class Breaks(Probe):
@@ -74,7 +75,7 @@ class Breaks(Probe):
     def _stop(self, news: str, place: Place | None, saved: dict[str, Any] | None = None) -> None:
         # On a device's thread, the user's frames are those of the thread that waits for it.
         frame = innermost_user_frame(sys._getframe())
-        frame = frame or innermost_user_frame(sys._current_frames().get(self._thread))
+        frame = frame or innermost_user_frame(current_frames().get(self._thread))
         if frame is None or self._request is None or self._is_stopped:
             return
         place = place or code_of(frame.f_code).place(frame.f_lasti)

@@ -48,6 +48,7 @@ from workbench.torchapi.tensors import (
     read_state,
     version_of,
 )
+from workbench.torchapi.threads import grads_of
 
 _LEAST_SWEPT = 256
 _LAYOUTS = (torch.strided, torch.sparse_coo)
@@ -274,7 +275,7 @@ def _is_still(known: tuple[Leaf, int], storage: int, path: ParameterPath | None)
 
 def _mark_of(leaf: Tensor) -> object:
     """It differs once a pass has filled or added to the gradient. None if there is none."""
-    grad = leaf.grad if leaf.is_leaf else None
+    grad = grads_of([leaf])[0] if leaf.is_leaf else None
     return None if grad is None else (id(grad), version_of(grad))
 
 

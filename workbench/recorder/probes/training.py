@@ -38,6 +38,7 @@ from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import is_capturing
 from workbench.torchapi.module_calls import CalledModule
 from workbench.torchapi.tensors import extent_of, read_state, version_of
+from workbench.torchapi.threads import grads_of
 
 _PASSES_FOLLOWED = 8
 """Backward passes stop looking at a model or an optimizer that this many in a row gave nothing."""
@@ -285,9 +286,14 @@ class Training(Probe):
             self.flush()
         filled, changed, replaced, cleared = [], [], [], []
         grads, last_pass = self._grads, self._last_pass
+        plain = []
         for leaf in leaves:
-            key = cpython.identity(leaf)
-            grad, known = leaf.grad if tensors.is_plain_leaf(leaf) else None, grads.get(key)
+            if tensors.is_plain_leaf(leaf):
+                plain.append(leaf)
+            elif grads.pop(id(leaf), None):
+                cleared.append(id(leaf))
+        for leaf, grad in zip(plain, grads_of(plain), strict=True):
+            known = grads.get(key := cpython.identity(leaf))
             if grad is None:
                 if known:
                     cleared.append(key)
