@@ -1,5 +1,6 @@
 """Threads that start while recording are part of the trace."""
 
+import concurrent.futures
 import contextlib
 import queue
 import sys
@@ -17,6 +18,7 @@ from torch import nn
 from torch.nn.parallel import comm
 
 import workbench
+from workbench.memory import snapshot
 
 mode_count = torch._C._len_torch_function_stack
 
@@ -330,43 +332,66 @@ def search_the_heap(loop, trace):
 @pytest.mark.parametrize("clear", CLEARS.values(), ids=CLEARS)
 @pytest.mark.parametrize("beside", [call_it, train_another_on_it, fail_beside_it, search_the_heap])
 def test_no_gradient_is_read_while_an_unrecorded_thread_frees_it(level, clear, beside):
-    loop, may_clear, is_freeing, read = Loop(), threading.Event(), threading.Event(), []
+    loop, may_clear, gate, read = Loop(), threading.Event(), queue.SimpleQueue(), []
+    is_freed = threading.Event()
     weight = loop.model[0].weight
     loop.loss().backward()
 
-    def pause(_):
-        is_freeing.set()
-        time.sleep(0.15)
-        is_freeing.clear()
-
     def spy(tensor):
-        if tensor is weight and is_freeing.is_set():
+        if tensor is weight and watch() is None and not is_freed.is_set():
             return read.append(traceback.format_stack())
         return real.__get__(tensor)
 
-    real, _watch = torch.Tensor.grad, weakref.ref(weight.grad, pause)
+    # The worker stops in the middle of freeing it, and in C, as it does to wait for the GIL.
+    real, watch = torch.Tensor.grad, weakref.ref(weight.grad, gate.get)
     worker = threading.Thread(target=lambda: may_clear.wait(20) and clear(loop))
     worker.start()
     with mock.patch.object(torch.Tensor, "grad", property(spy, real.__set__, real.__delete__)):
         with workbench.trace(level) as trace:
             may_clear.set()
-            assert is_freeing.wait(20)
+            while watch() is not None:
+                time.sleep(0.001)
+            threading.Timer(0.15, lambda: (is_freed.set(), gate.put(None))).start()
             beside(loop, trace)
         worker.join()
     assert read == [] and weight.grad is None
 
 
 def test_the_heap_search_leaves_the_graph_of_an_unrecorded_threads_pass_alone(level):
-    loop, barrier = Loop(), threading.Barrier(2)
-    loop.model[0].weight.register_hook(lambda _: (barrier.wait(20), barrier.wait(20), None)[2])
-    worker = threading.Thread(target=loop.run, args=(1,))
+    loop, arrived, gate = Loop(), queue.SimpleQueue(), queue.SimpleQueue()
+    # These hooks are written in C, so the worker's innermost frame is that of the engine's call.
+    loss = loop.loss()
+    loss.register_hook(arrived.put)
+    loss.register_hook(gate.get)
+    worker = threading.Thread(target=loss.backward)
     worker.start()
-    barrier.wait(20)
+    arrived.get(timeout=20)
     with workbench.trace(level) as trace:
         during = search_the_heap(loop, trace)
-        barrier.wait(20)
+        gate.put(None)
         worker.join()
         assert during.is_partial and not search_the_heap(loop, trace).is_partial
+
+
+def test_a_thread_finishes_its_tuple_during_a_search_of_the_heap(monkeypatch):
+    def items():
+        yield []
+        barrier.wait(20)
+        barrier.wait(20)
+
+    def finish_then_read(tensor):
+        if not built.done():
+            barrier.wait(20)
+            concurrent.futures.wait([built])
+        return read_state(tensor)
+
+    barrier, read_state, _tensor = threading.Barrier(2), snapshot.read_state, torch.ones(1)
+    monkeypatch.setattr(snapshot, "read_state", finish_then_read)
+    with ThreadPoolExecutor(1) as pool:
+        built = pool.submit(tuple, items())
+        barrier.wait(20)
+        snapshot.take_snapshot(None, None)
+    assert built.result() == ([],)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ _BY_FOLDER = {
     "recorder.probes": (
         "digests finiteness gradient_norms magnitudes saved_tensors step_numbers tape training"
     ),
-    "torchapi": "arguments frames functions graph module_calls modules seen tensors threads",
+    "torchapi": "arguments frames functions graph module_calls modules seen tensors",
 }
 MODULES = [f"workbench.{at}.{name}" for at, names in _BY_FOLDER.items() for name in names.split()]
 _CIMPORT = re.compile(r"^from (workbench[\w.]*) cimport (\w+)", re.MULTILINE)

@@ -1,11 +1,13 @@
-"""Keeping Python's garbage collector out of work that makes very many records."""
+"""Python's garbage collector: keeping it out of our work, and asking it for every object."""
 
 from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from itertools import chain, compress, repeat, starmap
+from operator import call, is_not
+from typing import Any, ParamSpec, TypeVar
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -29,3 +31,21 @@ def without_gc(work: Callable[Parameters, Result]) -> Callable[Parameters, Resul
             gc.enable()
 
     return run
+
+
+list_without_gc: Callable[[Iterator[Any]], list[Any]] = without_gc(list)
+"""Over an iterator that is made of builtins, no Python code and no other thread runs meanwhile."""
+
+
+def objects_but_tuples() -> Iterator[Any]:
+    """A thread that is still building a tuple gets a SystemError if anything else holds it."""
+    heap: list[Any] = []
+    kept: list[Any] = []
+    fetch = functools.partial(heap.extend, chain.from_iterable(starmap(gc.get_objects, [()])))
+    others = compress(heap, map(is_not, map(type, heap), repeat(tuple)))
+    steps: list[Any] = [fetch, functools.partial(kept.extend, others), heap.clear]
+    try:
+        list_without_gc(map(call, steps))
+        yield from kept
+    finally:
+        kept.clear()  # It is one of its own items.

@@ -70,7 +70,10 @@ class Heap:
         self._known = {state.storage: state for state in known}
         self._seen: list[object] = []
         self._queue: deque[object] = deque()
-        self._heads: list[Tensor] = []
+        self._heads: list[tuple[Tensor, LiveNode]] = []
+        """Each with its `grad_fn`, which another thread may change before it is walked."""
+        self._leaves: list[Tensor] = []
+        """There can be very many, so their gradients are read together."""
         self._pointers: list[tuple[int, Hop]] = []
         self._to_base: dict[int, Hop] = {}
         """Hops from a view to its base. A base reached that way does not count as `viewed`."""
@@ -138,15 +141,19 @@ class Heap:
             if id(value) not in self.parents and self._may_hold_tensors(value):
                 self._visit(value, self._add(Hop(chain, owner_kind), None))
         queue = self._queue
-        while (queue or self._heads) and len(self._seen) < limit:
+        while (queue or self._leaves or self._heads) and len(self._seen) < limit:
             if queue:
                 self._expand(queue.popleft())
+                continue
+            if self._leaves:
+                leaves, self._leaves = self._leaves, []
+                self._expand_grads(leaves)
                 continue
             # Graphs are walked last, so that a tensor in a variable is named after the variable.
             # The oldest is first, so that a carried-over state owns it and not the latest loss.
             heads, self._heads = self._heads, []
-            for head in sorted(heads, key=lambda tensor: sequence_nr(tensor.grad_fn)):
-                self._expand_graph(head)
+            for tensor, head in sorted(heads, key=lambda pair: sequence_nr(pair[1])):
+                self._expand_graph(tensor, head)
         if self._deferred is not None:
             self._deferred += queue
             queue.clear()
@@ -233,15 +240,21 @@ class Heap:
         if (base := base_of(tensor)) is not None:
             self._visit(base, self._to_base.setdefault(id(base), self._add(Hop(()), tensor)))
             return
+        if (head := tensor.grad_fn) is not None:
+            self._heads.append((tensor, head))
+        if tensor.retains_grad or _is_a(tensor, torch.nn.Parameter):
+            self._expand_grads([tensor])
+        elif head is None:
+            self._leaves.append(tensor)
+
+    def _expand_grads(self, tensors: list[Tensor]) -> None:
         if is_backward_running_elsewhere():
             self.is_partial = True
             return
-        if tensor.grad_fn is not None:
-            self._heads.append(tensor)
-        grad = grads_of([tensor])[0] if tensor.is_leaf or tensor.retains_grad else None
-        if grad is not None:
-            role = Role.GRADIENT if _is_a(tensor, torch.nn.Parameter) else Role.OTHER
-            self._visit(grad, self._hop(tensor, Access.ATTRIBUTE, "grad", role=role))
+        for tensor, grad in zip(tensors, grads_of(tensors), strict=True):
+            if grad is not None:
+                role = Role.GRADIENT if _is_a(tensor, torch.nn.Parameter) else Role.OTHER
+                self._visit(grad, self._hop(tensor, Access.ATTRIBUTE, "grad", role=role))
 
     def _reach(self, state: TensorState, referrer: object, saver: LiveNode = None) -> None:
         storage = state.live_storage() if state.storage_nbytes else None
@@ -309,15 +322,14 @@ class Heap:
         parent = self.parents.get(id(self.reached[key].referrer))
         return isinstance(parent, Hop) and parent.owner_kind is OwnerKind.UNKNOWN
 
-    def _expand_graph(self, head: Tensor) -> None:
-        if head.grad_fn in self.nodes:
+    def _expand_graph(self, tensor: Tensor, head: LiveNode) -> None:
+        if head in self.nodes:
             return
         graph = self._hop(
-            head, Access.INTERNAL, "grad_fn", owner_kind=OwnerKind.GRAPH, role=Role.SAVED
+            tensor, Access.INTERNAL, "grad_fn", owner_kind=OwnerKind.GRAPH, role=Role.SAVED
         )
-        graph.head = head.grad_fn
-        pending = [graph.head]
-        self.nodes[graph.head] = graph
+        graph.head, pending = head, [head]
+        self.nodes[head] = graph
         for node in pending:
             self._expand_node(node, graph)
             for parent in parents_of(node):

@@ -10,6 +10,7 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from workbench.analysis.op_facts import EXPORTS
 from workbench.common import cpython
@@ -183,13 +184,19 @@ class Ledger(Probe):
         if model is not None and called.caller is None and self._models.get(model) != self._since:
             self._models.set(model, self._since)
             self.allocations.settle()
-            for _, module in modules.descendants(model):
-                for tensor in modules.own_tensors(module).values():
-                    self._note_role(tensor, Role.PARAMETER)
+            tree = modules.descendants(model)
+            self._note_parameters(t for _, each in tree for t in modules.own_tensors(each).values())
+
+    def _note_parameters(self, listed: Iterable[object]) -> None:
+        parameters = [each for each in listed if isinstance(each, Tensor) and not is_lazy(each)]
+        for parameter in parameters:
+            self._note_role(parameter, Role.PARAMETER)
+        for grad in () if self.probes.running else grads_of(filter(is_plain_leaf, parameters)):
+            self._note_role(grad, Role.GRADIENT)
 
     def _note_role(self, tensor: object, role: Role, parameter: object = None) -> None:
         """A storage that no recorded op made is counted from the start of the ledger."""
-        if not isinstance(tensor, Tensor) or torch.nn.parameter.is_lazy(tensor):
+        if not isinstance(tensor, Tensor) or is_lazy(tensor):
             return
         allocation = self.allocations.note(read_state(tensor), None, False)
         if allocation is not None:
@@ -197,14 +204,11 @@ class Ledger(Probe):
             allocation.is_older = allocation.is_older or not allocation.was_made
             if allocation.parameter is None and isinstance(parameter, Tensor):
                 allocation.parameter = read_state(parameter)
-        if role is Role.PARAMETER and not self.probes.running and is_plain_leaf(tensor):
-            self._note_role(grads_of([tensor])[0], Role.GRADIENT)
 
     def optimizer_stepped(self, optimizer: Any, event: Event) -> None:
         self.allocations.settle()
-        for group in vars(optimizer).get("param_groups", ()):
-            for parameter in group["params"]:
-                self._note_role(parameter, Role.PARAMETER)
+        groups = vars(optimizer).get("param_groups", ())
+        self._note_parameters(parameter for group in groups for parameter in group["params"])
         for parameter, entry in list(vars(optimizer).get("state", {}).items()):
             for value in entry.values() if isinstance(entry, dict) else ():
                 for tensor in flatten_tensors(value):

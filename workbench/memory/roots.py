@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 
+from workbench.common.collector import objects_but_tuples
 from workbench.record.owners import NO_OBJECT, Access, OwnerKind, Reference, ReferenceChain
 from workbench.sources.code import is_users_file
 from workbench.torchapi.frames import LiveFrame, code_of
@@ -175,15 +176,25 @@ class UnreachableObjects:
     def __init__(self, seen: Container[int]) -> None:
         self._objects = {
             id(item): item
-            for item in gc.get_objects()
+            for item in objects_but_tuples()
             if id(item) not in seen and not module_of(type(item)).startswith("workbench.")
         }
+        self._add_tuples(seen)
         self._children = {key: self._children_of(key) for key in self._objects}
         inner = Counter(child for children in self._children.values() for child in children)
         # The 2 are the references from `_objects` and from the argument of `getrefcount`.
         self._externally_held = [
             key for key in self._objects if sys.getrefcount(self._objects[key]) > inner[key] + 2
         ]
+
+    def _add_tuples(self, seen: Container[int]) -> None:
+        """One that another object refers to is complete."""
+        owners = list(self._objects.values())
+        while owners:
+            tuples = {id(each): each for each in gc.get_referents(*owners) if type(each) is tuple}
+            new = (key for key in tuples.keys() - self._objects.keys() if key not in seen)
+            owners = list(filter(gc.is_tracked, map(tuples.get, new)))
+            self._objects.update(zip(map(id, owners), owners, strict=True))
 
     def close(self) -> None:
         """The objects include our own closures, so without this they would stay in a cycle."""

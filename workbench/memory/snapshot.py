@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.common.collector import without_gc
+from workbench.common.collector import objects_but_tuples, without_gc
 from workbench.memory.allocations import Allocation, Allocations
 from workbench.memory.allocator import read_allocator
 from workbench.memory.chains import Ownership, OwnershipResolver
@@ -91,7 +90,7 @@ def take_snapshot(allocations: Allocations | None, error: BaseException | None) 
 
 
 def _states_of_all_tensors(allocations: Allocations) -> Iterator[TensorState]:
-    for item in gc.get_objects():
+    for item in objects_but_tuples():
         if issubclass(type(item), Tensor) and not torch.nn.parameter.is_lazy(item):
             state = read_state(item)
             storage = state.live_storage() if state.storage_nbytes else None

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
+from weakref import ref
 
 import torch
 from msgspec.structs import replace
@@ -30,6 +32,7 @@ from workbench.torchapi.frames import code_of
 from workbench.torchapi.graph import ROW, LiveNode, grad_fn_of
 from workbench.torchapi.modes import is_compiling_autograd, may_compute
 from workbench.torchapi.tensors import read_state
+from workbench.torchapi.threads import thread_of_pass
 from workbench.torchapi.tracebacks import entries_of
 
 
@@ -97,9 +100,11 @@ class BackwardPasses:
             probes.on_overlap()
         if probes.has_overlapped:
             current.row = replace(current.row, is_concurrent=True)
+        thread_of_pass[ref(current, thread_of_pass.pop)] = get_ident()
         self.running, probes.running = [*self.running, current], [*probes.running, current.row]
 
     def _leave(self, current: RunningPass) -> None:
+        thread_of_pass.pop(ref(current), None)
         self.running = [each for each in self.running if each is not current]
         self._probes.running = [row for row in self._probes.running if row.id != current.row.id]
         if not current.row.is_nested:

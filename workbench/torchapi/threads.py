@@ -8,38 +8,50 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dis import opmap
+from itertools import chain, compress, starmap
 from operator import attrgetter
 from threading import get_ident
-from types import FrameType
+from types import CodeType
+from typing import Any
+from weakref import ref
 
 from torch import Tensor
 
-from workbench.common.collector import without_gc
+from workbench.common.collector import list_without_gc, without_gc
 from workbench.torchapi.modes import DisableTorchFunction
 from workbench.torchapi.tensors import is_plain_leaf
 
 _MOST_SECONDS = 5
 _SETS_AN_ATTRIBUTE = (opmap["STORE_ATTR"], opmap["DELETE_ATTR"])
-_GRAD = attrgetter("grad")
+_GRAD, _INSTRUCTION = attrgetter("grad"), attrgetter("f_code", "f_lasti")
+# Before Python 3.11.9, a collection inside `sys._current_frames` can deadlock.
 current_frames = without_gc(sys._current_frames)
-"""Before Python 3.11.9, a collection inside this call can deadlock."""
+
+thread_of_pass: dict[ref[Any], int] = {}
+"""Of the recorded ones. The keys are weak, since Ctrl-C can keep a pass from taking its own out."""
 
 
 def is_backward_running_elsewhere() -> bool:
-    return _is_another_thread(_runs_backward)
+    return bool(set(thread_of_pass.values()) - {get_ident()}) or any(
+        code.co_name == "_engine_run_backward" for code, _ in list_without_gc(_instructions())
+    )
 
 
 def grads_of(leaves: Iterable[Tensor]) -> list[Tensor | None]:
     """For tensors that the program is not itself reading. It waits for a thread that clears one."""
-    listed, deadline = list(leaves), 0.0
-    while listed and _is_another_thread(_sets_a_grad):
-        deadline = deadline or time.monotonic() + _MOST_SECONDS
-        if time.monotonic() > deadline:  # A gradient's finalizer is waiting for this thread.
-            return [None] * len(listed)
+    listed, deadline = list(leaves), time.monotonic() + _MOST_SECONDS
+    while listed and time.monotonic() < deadline:
+        before = list_without_gc(_instructions())
+        if not any(starmap(_may_set_a_grad, before)):
+            # A thread may have run on since, so the read goes with a second look, in one call.
+            has_not_moved = map(before.__eq__, map(list, [_instructions()]))
+            read = compress([map(_GRAD, listed)], has_not_moved)
+            if grads := list_without_gc(chain.from_iterable(read)):
+                return grads
         time.sleep(0)
-    return list(map(_GRAD, listed))  # One call of a builtin keeps the GIL throughout.
+    return [None] * len(listed)
 
 
 def grad_to_hold(tensor: Tensor) -> Tensor | None:
@@ -48,25 +60,15 @@ def grad_to_hold(tensor: Tensor) -> Tensor | None:
         return tensor.grad if is_plain_leaf(tensor) or tensor.retains_grad else None
 
 
-def _is_another_thread(does_it: Callable[[FrameType | None], bool]) -> bool:
-    frames = current_frames()
-    del frames[get_ident()]
-    return any(map(does_it, frames.values()))
+def _instructions() -> Iterator[tuple[CodeType, int]]:
+    """Where each thread is, once this is given to `list_without_gc`.
+
+    No frame outlives that call, since holding one while its thread runs on can crash Python 3.11.
+    """
+    frames = chain.from_iterable(map(dict.values, starmap(sys._current_frames, [()])))
+    return map(_INSTRUCTION, frames)
 
 
-def _runs_backward(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        frame = frame.f_back
-    return frame is not None
-
-
-def _sets_a_grad(frame: FrameType | None) -> bool:
-    """A recorder holds the old gradient, and may be waiting for the lock that this thread has."""
-    while frame is not None and (code := frame.f_code).co_qualname != "Recorder.__torch_function__":
-        names = code.co_names
-        if ("grad" in names or "_grad" in names) and (
-            code.co_code[frame.f_lasti] in _SETS_AN_ATTRIBUTE
-        ):
-            return True
-        frame = frame.f_back
-    return False
+def _may_set_a_grad(code: CodeType, offset: int) -> bool:
+    names = code.co_names
+    return ("grad" in names or "_grad" in names) and code.co_code[offset] in _SETS_AN_ATTRIBUTE

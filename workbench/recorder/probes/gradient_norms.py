@@ -117,12 +117,14 @@ class GradientNormProbe(Probe):
         for node in reachable(roots) if self._walks.is_due(backward.user_frame) else ():
             if type(node) is ACCUMULATE_GRAD:
                 self.leaf_added(node, None)
-        self._before = [(leaf, _mark_of(leaf)) for leaf in self._sweep()]
+        self._before = _with_marks(self._sweep())
 
     def _reach_without_hooks(self, backward: Backward) -> None:
         if not (backward.op and backward.op.name == "grad"):
             filled = self.probes.get(Training).filled_in_this_pass()
-            filled += [leaf for leaf, mark in self._before if _mark_of(leaf) not in (None, mark)]
+            marks = {id(leaf): mark for leaf, mark in self._before}
+            now = _with_marks([leaf for leaf, _ in self._before])
+            filled += [leaf for leaf, mark in now if mark not in (None, marks.get(id(leaf)))]
             self._reached = {cpython.identity(tensor): (tensor, True) for tensor in filled}
 
     def node_ended(
@@ -273,10 +275,11 @@ def _is_still(known: tuple[Leaf, int], storage: int, path: ParameterPath | None)
     return owner is path and known[1] == storage and is_alive and state.shard is None
 
 
-def _mark_of(leaf: Tensor) -> object:
-    """It differs once a pass has filled or added to the gradient. None if there is none."""
-    grad = grads_of([leaf])[0] if leaf.is_leaf else None
-    return None if grad is None else (id(grad), version_of(grad))
+def _with_marks(listed: list[Tensor]) -> list[tuple[Tensor, object]]:
+    """A mark differs once a pass has filled or added to the gradient. None if there is none."""
+    leaves = [each for each in listed if each.is_leaf]
+    pairs = zip(leaves, grads_of(leaves), strict=True)
+    return [(leaf, None if grad is None else (id(grad), version_of(grad))) for leaf, grad in pairs]
 
 
 def shared(leaves: list[Leaf], rows: Sequence[GradientNorms | Updates]) -> Sequence[Leaf]:

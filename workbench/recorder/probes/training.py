@@ -280,19 +280,21 @@ class Training(Probe):
         self._in_pass, self._in_pass_leaves, self._is_in_pass, self._filled = [], {}, False, {}
         self.walks = {}
 
-    def _look_at(self, leaves: Iterable[Tensor], flushes: bool = True) -> None:
-        """Write what has happened to their gradients since the last look."""
-        if flushes:
-            self.flush()
-        filled, changed, replaced, cleared = [], [], [], []
-        grads, last_pass = self._grads, self._last_pass
-        plain = []
+    def _look_at(self, leaves: Iterable[Tensor]) -> None:
+        self.flush()
+        plain, others = [], []
         for leaf in leaves:
             if tensors.is_plain_leaf(leaf):
                 plain.append(leaf)
-            elif grads.pop(id(leaf), None):
-                cleared.append(id(leaf))
-        for leaf, grad in zip(plain, grads_of(plain), strict=True):
+            else:
+                others.append((leaf, None))
+        self._write_changes([*zip(plain, grads_of(plain), strict=True), *others])
+
+    def _write_changes(self, pairs: list[tuple[Tensor, Tensor | None]]) -> None:
+        """What has happened to each leaf's gradient since the last look."""
+        filled, changed, replaced, cleared = [], [], [], []
+        grads, last_pass = self._grads, self._last_pass
+        for leaf, grad in pairs:
             known = grads.get(key := cpython.identity(leaf))
             if grad is None:
                 if known:
@@ -339,7 +341,7 @@ class Training(Probe):
         if (grad := leaf.grad) is not None:
             if not (known and _is_unchanged(grad, known[0])):
                 # A flush would split the rows of a loop over parameters.
-                self._look_at([leaf], flushes=False)
+                self._write_changes([(leaf, grad)])
             self._gather("unscaled" if frame.code.in_scaler else "read", [id(leaf)], frame, offset)
             if not (id(leaf) in self._stepped or frame.optimizer or frame.code.in_scaler):
                 self._by_hand.gradient_taken(read_state(leaf), read_state(grad))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from workbench.analysis import naming
 from workbench.analysis.paths import reachable_from
+from workbench.common.collector import objects_but_tuples
 from workbench.record.graph import Backward, Node
 from workbench.record.log import Log
 from workbench.record.ops import CHECKPOINT, Op, states_in
@@ -105,9 +104,8 @@ class Recomputation:
     def _changed_unseen(self) -> Iterator[TensorState]:
         """By a write while nothing recorded. The record holds no tensor to ask for its version."""
         taken = {state.identity: state for state in self.replay.taken}
-        heap = gc.get_objects()
-        for each in compress(heap, map(taken.__contains__, map(id, heap))):
-            if type(each) in PLAIN_TENSORS:
+        for each in objects_but_tuples():
+            if id(each) in taken and type(each) in PLAIN_TENSORS:
                 then, now = taken[id(each)], read_state(each)
                 if now.footprint == then.footprint and now.version != then.version:
                     yield then
