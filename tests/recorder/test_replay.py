@@ -29,6 +29,7 @@ import workbench
 from workbench.recorder.mode import Recorder
 from workbench.recorder.probes import tape
 from workbench.recorder.replay.calls import Replay
+from workbench.torchapi.devices import random_state_of
 from workbench.torchapi.frames import code_of
 
 
@@ -365,6 +366,22 @@ def test_kept_random_states_do_not_fragment_the_heap():
     """Kept as tensors, they made this process grow by an activation for each."""
     run = subprocess.run([sys.executable, "-c", RANDOM_LOOP], capture_output=True, check=True)
     assert float(run.stdout) < 100
+
+
+def test_no_finalizer_can_run_while_we_hold_the_generators_lock(level, monkeypatch):
+    """One that asked for the random state would wait for ever."""
+
+    class Spy(torch.Generator):
+        def get_state(self):
+            could_collect.append(gc.isenabled())
+            return super().get_state()
+
+    could_collect, generator = [], Spy()
+    monkeypatch.setattr(torch.random, "default_generator", generator)
+    with workbench.trace(level):
+        torch.rand(2, generator=generator)
+        random_state_of(torch.device("cpu"))
+    assert could_collect == [False, False] and gc.isenabled()
 
 
 def test_an_input_that_is_gone_is_named(routine, monkeypatch):

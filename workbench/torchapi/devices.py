@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from workbench.common.collector import without_gc
+
 if TYPE_CHECKING:
     import torch
 
@@ -134,7 +136,9 @@ def launches_block() -> bool:
     return False
 
 
+@without_gc
 def random_state_of(device: torch.device) -> torch.Tensor:
+    """Torch holds the generator's lock meanwhile, so a finalizer that ran could hang on it."""
     torch = sys.modules["torch"]
     if device.type == "cpu":
         return torch.get_rng_state()  # type: ignore[no-any-return]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench.common import cpython
+from workbench.common.collector import without_gc
 from workbench.record.data import Data
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
@@ -50,6 +51,7 @@ class Tape(Probe):
         self.data: OrderedDict[int, list[Any]] = OrderedDict()
         """By op id, the lists and arrays that the log has only the outline of."""
 
+    @without_gc  # For the same reason as `random_state_of`.
     def before_random_call(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
         if not may_compute():
             return
