@@ -1,5 +1,8 @@
 """CUDA's messages and graphs, acted out on the CPU. test_gpu.py has the real ones."""
 
+import ast
+import inspect
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -8,10 +11,11 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import workbench
+from workbench.analysis import op_facts
 from workbench.engine import Engine
 from workbench.record.failures import Failure
 from workbench.record.recording import Recording
-from workbench.torchapi.functions import draws_in_cudnn
+from workbench.torchapi.functions import is_repeatable
 
 
 def diagnosis_of(message, **facts):
@@ -133,5 +137,19 @@ def test_only_an_rnn_that_drops_out_on_cuda_draws_in_cudnn(dropout, is_training,
         rnn(torch.nn.utils.rnn.pack_padded_sequence(x, [3, 2]) if is_packed else x)
     (op,) = [each for each in trace.ops if each.name in ("lstm", "gru", "rnn_tanh")]
     on_cuda = replace(op, args=(replace(op.args[0], device="cuda:0"), *op.args[1:]))
-    assert not draws_in_cudnn(op)
-    assert draws_in_cudnn(on_cuda) == (dropout > 0 and is_training)
+    assert is_repeatable(op)
+    assert is_repeatable(on_cuda) != (dropout > 0 and is_training)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell, torch.nn.RNNCell])
+def test_a_cell_draws_nothing_on_cuda(kind):
+    with workbench.trace() as trace:
+        kind(4, 4)(torch.ones(2, 4))
+    (op,) = [each for each in trace.ops if each.name.endswith("_cell")]
+    assert is_repeatable(replace(op, args=(replace(op.args[0], device="cuda:0"), *op.args[1:])))
+
+
+def test_no_fact_about_ops_hides_another_of_the_same_name():
+    statements = ast.parse(inspect.getsource(op_facts)).body
+    names = [each.targets[0].id for each in statements if isinstance(each, ast.Assign)]
+    assert len(names) == len(set(names)) > 50

@@ -228,12 +228,14 @@ TESTS_FINITENESS = Names("isnan isinf isfinite")
 UNINITIALISED = Names("(new_)?empty.* resize.* set_")
 """Their result holds whatever was in the memory."""
 RANDOM = Names(".*(rand|bernoulli|normal|uniform|dropout|multinomial|exponential|gumbel).*")
-MAY_DRAW = Names("""
+_RNNS = "(lstm|gru|rnn_tanh|rnn_relu)"
+MAY_DRAW = Names(f"""
     .*(attention|rrelu|poisson|standard_gamma|dirichlet|binomial|cauchy|geometric|fractional).*
-    lstm gru rnn_(tanh|relu)
+    {_RNNS}
 """)
 """They too can take random numbers, if only for some arguments."""
-RECURRENT = Names("lstm gru rnn_(tanh|relu)")
+RUNS_A_SEQUENCE = Names(_RNNS)
+"""Unlike their cells, these have dropout between their layers."""
 CONVERTS = Names("""
     to type type_as cuda cpu float double half bfloat16 view reshape flatten squeeze unsqueeze t
     contiguous clone
@@ -312,7 +314,7 @@ RESHAPE_NODES = Names(r"(View|UnsafeView|ReshapeAlias|Squeeze|ToCopy)Backward\d"
 CLAMP_NODES = Names(r"(Clamp(Min|Max)?|Hardtanh|Hardsigmoid|Threshold|Maximum|Minimum)Backward\d")
 NORMALISING_NODES = Names(r".*(Softmax|Attention|(Layer|Group|Batch)Norm)\w*Backward\d")
 ROUNDING_NODES = Names(r"(Round|Floor|Ceil|Trunc|Sign|Sgn)Backward\d")
-RECURRENT = Names("(lstm|gru|rnn_tanh|rnn_relu)(_cell)?")
+RECURRENT = Names(f"{_RNNS}(_cell)?")
 """They multiply a weight by a first hidden state, which is zero unless it is given."""
 READS_ONLY_SIGNS = Names(r"(Relu|LeakyRelu)Backward\d")
 

@@ -65,8 +65,8 @@ cdef class CallWriter:
 
     cdef _write_unclaimed(self, op, tuple args)
 
-    @cython.locals(is_repeatable=bint)
-    cdef _tell_what_a_replay_needs(self, op, TorchCallee callee)
+    @cython.locals(can_repeat=bint)
+    cdef _tell_what_a_replay_needs(self, op)
 
 cdef bint _is_a_functions_result(TorchCallee callee, tuple args) except -1
 cdef bint _is_empty_list(tuple args) except -1

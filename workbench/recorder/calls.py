@@ -38,7 +38,7 @@ from workbench.torchapi.functions import (
     TorchCallee,
     autocast_dtype,
     callee_of,
-    draws_in_cudnn,
+    is_repeatable,
 )
 from workbench.torchapi.graph import LAST_SEQUENCE_NR, next_sequence_nr
 from workbench.torchapi.modes import (
@@ -439,7 +439,7 @@ class CallWriter:
         elif end != first_node:
             first, last = first_node, end - 1
             if on["constant_used"]:
-                self._tell_what_a_replay_needs(op, callee)
+                self._tell_what_a_replay_needs(op)
         elif not grad_enabled:
             return []
         else:
@@ -462,15 +462,15 @@ class CallWriter:
         if base_of(tensor) is None and (node := tensor.grad_fn) is not None:
             self._write_node(node, None, 1, 0, args)
 
-    def _tell_what_a_replay_needs(self, op: Op, callee: TorchCallee) -> None:
-        is_repeatable = callee.is_repeatable and not (callee.may_draw and draws_in_cudnn(op))
+    def _tell_what_a_replay_needs(self, op: Op) -> None:
+        can_repeat = is_repeatable(op)
         for state in states_in(op.given):
             if state.strides is None:  # It is sparse or nested.
-                is_repeatable = False
+                can_repeat = False
             elif not state.requires_grad and state.reference is not None:
                 for listener in self._on["constant_used"]:
                     listener(state.reference, state.storage_nbytes)
-        for state in () if is_repeatable else op.outputs:
+        for state in () if can_repeat else op.outputs:
             call_each(self._on["result_not_repeatable"], state)
 
     def _tell_of_memory(self, callee: TorchCallee, caller: Any, result: object) -> None:

@@ -88,7 +88,7 @@ def is_torch_builtin(function: object) -> bool:
     return owner is torch._C.TensorBase
 
 
-def _is_repeatable(function: Callable[..., Any]) -> bool:
+def _is_torchs_own_work(function: Callable[..., Any]) -> bool:
     """A collective would wait for its peers, and a library's op can be anyone's Python."""
     if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return str(function).startswith("aten.")
@@ -119,7 +119,7 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
     is_always_heard = callee.escapes_autograd and not op_facts.GIVES_A_FLOAT[name]
     is_special = starts_backward or is_always_heard or callee.is_attribute or name == "__setitem__"
     callee.is_a_constructor = name in CONSTRUCTORS
-    callee.is_repeatable = is_torchs and _is_repeatable(function)
+    callee.is_repeatable = is_torchs and _is_torchs_own_work(function)
     callee.may_repeat = callee.is_repeatable and not is_special
     if is_torchs:
         CALLEES[function] = callee
@@ -186,9 +186,15 @@ def _public_path(function: Callable[..., Any] | None) -> str | None:
         return inspect.unwrap(torch.overrides.resolve_name)(function)  # type: ignore[no-any-return]
 
 
-def draws_in_cudnn(op: Op) -> bool:
+def is_repeatable(op: Op) -> bool:
+    """Whether a replay may make this call again."""
+    callee: Any = op.callee
+    return bool(callee.is_repeatable) and not (callee.may_draw and _draws_in_cudnn(op))
+
+
+def _draws_in_cudnn(op: Op) -> bool:
     """cuDNN keeps the random state of an RNN's dropout to itself, and each call moves that on."""
-    if not (op_facts.RECURRENT[op.name] and op.inputs and op.inputs[0].device.startswith("cuda")):
+    if not (op_facts.RUNS_A_SEQUENCE[op.name] and op.inputs[0].device.startswith("cuda")):
         return False
     # With a packed sequence or without: has_biases, num_layers, dropout, train, and the rest.
     settings = [each for each in op.args if isinstance(each, (int, float))]

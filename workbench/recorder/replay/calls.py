@@ -29,7 +29,7 @@ from workbench.recorder.replay.functions import only_passing_on, with_own_kernel
 from workbench.torchapi import modes
 from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.devices import random_state_of, set_random_state, without_sync_debug_mode
-from workbench.torchapi.functions import draws_in_cudnn
+from workbench.torchapi.functions import is_repeatable
 from workbench.torchapi.tensors import base_of, tensor_over
 
 _ALWAYS_COPIED_BYTES = 2**16
@@ -234,7 +234,7 @@ class Replay:
 
     def _call(self, op: Op) -> Call:
         callee: Any = op.callee
-        if not callee.is_repeatable or is_batched(op) or draws_in_cudnn(op):
+        if not is_repeatable(op) or is_batched(op):
             raise Gone(f"{_named(op)} cannot be repeated")
         data = list(self._tape.data.get(op.id, ()))
         args = tuple(self._argument(each, op, data) for each in op.args)
