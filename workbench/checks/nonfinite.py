@@ -87,8 +87,8 @@ class Nonfinite(Check):
         self._skipped = self._watched_since = 0
         self._ongoing: Hashable = None
         """The finding since which no pass has been finite. What follows from it is nothing new."""
-        self._spoiled: dict[int, TensorState] = {}
-        """By storage, the weights whose gradients a finding has spoiled."""
+        self._spoiled: set[int] = set()
+        """The storages of the weights whose gradients a finding has spoiled."""
         self._replayed: Replayed | None = None
         self._interrupted: _Case | None = None
         """Of the latest pass, if it failed."""
@@ -198,38 +198,39 @@ class Nonfinite(Check):
         if scale is not None and in_loss and not self._is_left_to_the_scaler(backward, in_loss):
             scale = None
         self._skipped = self._skipped + 1 if origin and scale is not None else 0
-        is_unexplained = origin is None and not leaves and scale is None
-        if is_unexplained and self._replayed and self._replayed.leaves:
-            explain = partial(_unexplained, backward, self._replayed)
+        if origin or leaves:
+            # Below a scale of 1, scaling is not what makes the gradients overflow.
+            if scale is None or (self._skipped >= _SKIPS_ALLOWED and scale < 1):
+                facts = bool(in_loss), leaves, self._skipped, problem, self._has_diverged
+                by_op = self._origins.by_op()
+                self._report(backward, _Case(origin, self._watched_since, backward, *facts, by_op))
+        elif scale is None and self._replayed and self._replayed.leaves:
             self._ongoing = self._ongoing or (self, "unexplained")
             if self._ongoing == (self, "unexplained"):
-                self.findings.report(self._ongoing, explain)
-            return
-        if origin is None and not leaves:
-            # Where passes add up, a finite one leaves the gradients as bad as they were.
-            if self._ongoing and not backward.is_partial:
-                is_over = not _with_nonfinite_gradients(self.log, backward)
-                self._ongoing = None if is_over else self._ongoing
-            if self._trial and self._trial[0] == backward.user_frame:
-                self._leave_behind(self._trial[1])
-            return
-        # Below a scale of 1, scaling is not what makes the gradients overflow.
-        if scale is not None and not (self._skipped >= _SKIPS_ALLOWED and scale < 1):
-            return
+                self.findings.report(self._ongoing, partial(_unexplained, backward, self._replayed))
+        else:
+            self._after_a_finite_pass(backward)
+
+    def _after_a_finite_pass(self, backward: Backward) -> None:
+        # Where passes add up, a finite one leaves the gradients as bad as they were.
+        may_be_over = self._ongoing and not backward.is_partial
+        if may_be_over and not _with_nonfinite_gradients(self.log, backward):
+            self._ongoing = None
+        if self._trial and self._trial[0] == backward.user_frame:
+            self._leave_behind(self._trial[1])
+
+    def _report(self, backward: Backward, case: _Case) -> None:
+        origin = case.origin
         key = (self, origin.op and origin.op.user_frame) if origin else (self, "reduced")
         if origin and origin.arrived_in and origin.arrived_in.storage in self._spoiled:
             return  # Another model's pass was finite in between, but this one is still ruined.
-        facts = bool(in_loss), leaves, self._skipped, problem, self._has_diverged
-        case = _Case(origin, self._watched_since, backward, *facts, self._origins.by_op())
         if self._scale is not None:
             case = case._replace(normalisation=self._normalisation)
         if not self._ongoing and _may_be_a_trial(backward):
             self.findings.report((self, "trial"), partial(self._explain_trial, backward, case))
             return
         self._ongoing = self._ongoing or key
-        self._spoiled |= {
-            each.storage: each for each in _with_nonfinite_gradients(self.log, backward)
-        }
+        self._spoiled |= {each.storage for each in _with_nonfinite_gradients(self.log, backward)}
         while self._notes:
             self.findings.withdraw(self._notes.pop())
         if key == self._ongoing:
