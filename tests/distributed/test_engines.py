@@ -92,7 +92,16 @@ def test_a_nan_that_spread_is_named_where_it_was_born(merged, name):
     assert "another rank" in suffered.fix.message
 
 
-@pytest.mark.parametrize("name", ["healthy_variants", "fsdp", "tensor_parallel_with_a_dead_shard"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "healthy_variants",
+        "fsdp",
+        "fsdp_uncut",
+        "fsdp_beside_fixed_networks",
+        "tensor_parallel_with_a_dead_shard",
+    ],
+)
 def test_correct_code_draws_no_finding(merged, level, name):
     trace = merged(name, level)
     assert trace.findings == []
@@ -102,6 +111,22 @@ def test_correct_code_draws_no_finding(merged, level, name):
 def test_an_ordinary_bug_is_found_under_fsdp(merged, level):
     (finding,) = merged("fsdp_mutation", level).findings
     assert (finding.kind, finding.node.name) == ("inplace-mutation", "SigmoidBackward0")
+
+
+@pytest.mark.parametrize("name", ["fsdp_cut", "fsdp_late_cut"])
+def test_a_cut_is_followed_from_the_shards_to_their_gathered_copies(merged, level, name):
+    trace = merged(name, level)
+    (finding,) = trace.findings
+    assert_located(finding, "detached-graph")
+    assert "body.weight" in finding.message and "head" not in finding.message
+    assert trace.why("body.weight").verdict == "detached"
+
+
+def test_each_sharded_weight_is_listed_once_and_is_seen_to_learn(merged, level):
+    trace = merged("fsdp_uncut", level)
+    names = [each.name for each in trace.parameters]
+    assert names == ["body.weight", "body.bias", "head.weight", "head.bias"]
+    assert {trace.why(name).verdict for name in names} == {"learning"}
 
 
 def test_stale_gradients_that_share_a_storage_are_all_counted(merged, level):

@@ -49,7 +49,8 @@ def cuts_behind(recording: Recording, failure: Failure) -> list[Cut] | None:
 
 def blocking(flow: Dataflow, tensors: Sequence[TensorState]) -> list[Cut]:
     """The cuts that leave some of the tensors with no gradient at all. Bit i is tensor i."""
-    bits = {t.key: 1 << i for i, t in enumerate(tensors) if t.requires_grad}
+    used = map(flow.recording.as_used, tensors)
+    bits = {t.key: 1 << i for i, t in enumerate(used) if t.requires_grad}
     cuts, surviving = flow.cuts(lambda tensor: bits.get(tensor.key, 0))
     return [
         cut._replace(blocked_bits=cut.blocked_bits & ~surviving)

@@ -128,7 +128,7 @@ class Dataflow:
 
         `numbers` are further ends: values that left torch, as by `item()`.
         """
-        self._recording, self._only_constants = recording, only_constants
+        self.recording, self._only_constants = recording, only_constants
         self._module_tensors = {n.tensor.storage: n.tensor for n in recording.names if n.in_module}
         self._moment = moment
         self._last_pass = history.last_full_pass(recording, moment)
@@ -155,16 +155,16 @@ class Dataflow:
 
     def ops(self) -> list[Op]:
         """Earliest first."""
-        return [self._recording.ops[op_id] for op_id in sorted(self.dependencies)]
+        return [self.recording.ops[op_id] for op_id in sorted(self.dependencies)]
 
     def _dependencies_of(self, tensors: Iterable[TensorState], moment: int) -> Iterator[Dependency]:
         for tensor in tensors:
             owner = self._module_tensors.get(tensor.storage)
             if self._only_constants and tensor.requires_grad:
                 continue
-            tensor = tensor if owner else _across_a_transform(self._recording, tensor, moment)
+            tensor = tensor if owner else _across_a_transform(self.recording, tensor, moment)
             is_weight = owner and owner.is_same_tensor(tensor) and tensor.requires_grad
-            for op in sources_of(self._recording, tensor, moment):
+            for op in sources_of(self.recording, tensor, moment):
                 if op.optimizer:
                     continue
                 if own := _own_constant(op, tensor):
@@ -190,7 +190,7 @@ class Dataflow:
             bits = 0
             for dependency in dependencies:
                 if carried.get(dependency.source):
-                    source = self._recording.ops[dependency.source]
+                    source = self.recording.ops[dependency.source]
                     reason = self._cut_reason(source, dependency.tensor, reader)
                     if reason is None:
                         bits |= carried[source.id]
@@ -213,7 +213,7 @@ class Dataflow:
         found: set[int] = set()
         queue: list[tuple[Dependency, Op | None]] = [(dependency, None) for dependency in self.ends]
         for dependency, reader in queue:
-            op = self._recording.ops[dependency.source]
+            op = self.recording.ops[dependency.source]
             has_graph = any(tensor.requires_grad for tensor in value_inputs(op))
             if op.id not in found and not (
                 has_graph and self._cut_reason(op, dependency.tensor, reader) is not None
@@ -229,7 +229,7 @@ class Dataflow:
         if op.in_function or op.name.endswith(".apply"):
             if arrives or (reader and reader.in_function):
                 return None
-            is_on = history.outermost_apply(self._recording, op).grad_enabled
+            is_on = history.outermost_apply(self.recording, op).grad_enabled
             return CutReason.FUNCTION if is_on else CutReason.GRAD_OFF
         keeps_graph = any(output.requires_grad for output in op.outputs)
         is_local_part = tensor and not tensor.shard and any(output.shard for output in op.outputs)
@@ -266,12 +266,12 @@ class Dataflow:
 
     @functools.cached_property
     def _escapes(self) -> dict[int, list[int]]:
-        return escapes_by_reader(self._recording, self._moment)
+        return escapes_by_reader(self.recording, self._moment)
 
     @functools.cached_property
     def _leaves(self) -> set[tuple[int, int]]:
-        leaves = [node.leaf for node in self._recording.nodes.values() if node.leaf]
-        leaves += [t for b in self._recording.backwards.values() if not b.roots for t in b.outputs]
+        leaves = [node.leaf for node in self.recording.nodes.values() if node.leaf]
+        leaves += [t for b in self.recording.backwards.values() if not b.roots for t in b.outputs]
         return {leaf.key for leaf in leaves}
 
 

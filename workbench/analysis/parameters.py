@@ -99,7 +99,7 @@ class Histories:
         rows: list[Any] = [
             *recording.models,
             *recording.optimizers,
-            *recording.loose_leaves,
+            *(row for row in recording.loose_leaves if not _is_fsdps(recording, row)),
             *recording.steps,
             *recording.grad_events,
             *recording.zeroed_gradients,
@@ -271,6 +271,14 @@ class Histories:
             return False
         old, new = members[0].row.made, successor.row.made
         return successor in self._names or bool(old and new and old.stack == new.stack)
+
+
+def _is_fsdps(recording: Recording, row: LooseLeaf) -> bool:
+    """A gathered copy, or the weight that a shard was cut from. The shard stands for both."""
+    places = (*row.stack, *(row.leaf.made.stack if row.leaf.made else ()))
+    if any(place.label.endswith("/_fsdp_param.py") for place in places):
+        return True
+    return recording.as_registered(row.leaf.tensor).key != row.leaf.tensor.key
 
 
 def _continues(history: History, leaf: Leaf, optimizer: int | None) -> bool:

@@ -193,6 +193,7 @@ class Verdicts:
 
     def _uses(self, tensor: TensorState, before: int = END_OF_TIME) -> Iterator[Op]:
         """The calls that read it, latest first."""
+        tensor = self._recording.as_used(tensor)
         ids = self._recording.consumers.get(tensor.storage, ())
         for key in reversed(ids[: bisect_left(ids, before)]):
             op = self._recording.ops[key]
@@ -216,7 +217,7 @@ class Verdicts:
 
     def _node_of(self, backward: Backward, tensor: TensorState) -> int | None:
         """The leaf's node, if the graph of a pass leads to it."""
-        nodes = self._leaf_nodes.get(tensor.key, ())
+        nodes = self._leaf_nodes.get(self._recording.as_used(tensor).key, ())
         return next((node for node in nodes if node in self._reached(backward.roots)), None)
 
     def _cuts_of_parameters(self, ends: tuple[TensorState, ...], moment: int) -> list[Cut]:

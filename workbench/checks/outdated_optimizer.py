@@ -94,7 +94,7 @@ def _explain(
     if not without_grad:
         return None
     weights = {named.tensor.identity for named in recording.names if named.in_module}
-    leaves = leaves_under(recording, last.roots)
+    leaves = map(recording.as_registered, leaves_under(recording, last.roots))
     unheld = [leaf for leaf in leaves if leaf.identity in weights - held]
     made = {leaf: op for leaf in unheld if (op := _made_after(recording, leaf, optimizer.built_at))}
     has_no_grads = len(without_grad) == len(optimizer.parameters)
@@ -144,7 +144,7 @@ def _is_used(recording: Recording, tensor: TensorState, since: int) -> bool:
     """Other than to make its replacement."""
     ops = (
         recording.ops[key]
-        for key in recording.consumers.get(tensor.storage, ())[-50:]
+        for key in recording.consumers.get(recording.as_used(tensor).storage, ())[-50:]
         if key > since
     )
     return any(any(output.requires_grad for output in op.outputs) and op.module for op in ops)

@@ -180,7 +180,9 @@ class ParametersWithoutGradient(Check):
         if due := due and (due & gaps.outgrown() & self._had_grad) - course.relieved:
             # Most are simply left out, as an idle expert is. That needs no walk over the record.
             ops = (op for op in self.log.ops_since(previous) if not op.optimizer)
-            due &= {each.identity for op in ops for each in op.inputs if each.requires_grad}
+            used = {each.identity for op in ops for each in op.inputs if each.requires_grad}
+            # A shard is used only by way of its gathered copy.
+            due &= used | {each.identity for each in step.optimizer.parameters if each.shard}
         if suspects := course.suspects | due:
             stopped = [each for each in step.optimizer.parameters if each.identity in suspects]
             case = _Case(step, stopped, self._optimizers.held(), passes, gaps.since)

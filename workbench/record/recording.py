@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ from workbench.record.graph import Backward, GradSwitch, Node
 from workbench.record.memory import MemoryLog
 from workbench.record.ops import Op, states_in
 from workbench.record.readings import GradientSummaries, Reading, ResultSummaries, Summaries
-from workbench.record.tensors import Footprint, NamedTensor
+from workbench.record.tensors import Footprint, NamedTensor, TensorState
 from workbench.record.training import (
     Clip,
     GradEvent,
@@ -159,6 +159,24 @@ class Recording:
                 if not ids or ids[-1] != op_id:
                     ids.append(op_id)
         return dict(index)
+
+    def as_used(self, parameter: TensorState) -> TensorState:
+        """In a graph, FSDP's gathered copy stands for a shard. Any other stands for itself."""
+        return self._shards_and_copies.get(parameter.key, (parameter, parameter))[1]
+
+    def as_registered(self, leaf: TensorState) -> TensorState:
+        """The other way round."""
+        return self._shards_and_copies.get(leaf.key, (leaf, leaf))[0]
+
+    @cached_property
+    def _shards_and_copies(self) -> Mapping[tuple[int, int], tuple[TensorState, TensorState]]:
+        """A copy is listed after its shard, and by the same name."""
+        pairs = (
+            (one.tensor, other.tensor)
+            for one, other in pairwise(named for named in self.names if named.in_module)
+            if one.name == other.name and one.tensor.shard not in (None, other.tensor.shard)
+        )
+        return {each.key: pair for pair in pairs for each in pair}
 
     def names_over(self, storage: int) -> Sequence[NamedTensor]:
         return self._names_by_storage.get(storage, ())

@@ -15,7 +15,7 @@ from workbench.analysis.syntax import assigned_to
 from workbench.common.faults import contained
 from workbench.common.weak import WeakIdDict
 from workbench.record.tensors import NamedTensor
-from workbench.torchapi import module_calls, modules
+from workbench.torchapi import fsdp, module_calls, modules
 from workbench.torchapi.frames import code_of, python_frames
 from workbench.torchapi.modes import DisableTorchFunction
 from workbench.torchapi.tensors import is_plain_leaf, read_state
@@ -45,18 +45,17 @@ def names_in(namespaces: Iterable[Mapping[str, Any]]) -> list[NamedTensor]:
 
     names: dict[int, NamedTensor] = {}
     is_training = any(vars(module).get("training") for tree in trees for _, module in tree)
+    gathered = fsdp.shards_and_copies(module for tree in trees for _, module in tree)
+    pairs = {id(each): pair for pair in gathered for each in pair}
     for path, module in itertools.chain.from_iterable(trees):
         attributes = vars(module)
         owned = modules.own_tensors(module)
-        for name, value in {**attributes, **owned}.items():
-            _add(names, f"{path}.{name}" if path else name, value, name in owned)
-            if (
-                name in owned
-                and id(value) in names
-                and is_training
-                and not attributes.get("training")
-            ):
-                names[id(value)] = replace(names[id(value)], in_eval=True)
+        in_eval = is_training and not attributes.get("training")
+        for name, held in {**attributes, **owned}.items():
+            for value in pairs.get(id(held), [held]):
+                _add(names, f"{path}.{name}" if path else name, value, name in owned)
+                if in_eval and name in owned and id(value) in names:
+                    names[id(value)] = replace(names[id(value)], in_eval=True)
     for name, value in variables:
         _add(names, name, value, False)
     return list(names.values())

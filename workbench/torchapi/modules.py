@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from workbench.common import cpython
+from workbench.torchapi import fsdp
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NONE: Mapping[str, Any] = {}
@@ -58,10 +59,15 @@ def submodule(root: Module, path: str) -> Module | None:
 
 
 def parameters_under(root: Module) -> list[tuple[str, Module, str, Tensor]]:
-    """Each after the path of its module, that module, and its name there."""
+    """Each after the path of its module, that module, and its name there.
+
+    While FSDP has put a gathered copy in its place, it is still the shard that is given.
+    """
+    tree = list(in_definition_order(root))
+    shards = fsdp.shards_by_copy(module for _, module in tree)
     return [
-        (path, module, name, tensor)
-        for path, module in in_definition_order(root)
+        (path, module, name, shards.get(id(tensor), tensor))
+        for path, module in tree
         for name, tensor in vars(module).get("_parameters", _NONE).items()
         if tensor is not None
     ]
@@ -73,7 +79,7 @@ def walk_parameters(root: Module) -> Walk:
     This is for every pass. The paths need to be joined again only if the names have changed. Each
     module's are followed by its number of children, which tells a child from a sibling.
     """
-    parameters, modes = [], []
+    parameters, modes, sharded, state_key = [], [], [], fsdp.state_key()
     names: list[object] = []
     pending, seen = [("", root)], set()
     while pending:
@@ -83,6 +89,8 @@ def walk_parameters(root: Module) -> Walk:
         seen.add(key)
         names.append(name)
         own = module.__dict__
+        if state_key in own:
+            sharded.append(module)
         for name, tensor in own.get("_parameters", _NONE).items():
             if tensor is not None:
                 parameters.append(tensor)
@@ -92,6 +100,9 @@ def walk_parameters(root: Module) -> Walk:
         names.append(len(children))
         if children:
             pending += list(children.items())[::-1]
+    if sharded:
+        shards = fsdp.shards_by_copy(sharded)
+        parameters = [shards.get(id(tensor), tensor) for tensor in parameters]
     return parameters, modes, names
 
 

@@ -210,9 +210,7 @@ def healthy_variants():
 def sharded(width=4, inplace=False):
     layers = [nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, width)]
     model = nn.Sequential(*layers, nn.Sigmoid(), nn.ReLU(inplace))
-    for module in (*layers, model):
-        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
-    return model
+    return shard(model, *layers)
 
 
 @scenario
@@ -220,6 +218,64 @@ def fsdp():
     model = sharded(256)
     train(model, steps=30)
     return model
+
+
+def shard(model, *parts):
+    for module in (*parts, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
+class CutAfter(Pair):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps_left = steps
+
+    def forward(self, x):
+        hidden, self.steps_left = self.body(x), self.steps_left - 1
+        if self.steps_left < 0:
+            hidden = hidden.detach()  # @cause
+        return self.head(hidden)
+
+
+@scenario
+def fsdp_cut(after=0):
+    model = CutAfter(after)
+    train(shard(model, model.body), steps=after + 5)
+    return model
+
+
+@scenario
+def fsdp_late_cut():
+    return fsdp_cut(after=20)
+
+
+@scenario
+def fsdp_uncut():
+    model = CutAfter(100)
+    train(shard(model, model.body), steps=6)
+    return model
+
+
+@scenario
+def fsdp_beside_fixed_networks():
+    """The optimizer holds a target that follows, a backbone in eval mode and a spare layer."""
+    names = ("online", "target", "backbone", "spare")
+    nets = nn.ModuleDict({name: shard(nn.Linear(4, 4)) for name in names})
+    optimizer = torch.optim.SGD(nets.parameters(), lr=0.01)
+    nets.backbone.eval()
+    for _ in range(6):
+        with torch.no_grad():
+            features = nets.backbone(torch.randn(3, 4))
+            goal = nets.target(features)
+        optimizer.zero_grad()
+        (nets.online(features) - goal).square().mean().backward()
+        optimizer.step()
+        nets.target.reshard()
+        with torch.no_grad():
+            for own, other in zip(nets.target.parameters(), nets.online.parameters(), strict=True):
+                own.lerp_(other, 0.1)
+    return nets
 
 
 @scenario
