@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from msgspec.structs import replace
-from support import leaf, train
+from support import Loop, leaf, train
 from torch import nn
 
 import workbench
@@ -381,3 +381,55 @@ assert "torch" not in sys.modules
     files = sorted((Path(__file__).parent / "sharing" / "formats").glob("1-*.wbtrace"))
     done = subprocess.run([sys.executable, "-c", code, *files], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["{'learning'}"] * 2, done.stderr
+
+
+def verdicts_of(trace):
+    return {each.name: trace.why(each.name).verdict for each in trace.parameters}
+
+
+def test_weights_that_functional_call_puts_into_a_model_are_its_parameters(level):
+    model = nn.Linear(4, 2)
+    weights = {name: p.detach().clone().requires_grad_() for name, p in model.named_parameters()}
+    with workbench.trace(level) as trace:
+        optimizer = torch.optim.SGD(weights.values(), lr=0.01)
+        for _ in range(4):
+            optimizer.zero_grad()
+            torch.func.functional_call(model, weights, X).square().mean().backward()
+            optimizer.step()
+    assert verdicts_of(trace) == {"weight": "learning", "bias": "learning"}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_the_weight_that_weight_norm_removes_is_not_listed(level):
+    with workbench.trace(level) as trace:
+        loop = Loop(nn.utils.weight_norm(nn.Linear(4, 2))).run()
+    assert verdicts_of(trace) == {name: "learning" for name, _ in loop.model.named_parameters()}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_cut_before_torchscript_is_not_surely_called_unused(level):
+    model = Net()
+    model.head = torch.jit.script(model.head)
+    with workbench.trace(level) as trace:
+        model(X, between=torch.Tensor.detach).backward()
+    answer = trace.why("body.weight")
+    assert not answer.certain and "was not recorded" in repr(answer)
+
+
+def test_a_gradient_that_a_hook_applies_and_clears_is_still_measured(readings):
+    def step_and_clear(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    model = Net()
+    with workbench.trace() as trace:
+        optimizers = {each: torch.optim.SGD([each], lr=0.01) for each in model.parameters()}
+        for parameter in optimizers:
+            parameter.register_post_accumulate_grad_hook(step_and_clear)
+        for _ in range(4):
+            model(X, between=lambda hidden: (hidden - 99).relu() + 1).backward()
+    assert trace.why("body.weight").verdict == "zero"
+    assert (trace.why("head.weight").verdict, trace.why("head.weight").certain) == (
+        "learning",
+        True,
+    )

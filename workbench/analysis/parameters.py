@@ -228,7 +228,14 @@ class Histories:
                 own = dotted(*path[2:])
                 history.name = history.name or (dotted(label, own) if models[1:] else own)
                 history.aliases |= {own, dotted(label, own)}
-        loose = [history for history in self._all if history.is_parameter and not history.paths]
+        storages = {key for members in models for each in members.values() for key in each.storages}
+        loose = [
+            history
+            for history in self._all
+            if history.is_parameter and not history.paths
+            # `weight_norm` puts a new parameter over the memory of the one that it removes.
+            if history.holders or history.gradients or history.storages.isdisjoint(storages)
+        ]
         for history in loose:
             row = history.row
             history.name = unique(
@@ -248,8 +255,9 @@ class Histories:
                 if history := self.find(each.tensor):
                     models[key][ParameterPath(key, model.type_name, *each[:2])] = history
         for history in self._all:
-            for path in (path for path in history.paths if path.model not in self._models):
-                models[path.model][path] = history
+            for path in history.paths:
+                if path.model not in self._models or self._stands_in(history, path, models):
+                    models[path.model][path] = history
         covered: set[History] = set()
         for key in sorted(models, key=lambda key: -len(models[key])):
             if covered.issuperset(models[key].values()):
@@ -265,6 +273,14 @@ class Histories:
                 del models[key]
         return [models[key] for key in sorted(models)]
 
+    def _stands_in(
+        self, leaf: History, path: ParameterPath, models: dict[int, dict[ParameterPath, History]]
+    ) -> bool:
+        """`functional_call` trains it in the place of the model's own, which gets nothing."""
+        own, moment = models[path.model].get(path), self._models[path.model].id
+        is_trained = bool(leaf.fills) and leaf.fills[-1].id > moment
+        return is_trained and own is not None and not (own.fills or own.holders)
+
     def _was_rebuilt(self, members: list[History], moment: int, successor: History) -> bool:
         """As by running a cell again, or by building a layer in `forward`."""
         if any(h in self._names or (h.fills and h.fills[-1].id > moment) for h in members):
@@ -274,9 +290,9 @@ class Histories:
 
 
 def _is_fsdps(recording: Recording, row: LooseLeaf) -> bool:
-    """A gathered copy, or the weight that a shard was cut from. The shard stands for both."""
+    """A gathered or flat copy, or what it was cut from. The model's parameter stands for them."""
     places = (*row.stack, *(row.leaf.made.stack if row.leaf.made else ()))
-    if any(place.label.endswith("/_fsdp_param.py") for place in places):
+    if any(place.label.endswith(("/_fsdp_param.py", "/_flat_param.py")) for place in places):
         return True
     return recording.as_registered(row.leaf.tensor).key != row.leaf.tensor.key
 

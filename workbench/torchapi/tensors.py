@@ -296,7 +296,11 @@ def backward_hooks_of(tensor: Tensor) -> Any:
 
 
 def has_grad_hooks(leaf: Tensor) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+    return bool(leaf._backward_hooks) or has_post_accumulate_hooks(leaf)
+
+
+def has_post_accumulate_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
 
 
 def without_subclass(tensor: Any) -> Any:

@@ -84,6 +84,8 @@ class GradientNormProbe(Probe):
         self._sent: dict[int, float | None] = {}
         """By a leaf's node, the norm on its way there. None once a second one has been sent."""
         self._norms: dict[int, float] = {}
+        self._before_hooks: dict[int, Numbers] = {}
+        """By leaf, what arrived there, in case a hook takes a step with it and then clears it."""
         self._measured: list[tuple[Leaf, Numbers | None]] = []
         self._scale: Numbers = []
         self.is_scaled = False
@@ -154,6 +156,10 @@ class GradientNormProbe(Probe):
             self._norms[id(leaf)] = norm
         else:
             self._norms.pop(id(leaf), None)
+        if tensors.has_post_accumulate_hooks(leaf) and may_compute():
+            is_all = leaf.is_leaf and leaf.grad is None
+            summary = _norm_and_extremes(got[0]) if is_all else None
+            self._before_hooks[id(leaf)] = [] if summary is None else self.values.of(summary)
 
     def backward_returned(self, backward: Backward, result: object) -> None:
         """Also lists the parameters that got nothing, in the models that took part."""
@@ -195,6 +201,8 @@ class GradientNormProbe(Probe):
             grad: Any = leaf.grad
             if grad is not None and (norm := norms.get(key) or self.values.norm(grad)):
                 readings[key] = [norm, norm, norm]  # The extremes would add nothing.
+            elif grad is None and key in self._before_hooks:
+                readings[key] = self._before_hooks[key]
             else:
                 others[key] = grad
         alike: dict[object, dict[int, Tensor]] = defaultdict(dict)
