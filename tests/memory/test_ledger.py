@@ -386,3 +386,11 @@ def test_the_panels_go_on_past_a_warning(buffer_mb, tmp_path):
         assert Timeline(recording.memory, "cpu").peak.total == each.memory["cpu"].peak.total
         assert each.memory["cpu"].peak.total > 1000 * KB
         assert all(item.event in recording.all_ops for item in finding.evidence if item.event)
+
+
+def test_a_deep_copy_is_made_at_the_users_line():
+    model = nn.Linear(4, 4)
+    with workbench.trace() as trace:
+        copy.deepcopy(model)(torch.ones(4)).sum().backward()
+    table = repr(trace.memory["cpu"].at_peak)
+    assert "test_ledger.py:" in table and "copy.py" not in table

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -49,7 +50,7 @@ class Place:
     @property
     def most_telling(self) -> Place:
         """In a model library every call has the same user's line, so the library's says more."""
-        return self.library if self.library and self.library.package != "torch" else self
+        return self.library if self.library and not _is_plumbing(self.library) else self
 
 
 Stack = tuple[Place, ...]
@@ -66,5 +67,9 @@ def principal_place(stack: Stack) -> Place | None:
 
 def _innermost_library(frames: Stack) -> Place | None:
     # A model library's line says more than the torch.nn one-liner that it calls.
-    outside_torch = [frame for frame in frames if frame.package != "torch"]
-    return (outside_torch or frames)[-1] if frames else None
+    telling = [frame for frame in frames if not _is_plumbing(frame)]
+    return (telling or frames)[-1] if frames else None
+
+
+def _is_plumbing(place: Place) -> bool:
+    return place.package == "torch" or place.package in sys.stdlib_module_names
