@@ -87,8 +87,8 @@ class Nonfinite(Check):
         self._skipped = self._watched_since = 0
         self._ongoing: Hashable = None
         """The finding since which no pass has been finite. What follows from it is nothing new."""
-        self._spoiled: set[int] = set()
-        """The storages of the weights whose gradients a finding has spoiled."""
+        self._spoiled: dict[int, TensorState] = {}
+        """The weights whose gradients a finding has spoiled. Each keeps its storage's id unique."""
         self._replayed: Replayed | None = None
         self._interrupted: _Case | None = None
         """Of the latest pass, if it failed."""
@@ -230,7 +230,7 @@ class Nonfinite(Check):
             self.findings.report((self, "trial"), partial(self._explain_trial, backward, case))
             return
         self._ongoing = self._ongoing or key
-        self._spoiled |= {each.storage for each in _with_nonfinite_gradients(self.log, backward)}
+        self._spoiled |= {t.storage: t for t in _with_nonfinite_gradients(self.log, backward)}
         while self._notes:
             self.findings.withdraw(self._notes.pop())
         if key == self._ongoing:
