@@ -388,3 +388,20 @@ def test_only_a_trace_that_has_repeats_is_asked_for_a_nodes_row():
     del first, second
     gc.collect()
     assert len(graph._tables) == before
+
+
+def test_a_node_is_looked_up_while_a_collection_frees_earlier_traces():
+    node, thresholds = torch.ones(2, requires_grad=True).exp().grad_fn, gc.get_threshold()
+    try:
+        for allocations in range(12):  # One of these puts the collection inside the lookup.
+            gc.set_threshold(0)
+            tables = [graph.UnseenNodes() for _ in range(32)]
+            for table in tables:
+                table.cycle = table
+                table.start()
+            del tables, table
+            gc.set_threshold(gc.get_count()[0] + allocations)
+            assert graph.row_by_number(node) is None
+            gc.collect(1)
+    finally:
+        gc.set_threshold(*thresholds)

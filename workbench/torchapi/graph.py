@@ -86,7 +86,7 @@ def row_of(node: LiveNode) -> Node | None:
 def row_by_number(node: LiveNode) -> Node | None:
     """The node keeps the row from then on. The name tells it from another thread's."""
     number = sequence_nr(node)
-    for reference in tuple(_tables):
+    for reference in list(_tables):  # Unlike `tuple`, it starts no collection halfway through.
         table = reference()
         row = None if table is None else table.row_numbered(number)
         if row is not None and row.name == BUILTIN_NAMES.get(type(node)):
