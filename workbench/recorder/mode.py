@@ -60,6 +60,7 @@ class Recorder(TorchFunctionMode):
 
     def retire_workers(self) -> None:
         """A thread can outlive the trace. It lets go of the log now, and of its mode soon."""
+        # A collection can shorten the list, and unlike a slice, `list` starts none halfway through.
         for worker in filter(None, [reference() for reference in list(self.workers)]):
             Recorder.__init__(worker)
             worker._is_retired = True

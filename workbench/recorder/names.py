@@ -6,7 +6,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -27,6 +27,13 @@ _layer_names: WeakIdDict[str] = WeakIdDict()
 """Kept, since the end of every trace would otherwise parse each layer's file again."""
 
 
+class _Found(NamedTuple):
+    name: str
+    tensor: Tensor
+    in_module: bool = False
+    in_eval: bool = False
+
+
 def names_at(error: BaseException) -> list[NamedTensor]:
     return names_in(_namespaces(error))
 
@@ -43,22 +50,45 @@ def names_in(namespaces: Iterable[Mapping[str, Any]]) -> list[NamedTensor]:
         for root in module_calls.outermost_modules().values()
     ]
 
+    in_variables = (_Found(name, value) for name, value in variables if _is_a_tensor(value))
+    found = [*_in_modules(trees), *in_variables]
+    grads = _grads_by_leaf([each.tensor for each in found])
     names: dict[int, NamedTensor] = {}
-    is_training = any(vars(module).get("training") for tree in trees for _, module in tree)
-    gathered = fsdp.shards_and_copies(module for tree in trees for _, module in tree)
+    for name, tensor, in_module, in_eval in found:
+        if id(tensor) not in names:
+            state = read_state(tensor)
+            names[id(tensor)] = NamedTensor(name, state, in_module)
+            if (grad := grads.get(id(tensor))) is not None:
+                named = NamedTensor(f"{name}.grad", read_state(grad), False, state)
+                names.setdefault(id(grad), named)
+        if in_eval:
+            names[id(tensor)] = replace(names[id(tensor)], in_eval=True)
+    return list(names.values())
+
+
+def _in_modules(trees: list[list[tuple[str, Module]]]) -> Iterator[_Found]:
+    listed = list(itertools.chain.from_iterable(trees))
+    is_training = any(vars(module).get("training") for _, module in listed)
+    gathered = fsdp.shards_and_copies(module for _, module in listed)
     pairs = {id(each): pair for pair in gathered for each in pair}
-    for path, module in itertools.chain.from_iterable(trees):
-        attributes = vars(module)
-        owned = modules.own_tensors(module)
+    for path, module in listed:
+        attributes, owned = vars(module), modules.own_tensors(module)
         in_eval = is_training and not attributes.get("training")
         for name, held in {**attributes, **owned}.items():
-            for value in pairs.get(id(held), [held]):
-                _add(names, f"{path}.{name}" if path else name, value, name in owned)
-                if in_eval and name in owned and id(value) in names:
-                    names[id(value)] = replace(names[id(value)], in_eval=True)
-    for name, value in variables:
-        _add(names, name, value, False)
-    return list(names.values())
+            if _is_a_tensor(held):
+                full_name, is_own = f"{path}.{name}" if path else name, name in owned
+                for tensor in pairs.get(id(held), [held]):
+                    yield _Found(full_name, tensor, is_own, is_own and in_eval)
+
+
+def _grads_by_leaf(tensors: list[Tensor]) -> dict[int, Tensor | None]:
+    """They are read together, since each read has to look at what the other threads do."""
+    leaves = [] if is_backward_running_elsewhere() else list(filter(is_plain_leaf, tensors))
+    return dict(zip(map(id, leaves), grads_of(leaves), strict=True))
+
+
+def _is_a_tensor(value: object) -> bool:
+    return issubclass(type(value), Tensor)
 
 
 def _name_of_a_layer(root: Module) -> str:
@@ -69,17 +99,6 @@ def _name_of_a_layer(root: Module) -> str:
     if (name := _layer_names.get(root)) is None:
         name = _layer_names.set(root, assigned_to(built.stack[-1]) or "")
     return name
-
-
-def _add(names: dict[int, NamedTensor], name: str, value: Any, in_module: bool) -> None:
-    if not issubclass(type(value), Tensor) or id(value) in names:
-        return
-    state = read_state(value)
-    names[id(value)] = NamedTensor(name, state, in_module)
-    may_read_grad = is_plain_leaf(value) and not is_backward_running_elsewhere()
-    if may_read_grad and (gradient := grads_of([value])[0]) is not None:
-        named = NamedTensor(f"{name}.grad", read_state(gradient), False, state)
-        names.setdefault(id(gradient), named)
 
 
 def _namespaces(error: BaseException) -> Iterator[Mapping[str, Any]]:

@@ -22,6 +22,7 @@ from torch import Tensor
 from workbench.common.collector import list_without_gc, without_gc
 from workbench.torchapi.modes import DisableTorchFunction
 from workbench.torchapi.tensors import is_plain_leaf
+from workbench.torchapi.wrapping import ENGINE
 
 _MOST_SECONDS = 5
 _SETS_AN_ATTRIBUTE = (opmap["STORE_ATTR"], opmap["DELETE_ATTR"])
@@ -35,7 +36,7 @@ thread_of_pass: dict[ref[Any], int] = {}
 
 def is_backward_running_elsewhere() -> bool:
     return bool(set(thread_of_pass.values()) - {get_ident()}) or any(
-        code.co_name == "_engine_run_backward" for code, _ in list_without_gc(_instructions())
+        code.co_name == ENGINE.name for code, _ in list_without_gc(_instructions())
     )
 
 

@@ -91,8 +91,8 @@ class GradientNormProbe(Probe):
         self.is_scaled = False
         self.latest: list[tuple[Leaf, Gradient]] = []
         """Of the pass that is ending."""
-        self._before: list[tuple[Tensor, object]] = []
-        """Each loose leaf, with a mark of its gradient as the pass began."""
+        self._before: dict[int, tuple[Tensor, object]] = {}
+        """By id, each loose leaf, with a mark of its gradient as the pass began."""
 
     @property
     def loss_scale(self) -> float:
@@ -124,9 +124,10 @@ class GradientNormProbe(Probe):
     def _reach_without_hooks(self, backward: Backward) -> None:
         if not (backward.op and backward.op.name == "grad"):
             filled = self.probes.get(Training).filled_in_this_pass()
-            marks = {id(leaf): mark for leaf, mark in self._before}
-            now = _with_marks([leaf for leaf, _ in self._before])
-            filled += [leaf for leaf, mark in now if mark not in (None, marks.get(id(leaf)))]
+            now = _with_marks([leaf for leaf, _ in self._before.values()])
+            for key, (leaf, mark) in now.items():
+                if mark not in (None, self._before[key][1]):
+                    filled.append(leaf)
             self._reached = {cpython.identity(tensor): (tensor, True) for tensor in filled}
 
     def node_ended(
@@ -283,11 +284,13 @@ def _is_still(known: tuple[Leaf, int], storage: int, path: ParameterPath | None)
     return owner is path and known[1] == storage and is_alive and state.shard is None
 
 
-def _with_marks(listed: list[Tensor]) -> list[tuple[Tensor, object]]:
+def _with_marks(listed: list[Tensor]) -> dict[int, tuple[Tensor, object]]:
     """A mark differs once a pass has filled or added to the gradient. None if there is none."""
     leaves = [each for each in listed if each.is_leaf]
-    pairs = zip(leaves, grads_of(leaves), strict=True)
-    return [(leaf, None if grad is None else (id(grad), version_of(grad))) for leaf, grad in pairs]
+    return {
+        id(leaf): (leaf, None if grad is None else (id(grad), version_of(grad)))
+        for leaf, grad in zip(leaves, grads_of(leaves), strict=True)
+    }
 
 
 def shared(leaves: list[Leaf], rows: Sequence[GradientNorms | Updates]) -> Sequence[Leaf]:
