@@ -49,9 +49,9 @@ def one_round(run):
         for op in ops
     ]
     for node in nodes:
-        leaves = {leaf.id: ("leaf", leaf.leaf.shape, leaf.runs_python) for leaf in node.leaves}
+        leaves = {leaf.id: ("leaf", leaf.leaf.shape, leaf.needs_hooks) for leaf in node.leaves}
         edges = [e and (places.get(e.node, leaves.get(e.node)), e.slot) for e in node.edges]
-        rows.append((node.name, places.get(node.op_id), node.runs_python, edges))
+        rows.append((node.name, places.get(node.op_id), node.needs_hooks, edges))
     return rows, repeats, result
 
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import queue
 import sys
 import threading
@@ -13,7 +14,17 @@ from unittest import mock
 
 import pytest
 import torch
-from support import Loop, assert_located, both_ways, finding_of, findings_of, leaf, train
+from support import (
+    Loop,
+    assert_located,
+    both_ways,
+    finding_of,
+    findings_of,
+    in_backward,
+    in_forward,
+    leaf,
+    train,
+)
 from torch import nn
 from torch.nn.parallel import comm
 
@@ -486,6 +497,14 @@ def test_a_nan_in_a_replica(two_devices, level):
 
     (finding,) = findings_of(step_of(two_devices(Block(last))), level)
     assert finding.kind == "nonfinite" and "@cause" in finding.cause.source, finding
+
+
+@pytest.mark.parametrize("last_op", [in_forward, in_backward])
+def test_a_late_nan_in_a_replica(two_devices, routine, last_op):
+    calls = itertools.count()
+    model = two_devices(Block(lambda y: last_op(y, next(calls) >= 6)))
+    (finding,) = findings_of(step_of(model, 4), "light")
+    assert_located(finding, "nonfinite")
 
 
 def test_a_leak_in_a_replica(two_devices, level):

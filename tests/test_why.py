@@ -407,13 +407,13 @@ def test_the_weight_that_weight_norm_removes_is_not_listed(level):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_cut_before_torchscript_is_not_surely_called_unused(level):
+def test_a_cut_before_torchscript_is_named(level):
     model = Net()
     model.head = torch.jit.script(model.head)
     with workbench.trace(level) as trace:
         model(X, between=torch.Tensor.detach).backward()
     answer = trace.why("body.weight")
-    assert not answer.certain and "was not recorded" in repr(answer)
+    assert (answer.verdict, answer.certain) == ("detached", True)
 
 
 def test_a_gradient_that_a_hook_applies_and_clears_is_still_measured(readings):

@@ -164,7 +164,7 @@ def test_torchscript_that_runs_with_gradients_off(level):
         model(x).sum().backward()
 
     in_a_block = finding_of(lambda: torch.no_grad()(model)(x).sum().backward(), level)
-    assert "under `no_grad`" in in_a_block.fix.message and not in_a_block.certain
+    assert in_a_block.kind == "detached-graph" and "runs with gradients off" in str(in_a_block)
     with torch.enable_grad():
         assert_located(finding_of(left_off, level), "grad-mode-off")
 

@@ -92,6 +92,13 @@ def test_a_nan_that_spread_is_named_where_it_was_born(merged, name):
     assert "another rank" in suffered.fix.message
 
 
+@pytest.mark.parametrize("name", ["fsdp_late_nan", "fsdp_late_nan_in_backward"])
+def test_a_late_nan_gets_its_line_though_fsdp_has_freed_the_weights(merged, name):
+    (finding,) = merged(name, "light").findings
+    assert_located(finding, "nonfinite")
+    assert finding.ranks == (1,)
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -109,6 +109,66 @@ def test_a_late_nan_gets_its_line(name, is_before, last_op, level, routine):
     assert (finding.kind, "@cause" in finding.cause.source) == ("nonfinite", True)
 
 
+@torch.library.custom_op("workbench_tests::root", mutates_args=())
+def root(x: torch.Tensor) -> torch.Tensor:
+    return x.sqrt()
+
+
+root.register_autograd(
+    lambda ctx, incoming: incoming / 2 / ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+)
+
+
+def plain_root(x):
+    return x.sqrt()
+
+
+def scripted_root():
+    with warnings.catch_warnings(action="ignore"):
+        function = torch.jit.script(plain_root)
+    return lambda x: function(x)  # @cause
+
+
+ROOTS = {
+    "custom op": lambda: lambda x: root(x),  # @cause
+    "TorchScript": scripted_root,
+    "vmap": lambda: torch.vmap(lambda row: row.sqrt()),  # @cause
+}
+
+
+@pytest.mark.parametrize("name", ROOTS)
+def test_a_late_nan_from_its_own_backward_gets_its_line(name, level):
+    call, weight = ROOTS[name](), torch.ones(4, 3, requires_grad=True)
+
+    def program():
+        for factor in (1, 1, 1, 0):
+            call(weight * factor).sum().backward()
+
+    assert_located(silent_finding_of(program, level), "nonfinite")
+
+
+def with_a_late_nan_from(hook):
+    weight = torch.ones(4, 3, requires_grad=True)
+    for factor in (1, 1, 0):
+        hidden = weight * 2
+        hidden.register_hook(hook)  # @hook
+        (hidden * factor).sum().backward()
+
+
+def test_a_division_in_a_librarys_hook_is_read(routine):
+    hook = partial(torch.Tensor.__rdiv__, other=1)
+    finding = silent_finding_of(partial(with_a_late_nan_from, hook), "light")
+    assert "div in a hook made inf" in finding.message and finding.certain
+
+
+def test_a_hook_that_is_not_read_is_the_suspect(routine):
+    hook = partial(F.normalize, eps=0.0)
+    finding = silent_finding_of(partial(with_a_late_nan_from, hook), "light")
+    assert "@hook" in evidence(finding, "suspect").place.source and not finding.certain
+    assert "full level" not in str(finding)
+
+
 def cut_by_detach(y):
     return y.detach()  # @cause
 
@@ -118,7 +178,7 @@ def cut_by_round(y):
 
 
 @pytest.mark.parametrize("cut", [cut_by_detach, cut_by_round, torch.cos])
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "TorchScript"])
+@pytest.mark.parametrize("name", CALLS)
 def test_a_cut_after_it_is_named(name, cut, level):
     def program():
         call, layer, bias = CALLS[name](), nn.Linear(3, 3), torch.ones(3, requires_grad=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from workbench.analysis import history, op_facts
 from workbench.analysis.escapes import escapes_by_reader, takes_a_foreign_value
-from workbench.record.ops import UPDATE, Op, tensors_in
+from workbench.record.ops import TORCHSCRIPT, UPDATE, Op, tensors_in
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
@@ -254,6 +254,8 @@ class Dataflow:
             return CutReason.DETACH
         if not op.grad_enabled or is_in_inference_mode(op):
             return CutReason.GRAD_OFF
+        if op.name == TORCHSCRIPT:
+            return CutReason.FUNCTION
         if op_facts.COPIES_INTO_A_LEAF[op.name] or op_facts.IMPORTS[op.name]:
             return CutReason.REWRAP
         if tensor.is_floating and not keeps_graph and _is_in_a_transform(op):

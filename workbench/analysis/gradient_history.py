@@ -150,7 +150,7 @@ def is_watched(recording: Recording) -> bool:
     """A hook may be what a backward call was made for."""
     hooks = (op for op in recording.ops.values() if WATCHES_A_GRADIENT[op.name])
     leaves = (node for node in recording.nodes.values() if node.is_leaf)
-    return not all(map(is_fsdps, hooks)) or any(node.runs_python for node in leaves)
+    return not all(map(is_fsdps, hooks)) or any(node.needs_hooks for node in leaves)
 
 
 def is_fsdps(event: Event) -> bool:

@@ -62,6 +62,12 @@ def nonfinite_literals(op: Op) -> list[str]:
     return found
 
 
+def may_leave_its_domain(op: Op) -> bool:
+    divisor = op.given[1] if op.given[1:] and "rdiv" not in op.name else None
+    is_a_safe_quotient = "div" in op.name and isinstance(divisor, int | float) and divisor != 0
+    return op_facts.HAS_A_LIMITED_DOMAIN[op.name] and not is_a_safe_quotient
+
+
 class Origins:
     """Give it each row in turn."""
 
@@ -71,12 +77,12 @@ class Origins:
         self.by_receiving_node: dict[int, Origin] = {}
         self.latest_gradient: Origin | None = None
         self.in_loss: Origin | None = None
-        self.in_python: Origin | None = None
-        """The latest that a custom backward or a hook has made from finite values in this pass."""
+        self.beyond_replay: Origin | None = None
+        """The latest of this pass that no replay can show, such as a custom backward's."""
 
     def end_pass(self) -> None:
         self.by_receiving_node, self.latest_gradient, self.in_loss = {}, None, None
-        self.in_python = None
+        self.beyond_replay = None
         self._sweep()
 
     def _sweep(self, latest_kept: int = 0) -> None:
@@ -105,7 +111,7 @@ class Origins:
         # A hook's statistic, such as the `std` of one element, need not go into any gradient.
         is_a_gradient = row.op.is_in_a_hook and math.prod(row.tensor.shape or ()) > 1
         if is_a_gradient and origin.onset is Onset.COMPUTED and origin.op.is_in_a_hook:  # type: ignore[union-attr]
-            self.in_python = origin
+            self.beyond_replay = origin
         if origin.onset is not Onset.MASK:
             self._by_op[row.op.id] = origin
             if len(self._by_op) > _OPS_KEPT:
@@ -157,12 +163,13 @@ class Origins:
         node = row.node
         if row.received_finite:
             origin = self._behind_backward(row)
-            if node.op and (node.op.name.endswith(".apply") or node.op.is_in_backward):
-                self.in_python = origin
+            is_python = node.op and (node.op.name.endswith(".apply") or node.op.is_in_backward)
+            if is_python or not node.is_repeatable:
+                self.beyond_replay = origin
         else:
             known = self.by_receiving_node.get(node.id) or self.latest_gradient or self.in_loss
             handed = Origin(Onset.HANDED_TO_BACKWARD, row.value, node.op, node)
-            origin = known or self.in_python or handed
+            origin = known or self.beyond_replay or handed
         self.by_receiving_node.setdefault(row.parent, origin)
         self.latest_gradient = origin
         return origin
@@ -172,10 +179,10 @@ class Origins:
         node = row.node
         if node.name == "CheckpointFunctionBackward" and self.latest_gradient:
             return self.latest_gradient
-        inner = self.in_python.op if self.in_python else None
+        inner = self.beyond_replay.op if self.beyond_replay else None
         # It began while this node ran: in a pass of its own, or in a hook such as a module's.
-        if self.in_python and inner and node.run and inner.id > node.run.id:
-            return self.in_python
+        if self.beyond_replay and inner and node.run and inner.id > node.run.id:
+            return self.beyond_replay
         saved = [self.of_tensor(each.tensor) for each in node.saved or () if each.tensor]
         for origin in filter(None, (*saved, self._by_op.get(node.op_id or 0))):
             is_own = origin.is_computed and origin.op is not None and origin.op.id == node.op_id

@@ -22,7 +22,7 @@ from workbench.analysis.paths import leaves_under, path_to, reachable_from
 from workbench.record.findings import Evidence, Finding, Table
 from workbench.record.frames import Event
 from workbench.record.graph import Backward, Node
-from workbench.record.ops import Op
+from workbench.record.ops import TORCHSCRIPT, Op
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import Parameter
@@ -286,11 +286,14 @@ class Verdicts:
         if use is None:
             return _reason("unused", "takes part in no recorded call", made, notes=notes)
         last = _evidence("backward", self._passes[-1])
+        if use.name == TORCHSCRIPT:
+            claim = "belongs to a scripted module, and no loss depends on it"
+            return _reason("unused", claim, used, last, notes=notes, certain=False)
         if unseen := self._unrecorded_node_after(use):
             claim = "is used, but no recorded call takes the result to a loss"
             notes.append(
-                f"The loss also comes from a call that was not recorded, as TorchScript's are not, "
-                f"and that made {unseen.name}. The result may be cut off on its way into that."
+                f"The loss also comes from {unseen.name}, which TorchScript or C++ has made. The "
+                "result may be cut off in there."
             )
             return _reason("unused", claim, used, last, notes=notes, certain=False)
         return _reason(
@@ -299,7 +302,8 @@ class Verdicts:
 
     def _unrecorded_node_after(self, use: Op) -> Node | None:
         nodes = map(self._recording.nodes.get, sorted(self._reached(self._passes[-1].roots)))
-        return next((n for n in nodes if n and n.id > use.id and not (n.op or n.is_leaf)), None)
+        later = (n for n in nodes if n and n.id > use.id and not n.is_leaf)
+        return next((n for n in later if n.op is None or n.op.name == TORCHSCRIPT), None)
 
     def _nonfinite(self, leaf: History, fills: Sequence[Event]) -> Finding | None:
         norms = leaf.gradient_norms

@@ -29,7 +29,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     found = cuts.cuts_behind(recording, failure)
     first = next((cut.op for cut in found or () if cut.reason is CutReason.GRAD_OFF), None)
     if first is None and found == [] and lacks_a_graph(failure.message):
-        # The weights may have been used where no call is recorded, as in TorchScript.
+        # The weights may have been used where no call is recorded, as in compiled code.
         flow = Dataflow(recording, cuts.differentiated(failed)[0], failed.id)
         first = next((op for op in flow.ops() if not op.grad_enabled), None)
     if first is None or any(output.version is None for output in first.outputs):

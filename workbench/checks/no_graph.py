@@ -113,8 +113,8 @@ def _never_had_one(
     makers = (recording.producers.get(key) for key, each in operands.items() if each.is_floating)
     if not all(makers):
         advice += (
-            " If TorchScript or compiled code made one of its inputs, check that this did not run "
-            "under `no_grad`."
+            " If compiled or C++ code made one of its inputs, check that this did not run under "
+            "`no_grad`."
         )
     return Finding(
         KIND,

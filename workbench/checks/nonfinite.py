@@ -26,9 +26,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from workbench.analysis import cuts, history, naming, op_facts
+from workbench.analysis import cuts, history, naming
 from workbench.analysis.dataflow import Dataflow
-from workbench.analysis.nonfinite import Onset, Origin, Origins
+from workbench.analysis.gradient_history import is_fsdps
+from workbench.analysis.nonfinite import Onset, Origin, Origins, may_leave_its_domain
 from workbench.analysis.paths import leaves_under, reachable_from
 from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
@@ -190,11 +191,11 @@ class Nonfinite(Check):
         if origin and self._replayed and problem:  # The replay may not have come to them all.
             leaves = self._replayed.leaves or leaves
         # That was read as it ran, so it holds where a replay shows nothing or falls short.
-        in_python = self._origins.in_python
-        if in_python and not in_loss and (origin is None or problem):
+        beyond_replay = self._origins.beyond_replay
+        if beyond_replay and not in_loss and (origin is None or problem):
             spoiled = _with_nonfinite_gradients(self.log, backward)
             if spoiled or any(row.where == "returned" for row, _ in self._endpoints):
-                origin, leaves, problem = in_python, spoiled, ""
+                origin, leaves, problem = beyond_replay, spoiled, ""
         if scale is not None and in_loss and not self._is_left_to_the_scaler(backward, in_loss):
             scale = None
         self._skipped = self._skipped + 1 if origin and scale is not None else 0
@@ -317,6 +318,9 @@ def _unexplained(backward: Backward, replayed: Replayed, recording: Recording) -
     if (region := _compiled_before(recording, backward, replayed.leaves)) and region.op:
         rows = [Evidence("suspect", region.place, "the backward of compiled code", event=region.id)]
         fix = f"Check that code first. {remedy_for(region.op, 'nan', is_in_backward=True)}"
+    elif hooks := _hooks_on(recording, backward):
+        rows = [Evidence("suspect", op.place, "adds a hook", event=op.id) for op in hooks]
+        fix = "Check that each such hook gives a finite gradient, also when it is given zeros."
     return Finding(
         KIND,
         f"the gradient of {phrases.names_of(recording, replayed.leaves)} is not finite",
@@ -326,6 +330,15 @@ def _unexplained(backward: Backward, replayed: Replayed, recording: Recording) -
         certain=False,
         follows_a_peer=True,
     )
+
+
+def _hooks_on(recording: Recording, backward: Backward) -> list[Op]:
+    """The user's calls that put a hook on a tensor of this graph, one for each line."""
+    nodes = filter(None, map(recording.nodes.get, reachable_from(recording, backward.roots)))
+    storages = {tensor.storage for node in nodes for tensor in node.outputs}
+    added = (op for op in recording.op_rows if op.name == "register_hook" and not is_fsdps(op))
+    by_line = {str(op.place): op for op in added if op.inputs[0].storage in storages}
+    return list(by_line.values())[-_SUSPECTS_SHOWN:]
 
 
 def _compiled_before(
@@ -550,7 +563,7 @@ def _edit_of_gradient(recording: Recording, weight: TensorState, step: Op) -> Ev
     edits = [each for each in events if each.action in _EDITS and weight.identity in each.leaves]
     for edit in edits:
         ops = (op for op in recording.op_rows if since < op.id < step.id and op.frame is edit.frame)
-        if not edit.frame.optimizer and any(map(_may_leave_its_domain, ops)):
+        if not edit.frame.optimizer and any(map(may_leave_its_domain, ops)):
             return edit
     return None
 
@@ -558,14 +571,8 @@ def _edit_of_gradient(recording: Recording, weight: TensorState, step: Op) -> Ev
 def _suspects_behind(recording: Recording, tensor: TensorState, moment: int) -> list[Op]:
     """One for each line, latest first."""
     ops = Dataflow(recording, [tensor], moment, only_constants=not tensor.requires_grad).ops()
-    by_line = {str(op.place): op for op in ops if _may_leave_its_domain(op)}
+    by_line = {str(op.place): op for op in ops if may_leave_its_domain(op)}
     return sorted(by_line.values(), key=lambda op: -op.id)[:_SUSPECTS_SHOWN]
-
-
-def _may_leave_its_domain(op: Op) -> bool:
-    divisor = op.given[1] if op.given[1:] and "rdiv" not in op.name else None
-    is_a_safe_quotient = "div" in op.name and isinstance(divisor, int | float) and divisor != 0
-    return op_facts.HAS_A_LIMITED_DOMAIN[op.name] and not is_a_safe_quotient
 
 
 def _is_trained(recording: Recording, tensor: TensorState) -> bool:

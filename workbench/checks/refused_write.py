@@ -28,7 +28,7 @@ from workbench.checks.support import phrases
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix, Focus
 from workbench.record.messages import Refusal, refusal, refuses_an_earlier_write
-from workbench.record.ops import Op, tensors_in
+from workbench.record.ops import TORCHSCRIPT, Op, tensors_in
 from workbench.record.recording import Recording
 from workbench.record.source import Place
 from workbench.record.tensors import TensorState
@@ -129,6 +129,8 @@ def _under_a_hook(
 
 
 def _target_of(op: Op) -> TensorState | None:
+    if op.name == TORCHSCRIPT:  # It may be any argument, or a tensor of its own.
+        return None
     targets = list(
         tensors_in(op.argument("out") or (op.arguments[0].value if op.arguments else ()))
     )

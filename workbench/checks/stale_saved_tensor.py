@@ -36,7 +36,7 @@ from workbench.record.failures import Failure, Suspect
 from workbench.record.findings import Evidence, Finding, Fix, Focus
 from workbench.record.graph import Backward, Node
 from workbench.record.messages import StaleVersion, stale_version
-from workbench.record.ops import BROADCAST, Op, Write
+from workbench.record.ops import BROADCAST, TORCHSCRIPT, Op, Write
 from workbench.record.recording import Recording
 from workbench.record.source import Place
 from workbench.record.tensors import TensorState
@@ -80,12 +80,14 @@ def _possibly_stale(
     """The node's tensors that fit torch's report, as the forward call knew them if possible."""
     if any(saved.tensor is None for saved in suspect.saved):
         return  # Packed tensors get no version check, so the error came from unpacking them.
+    # What TorchScript saves is read only after the whole call, which may have written to it.
+    is_scripted = suspect.node.op is not None and suspect.node.op.name == TORCHSCRIPT
     read = [
         saved.tensor
         for saved in suspect.saved
         if saved.tensor
         and (saved.tensor.shape, saved.tensor.version) == (stale.shape, stale.found)
-        and saved.version in (None, stale.expected)
+        and (is_scripted or saved.version in (None, stale.expected))
     ]
     operands = [
         tensor

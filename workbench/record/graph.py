@@ -47,8 +47,8 @@ class Node(Struct, frozen=True, gc=False, eq=False):
     """The edges as pairs of node id and slot, flattened. Id 0 is no edge."""
     op: Op | None = None
     """The forward call that made it, if that was recorded."""
-    runs_python: bool = False
-    """Backward from here would run a custom Function, a leaf's hook or a second derivative."""
+    needs_hooks: bool = False
+    """Backward from here runs Python, a second derivative, or a node that no replay can."""
     leaves: tuple[Node, ...] = ()
     """Its parents that are leaves. Those can last a whole run, and so drop out of the buffer."""
     depth: int = 0
@@ -61,6 +61,8 @@ class Node(Struct, frozen=True, gc=False, eq=False):
     run: NodeRun | None = None
     freed_by: int = 0
     """The first pass with hooks that ran it without keeping the graph."""
+    is_repeatable: bool = True
+    """False for a node of TorchScript, `vmap` or a library's op, which no replay makes again."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Node) and (self.id, self.name) == (other.id, other.name)

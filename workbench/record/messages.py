@@ -27,6 +27,13 @@ def stale_version(message: str) -> StaleVersion | None:
     return StaleVersion(shape, int(match["found"]), int(match["expected"]))
 
 
+def without_script_traceback(message: str) -> str:
+    """TorchScript's interpreter puts its own traceback before an error's words."""
+    _, is_scripted, rest = message.rpartition("<--- HERE\n")
+    words = re.search(r"^[\w.]+: (.*)", rest, re.MULTILINE | re.DOTALL) if is_scripted else None
+    return words[1] if words else message
+
+
 class Refusal(Enum):
     """Why autograd refuses a write. Each value is a pattern; the first that matches wins."""
 

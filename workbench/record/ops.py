@@ -17,6 +17,8 @@ UPDATE = "update"
 """The name of the one op that stands for all the arithmetic of an optimizer's step."""
 BROADCAST = "DDP's buffer broadcast"
 COMPILED_REGION, CHECKPOINT = "CompiledFunction.apply", "CheckpointFunction.apply"
+TORCHSCRIPT = "TorchScript"
+"""A call of a scripted or traced function. A module's parameters are its keyword `weights`."""
 DECLARED_WRITE = "increment_version"
 """Code that writes where no mode sees it tells autograd by this call."""
 

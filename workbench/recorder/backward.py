@@ -27,7 +27,7 @@ from workbench.recorder.custom import CustomRun
 from workbench.recorder.failures import RecentErrors
 from workbench.recorder.node_hooks import HookedPass
 from workbench.recorder.nodes import NodeWriter
-from workbench.recorder.probe import Probes
+from workbench.recorder.probe import Probes, Watch
 from workbench.torchapi.frames import code_of
 from workbench.torchapi.graph import ROW, LiveNode, grad_fn_of
 from workbench.torchapi.modes import is_compiling_autograd, may_compute
@@ -62,9 +62,10 @@ class BackwardPasses:
         # A pass that frees nothing, or runs only part of the graph, leaves no trail to read later.
         leaves_no_trail = retain_graph or inputs or torch.is_anomaly_enabled()
         # Python code can trip over a gradient's layout, whose origin only the hooks see.
-        runs_python = self.tensor_hook_was_added or any(row.runs_python for row in rows)
+        is_asked = self.tensor_hook_was_added or any(row.needs_hooks for row in rows)
         self.tensor_hook_was_added = False
-        needs_hooks = self._probes.is_close or leaves_no_trail or runs_python
+        is_watched = self._probes.reads_each_call and self._probes.watch is not Watch.ROUTINE
+        needs_hooks = is_watched or leaves_no_trail or is_asked
         backward = Backward(
             tick(),
             frame,

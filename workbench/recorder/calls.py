@@ -45,6 +45,7 @@ from workbench.torchapi.modes import (
     DisableTorchFunction,
     function_mode_count,
     is_any_autocast_enabled,
+    is_in_a_transform,
     is_jit_tracing,
 )
 from workbench.torchapi.module_calls import CalledModule
@@ -56,6 +57,7 @@ from workbench.torchapi.tensors import (
     read_state,
     read_unusual_state,
     version_of,
+    with_what_they_wrap,
 )
 from workbench.torchapi.threads import grad_to_hold
 from workbench.torchapi.tracebacks import CALL_THROUGH
@@ -438,6 +440,8 @@ class CallWriter:
             first, last = 0, LAST_SEQUENCE_NR
         elif end != first_node:
             first, last = first_node, end - 1
+            if is_in_a_transform():
+                results = with_what_they_wrap(results)
             if on["constant_used"]:
                 self._tell_what_a_replay_needs(op)
         elif not grad_enabled:

@@ -18,6 +18,7 @@ from workbench.recorder.failures import RecentErrors
 from workbench.recorder.nodes import NodeWriter
 from workbench.recorder.probe import Probes
 from workbench.torchapi import modes
+from workbench.torchapi.arguments import subclasses_in
 from workbench.torchapi.tracebacks import CALL_THROUGH, drop_leading_frames
 
 _UPDATES_IN_DETAIL = 3
@@ -85,11 +86,11 @@ class Recorder(TorchFunctionMode):
             stop()
 
     @modes.not_compiled_itself
-    def record_as_one_op(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def record_as_one_op(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Log a function as if it were torch's, and none of the calls that it makes."""
         position = modes.remove(self)
         try:
-            return self.__torch_function__(function, (), args, kwargs)
+            return self.__torch_function__(function, subclasses_in(args, kwargs), args, kwargs)
         finally:
             modes.push(self, position)
 

@@ -16,7 +16,7 @@ cdef class NodeWriter:
 
     @cython.locals(
         metadata=dict, theirs=dict, links=list, parents=list, number=sequence_number,
-        runs_python=bint, is_leaf=bint, is_close=bint, is_fresh=bint, is_made=bint,
+        needs_hooks=bint, is_leaf=bint, is_close=bint, is_fresh=bint, is_made=bint,
         depth=Py_ssize_t,
     )
     cdef _add(self, node, op, sequence_number first, sequence_number last, operands)

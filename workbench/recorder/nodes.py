@@ -17,6 +17,7 @@ from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probes
 from workbench.recorder.repeats import Repeats
 from workbench.torchapi.arguments import flatten_tensors
+from workbench.torchapi.functions import is_repeatable
 from workbench.torchapi.graph import (
     ACCUMULATE_GRAD,
     ANOMALY_STACK,
@@ -30,6 +31,7 @@ from workbench.torchapi.graph import (
     row_by_number,
     sequence_nr,
 )
+from workbench.torchapi.modes import is_in_a_transform
 from workbench.torchapi.tensors import backward_hooks_of, read_state
 from workbench.torchapi.tracebacks import restore_formatted_stack
 
@@ -108,7 +110,7 @@ class NodeWriter:
         if not is_made and self.deriving is None and (row := row_by_number(node)) is not None:
             return row
         links: list[int] = []
-        runs_python, depth = self.deriving is not None, 0
+        needs_hooks, depth = self.deriving is not None, 0
         parents = []
         leaves: tuple[Node, ...] = ()
         for parent, slot in node.next_functions:
@@ -128,8 +130,10 @@ class NodeWriter:
             parents.append(parent)
             if is_leaf:
                 leaves += (known,)
-            if known.runs_python:
-                runs_python = True
+            if known.needs_hooks:
+                needs_hooks = True
+                if is_made and _has_left_a_transform(known) and not self._probes.running:
+                    self._tell_of_results(parent, None, operands)
             depth = max(depth, known.depth + 1)
         probes, kind = self._probes, type(node)
         is_close, is_fresh = probes.is_close, False
@@ -144,10 +148,13 @@ class NodeWriter:
             is_fresh, is_custom, saved = maker is not None, False, None
             if (name := BUILTIN_NAMES.get(kind)) is None:
                 if is_custom := isinstance(node, BackwardCFunction):
-                    runs_python, maker = True, self._claim_custom_op(node, operands) or maker
+                    needs_hooks, maker = True, self._claim_custom_op(node, operands) or maker
                 name = kind.__name__ if is_custom else node.name()
             if (is_custom or not is_fresh) and not probes.running:
                 self._tell_of_results(node, maker, operands)
+            can_repeat = not is_in_a_transform() and (
+                not is_made or op is None or is_repeatable(op)
+            )
             if is_fresh and is_close:
                 saved = read_saved(node)
                 self._log.pad_for(len(saved) + len(links))
@@ -156,12 +163,15 @@ class NodeWriter:
                 name,
                 tuple(links),
                 maker,
-                runs_python,
+                needs_hooks or not can_repeat,
                 leaves,
                 depth,
                 saved,
                 None,
                 self.deriving,
+                None,
+                0,
+                can_repeat,
             )
         if is_close:
             for listener in probes.on["node_added"]:
@@ -197,6 +207,13 @@ class NodeWriter:
             op = replace(op, outputs=(*others, *used.values()))
             self._log.ops.append(op)
         return op
+
+
+def _has_left_a_transform(row: Node) -> bool:
+    """Only what comes out of a transform is held for a replay, and not each tensor inside it."""
+    if row.is_repeatable or is_in_a_transform():
+        return False
+    return row.op is None or is_repeatable(row.op)
 
 
 def _results_among(operands: Iterable[object], node: LiveNode) -> dict[int, TensorState]:

@@ -31,6 +31,8 @@ P = TypeVar("P", bound="Probe")
 class Watch(Enum):
     ROUTINE = auto()
     """Only the loss and the gradients' norms are read."""
+    FINITENESS = auto()
+    """As `ROUTINE`, but no replay could have the weights, so NaNs are looked for as they come."""
     JOINING = auto()
     """The watch is close from here on, but this step's first calls were not read."""
     CLOSE = auto()
@@ -104,6 +106,9 @@ class Probe:
     def storage_resizing(self, storage: Any) -> None: ...
 
     def storage_resized(self, storage: Any) -> None: ...
+
+    def weights_are_temporary(self) -> None:
+        """FSDP has freed its gathered copy of some, or `DataParallel` has made a replica."""
 
     def parameter_made(self, parameter: Tensor, event: Event) -> None: ...
 
@@ -193,7 +198,9 @@ class Probes:
         self.log, self.values = Log(), ValueReader()
         self.watch = Watch.ROUTINE
         self.is_close = False
-        """The watch is not routine."""
+        """The watch is close, or joining."""
+        self.reads_finiteness = False
+        """Each result and gradient of this step is looked at for a NaN, so it needs no replay."""
         self.reads_each_call = False
         self._plans: Mapping[Watch, Sequence[type[Probe]]] = {}
         self.running: list[Backward] = []
@@ -231,12 +238,13 @@ class Probes:
 
     def set_watch(self, watch: Watch) -> None:
         if watch is not self.watch and watch in self._plans:
-            if self.watch is Watch.ROUTINE:  # Until now, the panels needed the last close watch.
+            if not self.is_close:  # Until now, the panels needed the last close watch.
                 self.log.drop_old_runs()
             self._turn_on(watch)
 
     def _turn_on(self, watch: Watch) -> None:
-        self.watch, self.is_close = watch, watch is not Watch.ROUTINE
+        self.watch, self.is_close = watch, watch in (Watch.JOINING, Watch.CLOSE)
+        self.reads_finiteness = watch in (Watch.FINITENESS, Watch.CLOSE)
         kinds = self._plans[watch]
         needed = [k for k in kinds if not k.writes or any(map(self.listeners.get, k.writes))]
         active = list(map(self.get, dict.fromkeys(needed)))

@@ -83,7 +83,7 @@ cdef class Repeats:
     @cython.locals(template=Template, seen=SeenTensor, index=Py_ssize_t)
     cdef _link(self, Repeat repeat, unsigned long long first_number)
 
-    @cython.locals(given=SeenTensor, place=Py_ssize_t, depth=cython.longlong, runs_python=bint)
+    @cython.locals(given=SeenTensor, place=Py_ssize_t, depth=cython.longlong, needs_hooks=bint)
     cdef _give_edge(self, SeenTensor seen, Result like, Repeat repeat)
 
     cdef _keep(self, SeenTensor seen)

@@ -115,7 +115,7 @@ class Repeat(Unwritten):
         for node_id, (name, _, edges) in zip(ids, self.template.nodes, strict=True):
             links: list[int] = []
             leaves: tuple[Node, ...] = ()
-            runs_python, depth = False, 0
+            needs_hooks, depth = False, 0
             for index, slot in edges:
                 if index == NO_INDEX:
                     links += (0, 0)
@@ -123,12 +123,12 @@ class Repeat(Unwritten):
                     seen = inputs[index]
                     links += (seen.node_id, seen.slot)
                     leaves += () if seen.leaf is None else (seen.leaf,)
-                    runs_python, depth = runs_python or seen.runs_python, max(depth, seen.depth)
+                    needs_hooks, depth = needs_hooks or seen.needs_hooks, max(depth, seen.depth)
                 else:
                     own = rows[index - len(inputs)]
                     links += (own.id, slot)
-                    runs_python, depth = runs_python or own.runs_python, max(depth, own.depth)
-            rows.append(Node(node_id, name, tuple(links), op, runs_python, leaves, depth + 1))
+                    needs_hooks, depth = needs_hooks or own.needs_hooks, max(depth, own.depth)
+            rows.append(Node(node_id, name, tuple(links), op, needs_hooks, leaves, depth + 1))
         self._nodes = rows
         return rows
 
@@ -365,12 +365,12 @@ class Repeats:
     def _give_edge(self, seen: Any, like: Result, repeat: Repeat) -> None:
         if like.node == NO_INDEX:
             return
-        depth, runs_python = 0, False
+        depth, needs_hooks = 0, False
         for place in like.inputs:
             given = repeat.inputs[place]
-            depth, runs_python = max(depth, given.depth), runs_python or given.runs_python
+            depth, needs_hooks = max(depth, given.depth), needs_hooks or given.needs_hooks
         seen.node_id = repeat.later_ids[like.node - 1] if like.node else repeat.node_id
-        seen.slot, seen.runs_python = like.slot, runs_python
+        seen.slot, seen.needs_hooks = like.slot, needs_hooks
         seen.depth = depth + 1 + len(repeat.later_ids)
         self._keep(seen)
 

@@ -87,10 +87,11 @@ def _wrap_error(recorder: Recorder, wrap: Function, wrapper: Any, /, *args: Any,
 
 
 @never_compiled
-def _replicate(_recorder: Recorder, replicate: Function, module: Any, /) -> Any:
+def _replicate(recorder: Recorder, replicate: Function, module: Any, /) -> Any:
     replica = replicate(module)
     with contained():
         module_calls.note_replica(replica, module)
+        recorder.probes.notify("weights_are_temporary")
     return replica
 
 

@@ -22,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from workbench.common.clock import tick
 from workbench.common.faults import contained
 from workbench.record.frames import Event
-from workbench.record.ops import BROADCAST, DECLARED_WRITE, UPDATE, Op, states_in
+from workbench.record.ops import BROADCAST, DECLARED_WRITE, TORCHSCRIPT, UPDATE, Op, states_in
 from workbench.record.readings import InferenceEntered
 from workbench.recorder import threads
 from workbench.recorder.calls import starting_backward
@@ -237,6 +237,27 @@ def _may_take_fused_path(module: nn.Module, args: Any, kwargs: Any) -> bool:
 
 
 @not_compiled_itself
+def _call_script(recorder: Recorder, run: Function, script: Any, /, *args: Any, **kw: Any) -> Any:
+    """No mode sees into the interpreter, so the call is one op."""
+
+    @not_compiled_itself
+    def call(*_args: Any, **_kwargs: Any) -> Any:
+        return run(script, *args, **kw)
+
+    call.__name__, named = TORCHSCRIPT, {name: _listed(each) for name, each in kw.items()}
+    with contained():
+        if weights := modules.weights_of_script(script):
+            named.setdefault("weights", weights)
+    return recorder.record_as_one_op(call, *map(_listed, args), **named)
+
+
+@never_compiled
+def _listed(argument: object) -> object:
+    """A row keeps nothing of a dict."""
+    return flatten_tensors(argument) if type(argument) is dict else argument
+
+
+@not_compiled_itself
 def _check_distribution(recorder: Recorder, check: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Checking arguments is most of a distribution's calls, and they lead nowhere if it passes."""
     if recorder.calls.run_unlogged(recorder, check, args, kwargs):
@@ -295,6 +316,8 @@ def _resize_storage(
     result = resize(own, *args, **kw)
     with DisableTorchFunction():
         recorder.probes.notify("storage_resized", own)
+        if not own.nbytes():
+            recorder.probes.notify("weights_are_temporary")
     return result
 
 
@@ -433,6 +456,7 @@ _AROUND: list[tuple[list[wrapping.Target], Function]] = [
     ([wrapping.PARAMETER_NEW], _make_parameter),
     ([wrapping.CLIP_BY_NORM], _clip_by_norm),
     (wrapping.ATTENTION_CALLS, _call_attention),
+    (wrapping.SCRIPT_CALLS, _call_script),
     (wrapping.DISTRIBUTION_CHECKS, _check_distribution),
     ([wrapping.ADD_PARAM_GROUP], _add_param_group),
     ([wrapping.ZERO_GRAD], _zero_grad),

@@ -38,7 +38,7 @@ _NOT_SAVED = {
     Recording: ("readings",),
     TensorState: ("reference",),
     Failure: ("memory_snapshot", "ddp_parameters", "device_error"),
-    Node: ("leaves", "depth", "runs_python", "freed_by"),
+    Node: ("leaves", "depth", "needs_hooks", "freed_by", "is_repeatable"),
     Backward: ("has_hooks",),
 }
 _RESOLVED = {Frame: ResolvedFrame, Callee: ResolvedCallee}

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from workbench.record.data import Data
-from workbench.torchapi.tensors import Reader, read_state
+from workbench.torchapi.tensors import PLAIN_TENSORS, Reader, read_state
 
-__all__ = ["KEPT_AS_IS", "encode", "flatten_tensors", "tree_leaves", "tree_map"]
+__all__ = ["KEPT_AS_IS", "encode", "flatten_tensors", "subclasses_in", "tree_leaves", "tree_map"]
 
 KEPT_AS_IS = frozenset(
     {int, float, bool, complex, type(None), type(...), Data}
@@ -49,6 +49,12 @@ def _is_whole(bound: object) -> bool:
     return type(bound) is int or (type(bound).__module__ == "numpy" and isinstance(bound, Integral))
 
 
+def subclasses_in(args: Any, kwargs: dict[str, Any]) -> tuple[type, ...]:
+    """What torch gives a mode as `types`."""
+    given = [tensor for each in (*args, *kwargs.values()) for tensor in flatten_tensors(each)]
+    return tuple(set(map(type, given)) - PLAIN_TENSORS)
+
+
 def flatten_tensors(value: Any, depth: int = 0) -> list[Tensor]:
     """The tensors in a result or in an argument."""
     kind = type(value)
@@ -58,4 +64,4 @@ def flatten_tensors(value: Any, depth: int = 0) -> list[Tensor]:
         if len(value) > _LONGEST_LIST and not issubclass(type(value[0]), Tensor):
             return []
         return [tensor for item in value for tensor in flatten_tensors(item, depth + 1)]
-    return []
+    return flatten_tensors(list(value.values()), depth) if kind is dict else []

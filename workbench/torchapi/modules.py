@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import _C, Tensor
 from torch.nn import Module
 
 from workbench.common import cpython
@@ -71,6 +71,15 @@ def parameters_under(root: Module) -> list[tuple[str, Module, str, Tensor]]:
         for name, tensor in vars(module).get("_parameters", _NONE).items()
         if tensor is not None
     ]
+
+
+def weights_of_script(function: object) -> list[Tensor]:
+    """Those that a method of a scripted module may use. It is not given them as arguments."""
+    owners = [function.owner] if isinstance(function, _C.ScriptMethod) else []
+    for owner in owners:
+        owners += [child for _, child in _C.ModuleDict(owner).items()]
+    own = (tensor for owner in owners for _, tensor in _C.ParameterDict(owner).items())  # type: ignore[attr-defined]
+    return [tensor for tensor in own if tensor is not None]
 
 
 def walk_parameters(root: Module) -> Walk:

@@ -11,7 +11,7 @@ cdef class SeenTensor:
     cdef object reference, offset, version, nbytes, _state, leaf, weak_leaf
     cdef size_t identity
     cdef long long node_id, slot, depth, era
-    cdef bint runs_python
+    cdef bint needs_hooks
 
     cdef int place(self, tensor, Layout layout, offset, version, nbytes) except -1
     cdef int read(self, tensor, Layout layout) except -1

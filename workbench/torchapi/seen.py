@@ -24,10 +24,10 @@ class SeenTensor:
         "layout",
         "leaf",
         "nbytes",
+        "needs_hooks",
         "node_id",
         "offset",
         "reference",
-        "runs_python",
         "slot",
         "version",
         "weak_leaf",
@@ -42,7 +42,7 @@ class SeenTensor:
         self._state: TensorState | None = None
         self.node_id = self.slot = self.depth = self.era = 0
         """The edge that an op which uses it gets, and the `Repeats.era` in which that holds."""
-        self.runs_python = False
+        self.needs_hooks = False
         self.leaf: Node | None = None
         self.weak_leaf: Any = None
         cpython.untrack(self)
@@ -53,7 +53,7 @@ class SeenTensor:
 
     def link_to(self, row: Node, slot: int) -> None:
         self.node_id, self.slot = row.id, slot
-        self.depth, self.runs_python = row.depth, row.runs_python
+        self.depth, self.needs_hooks = row.depth, row.needs_hooks
         self.leaf = None if row.leaf is None else row
 
     def has_its_storage(self, tensor: Tensor) -> bool:

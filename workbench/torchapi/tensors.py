@@ -24,6 +24,7 @@ from torch.nn.parameter import Parameter, is_lazy
 from workbench.common import cpython
 from workbench.record.graph import Gradients
 from workbench.record.tensors import Shard, TensorState
+from workbench.torchapi.modes import is_in_a_transform
 
 PLAIN_TENSORS = frozenset({Tensor, Parameter})
 LAZY_DEVICES = ("meta", "xla", "lazy")
@@ -31,7 +32,6 @@ _MOST_SHAPES, _MOST_OF_A_SHAPE = 1024, 16
 Reader = Callable[[Tensor], TensorState]
 
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
-version_of: Callable[[Tensor], int] = attrgetter("_version")
 storage_address: Callable[[Tensor], int] = _data_address
 
 # After a large kernel Python's caches are cold, and looking an attribute up costs more than torch
@@ -177,6 +177,22 @@ def read_unusual_state(tensor: Tensor) -> TensorState:
         return _state_over(tensor, _attempt(inner.untyped_storage) if _has_storage(inner) else None)
 
 
+def version_of(tensor: Tensor) -> int:
+    """Under `vmap`, a write moves the version of the whole batch, and not that of its wrapper."""
+    while is_in_a_transform() and _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor._version
+
+
+def with_what_they_wrap(tensors: list[Tensor]) -> list[Tensor]:
+    """Under `torch.func`, the program's graph is on a tensor inside the wrapper."""
+    layers = list(tensors)
+    for tensor in layers:
+        if _functorch.is_functorch_wrapped_tensor(tensor):
+            layers.append(_functorch.get_unwrapped(tensor))
+    return layers
+
+
 def read_unobserved(tensor: Tensor) -> TensorState:
     """Without the recorder, or the user's own modes, seeing it."""
     with DisableTorchFunction():
@@ -243,7 +259,7 @@ def _state_over(tensor: Tensor, storage: Any) -> TensorState:
         _concrete_int(_attempt(tensor.storage_offset)) if is_strided else 0,
         dtype_name(tensor.dtype),
         _device_name(tensor.device),
-        None if tensor.is_inference() else _attempt(lambda: tensor._version),
+        None if tensor.is_inference() else _attempt(lambda: version_of(tensor)),
         tensor.requires_grad,
         id(reference) if reference else -id(tensor),
         _concrete_int(_attempt(storage.nbytes)) if reference else 0,

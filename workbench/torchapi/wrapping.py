@@ -36,6 +36,7 @@ ATTENTION_CALLS = [
     Target(module, "_call_impl")
     for module in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 ]
+SCRIPT_CALLS = [Target(each, "__call__") for each in (torch.ScriptFunction, torch.ScriptMethod)]
 ADD_PARAM_GROUP = Target(torch.optim.Optimizer, "add_param_group")
 ZERO_GRAD = Target(torch.optim.Optimizer, "zero_grad")
 OPTIMIZER_UPDATES = [

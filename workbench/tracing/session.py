@@ -27,6 +27,7 @@ from workbench.recorder.failure_report import failed_recording
 from workbench.recorder.mode import Recorder, recorder_in_use
 from workbench.recorder.names import names_in_main
 from workbench.recorder.probe import Probe, Probes, Watch
+from workbench.recorder.probes.beyond_replay import BeyondReplayProbe
 from workbench.recorder.probes.checkpoints import CheckpointProbe
 from workbench.recorder.probes.digests import DigestProbe
 from workbench.recorder.probes.finiteness import FinitenessProbe
@@ -35,7 +36,6 @@ from workbench.recorder.probes.leaves import LeafProbe
 from workbench.recorder.probes.magnitudes import MagnitudeProbe
 from workbench.recorder.probes.novelty import Novelty, NoveltyBetweenPasses
 from workbench.recorder.probes.origins import Origins
-from workbench.recorder.probes.python_backwards import PythonBackwardProbe
 from workbench.recorder.probes.reductions import ReductionProbe
 from workbench.recorder.probes.summaries import SummaryProbe
 from workbench.recorder.probes.tape import HeldInputs, Tape
@@ -55,12 +55,20 @@ from workbench.torchapi.modes import DisableTorchFunction
 _ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe)
 _NORMS = (GradientNormProbe, UpdateProbe, ZeroProbe, ReplayProbe)
 _CLOSE = (Ledger, DigestProbe, *_ALWAYS, LeakProbe, *_NORMS, MagnitudeProbe, FinitenessProbe)
-_UNREAD = (PythonBackwardProbe, *_ALWAYS, *_NORMS, HeldInputs, LeakProbe)
+_UNREAD = (BeyondReplayProbe, *_ALWAYS, *_NORMS, HeldInputs, LeakProbe)
 """For a step that may be replayed. Its inputs are let go before a search for leaks."""
 
 SCHEDULE: dict[str, dict[Watch, tuple[type[Probe], ...]]] = {
     "light": {
         Watch.ROUTINE: (UnversionedWriteProbe, *_UNREAD, NoveltyBetweenPasses),
+        Watch.FINITENESS: (
+            UnversionedWriteProbe,
+            *_ALWAYS,
+            LeakProbe,
+            *_NORMS,
+            FinitenessProbe,
+            NoveltyBetweenPasses,
+        ),
         # Half a step would show a NaN arrive from nowhere, so that step is left to a replay.
         Watch.JOINING: (
             UnversionedWriteProbe,

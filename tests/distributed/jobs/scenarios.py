@@ -1,6 +1,7 @@
 """Programs that end alike on both ranks, so that one job can run them all."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import torch
@@ -281,6 +282,25 @@ def fsdp_beside_fixed_networks():
 @scenario
 def fsdp_nan():
     train(sharded(), steps=4, loss_of=poisoned)
+
+
+def train_until_a_late_nan(last_op):
+    steps = itertools.count()
+
+    def loss_of(scores):
+        return last_op(scores.square(), next(steps) == 24 and dist.get_rank() == 1).sum()
+
+    train(sharded(), steps=25, loss_of=loss_of)
+
+
+@scenario
+def fsdp_late_nan():
+    train_until_a_late_nan(lambda y, is_bad: (y + 1 - 99 * is_bad).log())  # @cause
+
+
+@scenario
+def fsdp_late_nan_in_backward():
+    train_until_a_late_nan(lambda y, is_bad: ((y + 1) * (not is_bad)).sqrt())  # @cause
 
 
 @scenario

@@ -11,7 +11,8 @@ from workbench.common.advice import Advice
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding
 from workbench.record.graph import Node
-from workbench.record.ops import Op
+from workbench.record.messages import without_script_traceback
+from workbench.record.ops import TORCHSCRIPT, Op
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.source import Place, principal_place
 from workbench.record.tensors import TensorState
@@ -41,10 +42,10 @@ _ENTRY_FILE = "torch/_dynamo/eval_frame.py"
 
 
 def error_summary(failure: Failure) -> str:
-    first_line = next(iter(failure.message.strip().splitlines()), "")
-    if len(first_line) > _LONGEST_MESSAGE:
-        first_line = first_line[:_LONGEST_MESSAGE].rsplit(" ", 1)[0] + " ..."
-    return first_line or failure.error_type
+    line = next(iter(without_script_traceback(failure.message).strip().splitlines()), "")
+    if len(line) > _LONGEST_MESSAGE:
+        line = line[:_LONGEST_MESSAGE].rsplit(" ", 1)[0] + " ..."
+    return line or failure.error_type
 
 
 def forward_evidence(node: Node, is_cause: bool = False) -> Evidence:
@@ -160,18 +161,23 @@ def library_checkpoint_note(place: Place | None) -> str:
 
 
 def with_compiled_note(recording: Recording, finding: Finding) -> Finding:
-    """Add a note to any finding whose evidence is in a region of `torch.compile`."""
+    """Add a note to any finding whose evidence is in TorchScript or a region of `torch.compile`."""
     ops = [finding.node.op if finding.node else None]
     for event in filter(None, (item.event for item in finding.evidence)):
         node = recording.nodes.get(event)
         ops.append(recording.op_with_id(event) or (node.op if node else None))
-    region = next((op for op in ops if op and op.is_compiled), None)
-    if region is None:
+    if region := next((op for op in ops if op and op.is_compiled), None):
+        note = (
+            f"{region.place} is where a compiled region starts{_caller(region)}. To see inside it, "
+            'rerun with `torch.compiler.set_stance("force_eager")` or `TORCHDYNAMO_DISABLE=1`.'
+        )
+    elif script := next((op for op in ops if op and op.name == TORCHSCRIPT), None):
+        note = (
+            f"{script.place} calls TorchScript. To see inside it, call the Python that it was made "
+            "from. With `PYTORCH_JIT=0`, `torch.jit.script` and `trace` give that back."
+        )
+    else:
         return finding
-    note = (
-        f"{region.place} is where a compiled region starts{_caller(region)}. To see inside it, "
-        'rerun with `torch.compiler.set_stance("force_eager")` or `TORCHDYNAMO_DISABLE=1`.'
-    )
     return replace(finding, notes=(*finding.notes, note))
 
 

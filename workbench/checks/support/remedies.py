@@ -15,7 +15,7 @@ from workbench.analysis.syntax import ancestors_of, expression_at
 from workbench.checks.support import odd_cuts, phrases
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite, Severity
 from workbench.record.graph import Backward, Node
-from workbench.record.ops import Op
+from workbench.record.ops import TORCHSCRIPT, Op
 from workbench.record.readings import NonfiniteGradient
 from workbench.record.recording import Recording
 from workbench.record.source import principal_place
@@ -185,6 +185,8 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
             place,
         )
     if cut.reason is CutReason.FUNCTION:
+        if op.name == TORCHSCRIPT:
+            return Fix("Look in it for a `detach`, a `no_grad` or an op with no derivative.", place)
         if op.name.startswith("CheckpointFunction"):
             return Fix(
                 "A reentrant checkpoint keeps a graph only if one of its inputs requires grad. "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from workbench.analysis import op_facts
-from workbench.analysis.nonfinite import nonfinite_literals
+from workbench.analysis.nonfinite import may_leave_its_domain, nonfinite_literals
 from workbench.analysis.steps import is_a_scaling
 from workbench.common.clock import tick
 from workbench.record import messages
@@ -108,7 +108,7 @@ class FinitenessProbe(Probe):
         before = self._overwritten.pop(op.id, None) if is_write else None
         frame: Any = op.frame
         # A custom backward is read as a whole, by its node.
-        if self.probes.running and frame.region is None and not is_in_a_users_hook(op):
+        if self.probes.running and frame.region is None and not is_read_in_a_hook(op):
             return
         if not (_is_read(op) and may_compute()):
             return
@@ -289,9 +289,10 @@ class FinitenessProbe(Probe):
         self._sent_to.clear()
 
 
-def is_in_a_users_hook(op: Op) -> bool:
-    """A library's hooks run for every parameter or module, and would be dear to read."""
-    return op.is_in_a_hook and op.frame.code.package is None  # type: ignore[attr-defined]
+def is_read_in_a_hook(op: Op) -> bool:
+    """A library's hooks run for every parameter or module, so only their riskiest calls are."""
+    frame: Any = op.frame
+    return op.is_in_a_hook and (frame.code.package is None or may_leave_its_domain(op))
 
 
 def _is_read(op: Op) -> bool:

@@ -29,24 +29,27 @@ class Novelty(Probe):
         """Each is a count of passes."""
         self._steps: Counter[int] = Counter()
         self._is_waiting_for_steps = False
+        self.usual = Watch.ROUTINE
+        """For the steps that are not watched closely."""
 
     def start_over(self) -> None:
         """A cell or a trace begins, and may run old lines on new models."""
         self._passes = self._window_began = self._window_ends = 0
         self._steps.clear()
-        self._last_pass_ended = tick()
+        self._last_pass_ended, self.usual = tick(), Watch.ROUTINE
         self.saw_something_new()
 
     def saw_something_new(self) -> None:
         if not FIRST_PASSES:
             return
-        if self.probes.watch is Watch.ROUTINE:
+        if not self.probes.is_close:
             newest = next(self.log.newest_nodes(), None)
             is_under_way = newest is not None and newest.id > self._last_pass_ended
             self._window_began = self._passes
             self._steps.clear()
             if not self.probes.running:
-                self.probes.set_watch(Watch.JOINING if is_under_way else Watch.CLOSE)
+                is_half_read = is_under_way and not self.probes.reads_finiteness
+                self.probes.set_watch(Watch.JOINING if is_half_read else Watch.CLOSE)
         self._calls = self._calls_without_a_graph = 0
         self._window_ends = min(self._passes + FIRST_PASSES, self._window_began + _MOST_PASSES)
         self._is_waiting_for_steps = True
@@ -65,7 +68,7 @@ class Novelty(Probe):
         is_long = self._calls_without_a_graph > _MOST_CALLS_WITHOUT_A_GRAPH
         if (is_long or self._calls > _MOST_CALLS) and not self.probes.running:
             self._calls = self._calls_without_a_graph = 0
-            self.probes.set_watch(Watch.ROUTINE)
+            self.probes.set_watch(self.usual)
 
     def step_written(self, step: Step) -> None:
         if self._is_waiting_for_steps:
@@ -88,7 +91,7 @@ class Novelty(Probe):
         # Two passes, so that both of a GAN's are seen, and a whole step lies between their ends.
         if FIRST_PASSES and is_spot_check and count > FIRST_PASSES:
             self._window_began, self._window_ends = count, max(self._window_ends, count + 2)
-        return Watch.CLOSE if count < self._window_ends else Watch.ROUTINE
+        return Watch.CLOSE if count < self._window_ends else self.usual
 
 
 class NoveltyBetweenPasses(Probe):
@@ -115,6 +118,9 @@ class NoveltyBetweenPasses(Probe):
         sort = row.type_name, len(row.parameters)
         if self._alike.is_due(sort) if self.probes.is_close else self._models.is_due():
             self._novelty.saw_something_new()
+
+    def weights_are_temporary(self) -> None:
+        self._novelty.usual = Watch.FINITENESS
 
     def backward_ended(self, backward: Backward) -> None:
         self.probes.set_watch(self._novelty.next_watch())

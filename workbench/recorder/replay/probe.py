@@ -25,12 +25,12 @@ from workbench.record.readings import (
 from workbench.record.tensors import TensorState
 from workbench.record.training import GradientState, Model, Step
 from workbench.recorder.failures import message_of
-from workbench.recorder.probe import Probe, Probes, Watch
+from workbench.recorder.probe import Probe, Probes
+from workbench.recorder.probes.beyond_replay import BeyondReplayProbe
 from workbench.recorder.probes.finiteness import FinitenessProbe
 from workbench.recorder.probes.gradient_norms import GradientNormProbe
 from workbench.recorder.probes.magnitudes import MagnitudeProbe
 from workbench.recorder.probes.novelty import Novelty
-from workbench.recorder.probes.python_backwards import PythonBackwardProbe
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import apart_from_the_program
 from workbench.recorder.replay.steps import ReplayedStep
@@ -96,7 +96,7 @@ class ReplayProbe(Probe):
             self._tested = None
             self._losses = list(map(self.values.extremes, outputs)) if may_compute() else []
             # By the end of such a pass, the weights would be ruined.
-            if self._steps_in_backward and self._losses and self.probes.watch is not Watch.CLOSE:
+            if self._steps_in_backward and self._losses and not self.probes.reads_finiteness:
                 self.values.fetch()
                 if any(map(has_nonfinite, self._losses)):
                     self._replay_forward(backward.outputs, backward.id)
@@ -109,12 +109,12 @@ class ReplayProbe(Probe):
 
     def backward_returned(self, backward: Backward, result: object) -> None:
         """The results of `torch.autograd.grad` are in no `.grad`."""
-        is_read = self.probes.watch is not Watch.CLOSE and may_compute()
+        is_read = not self.probes.reads_finiteness and may_compute()
         self._returned = list(map(self.values.extremes, flatten_tensors(result))) if is_read else []
 
     def backward_failed(self, backward: Backward, error: Exception, op: Op | None) -> None:
         """Anomaly mode stops at the first gradient with a NaN, which is seldom where that began."""
-        is_unwatched = self.probes.watch is not Watch.CLOSE and not backward.is_nested
+        is_unwatched = not self.probes.reads_finiteness and not backward.is_nested
         if is_unwatched and messages.is_anomaly(message_of(error)) and may_compute():
             self.values.fetch()
             self._returned = []
@@ -141,8 +141,8 @@ class ReplayProbe(Probe):
         # A scaler skips the step, so there is time to watch the next ones. But it does not undo
         # what a forward pass has done to running statistics.
         is_skipped = is_scaled and not any(map(has_nonfinite, losses))
-        is_unwatched = not (is_finite or is_skipped or self.probes.watch is Watch.CLOSE)
-        if is_scaled and (is_unwatched or self.probes.watch is Watch.CLOSE):
+        is_unwatched = not (is_finite or is_skipped or self.probes.reads_finiteness)
+        if is_scaled and (is_unwatched or self.probes.reads_finiteness):
             self.probes.write(LossScale(tick(), norms.loss_scale))
         read = self._magnitudes.take(norms.loss_scale)
         # A line search tries points that are far out, and takes none of them.
@@ -190,7 +190,7 @@ class ReplayProbe(Probe):
             problem_in_forward = step.problem
             if is_unwatched:
                 self._write_losses(backward)
-                self.probes.get(PythonBackwardProbe).write_rows()
+                self.probes.get(BeyondReplayProbe).write_rows()
             if roots:
                 step.backward(backward, roots, probes, needs_sizes=not is_unwatched)
             for extremes in filter(has_nonfinite, self._returned):
@@ -220,7 +220,7 @@ class ReplayProbe(Probe):
     # Values that go bad before any backward pass.
 
     def _replay_forward(self, wanted: Sequence[TensorState], moment: int) -> None:
-        if self.probes.watch is Watch.CLOSE or not (may_compute() and self._replays.is_due()):
+        if self.probes.reads_finiteness or not (may_compute() and self._replays.is_due()):
             return
         with apart_from_the_program():
             step, finiteness, _ = self._step_before(moment)

@@ -216,7 +216,7 @@ class Recomputation:
             if op.is_in_a_hook and backward.id < op.id < end:
                 at = bisect_right(moments, op.id)
                 around = [ran[moment] for moment in moments[max(at - 1, 0) : at + 1]]
-                if around and around[-1].leaf and around[-1].runs_python:
+                if around and around[-1].leaf and around[-1].needs_hooks:
                     around = around[-1:]
                 if not around or any(node.id in way for node in around):
                     yield op

@@ -170,7 +170,8 @@ class ReplayedStep:
 
     def _has_node_for(self, node: Node) -> bool:
         op = node.op
-        return not (op is None or op.id in self.replay.failed or has_its_own_backward(op))
+        is_lost = op is None or op.id in self.replay.failed or has_its_own_backward(op)
+        return node.is_repeatable and not is_lost
 
     def cut_graph(self) -> str:
         """Why some of the graph is missing, if it is."""

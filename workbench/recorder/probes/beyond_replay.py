@@ -1,4 +1,4 @@
-"""Reading what a replay cannot compute again: the gradients that the program's own Python gives."""
+"""Reading the gradients that a replay cannot compute again."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from workbench.record.graph import Backward, Node, Saved
 from workbench.record.ops import Op
 from workbench.record.readings import NonfiniteGradient, NonfiniteResult
 from workbench.recorder.probe import LiveGradients, Probe, Probes
-from workbench.recorder.probes.finiteness import FinitenessProbe, is_in_a_users_hook
+from workbench.recorder.probes.finiteness import FinitenessProbe, is_read_in_a_hook
 from workbench.torchapi.functions import is_in_torch
 from workbench.torchapi.graph import LiveNode, function_of
 
 
-class PythonBackwardProbe(Probe):
-    """For custom backwards and hooks, in a step that is not watched closely."""
+class BeyondReplayProbe(Probe):
+    """For custom backwards, hooks, TorchScript, `vmap` and libraries' ops, in a routine step."""
 
     writes = (NonfiniteGradient,)
 
@@ -44,11 +44,15 @@ class PythonBackwardProbe(Probe):
         op = row.op
         is_inner = op is not None and op.is_in_backward and op.in_function and not op.frame.region  # type: ignore[attr-defined]
         is_custom = isinstance(node, BackwardCFunction)
-        if is_inner or (is_custom and not is_in_torch(function_of(node).__module__)):
+        if (
+            is_inner
+            or not row.is_repeatable
+            or (is_custom and not is_in_torch(function_of(node).__module__))
+        ):
             self._started_reader().node_ended(node, row, sent, got, frees)
 
     def after_call_in_a_pass(self, op: Op, results: list[Tensor], is_write: bool) -> None:
-        if is_in_a_users_hook(op):
+        if is_read_in_a_hook(op):
             self._started_reader().after_call(op, (), list(op.inputs), results, is_write)
 
     def values_fetched(self, backward: Backward) -> None:
