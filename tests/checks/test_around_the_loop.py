@@ -1,5 +1,7 @@
 """What a program wraps around its model or its optimizer does not move the line."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -215,21 +217,64 @@ def test_another_models_finite_pass_does_not_make_a_nan_news_again():
     assert_located(finding, "nonfinite")
 
 
-def test_a_nan_loss_whose_optimizer_steps_inside_backward():
+def stepping_in_backward(*models):
+    def step(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    parameters = [each for model in models for each in model.parameters()]
+    optimizers = {each: torch.optim.SGD([each], lr=0.01) for each in parameters}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(step)
+
+
+def train_in_backward(bug):
+    stepping_in_backward(model := Net(bug))
+    for _ in range(STEPS + 6):
+        model().backward()
+
+
+def dead(h, _is_bad):
+    return (h - 100).relu()  # @cause
+
+
+def cut_late():
+    calls = itertools.count()
+    return lambda h, _: cut(h, _) if next(calls) > 15 else h
+
+
+@pytest.mark.parametrize(
+    ("bug", "kind"),
+    [
+        (lambda: in_forward, "nonfinite"),
+        (lambda: in_backward, "nonfinite"),
+        (lambda: cut, "detached-graph"),
+        (cut_late, "detached-graph"),
+        (lambda: dead, "zero-gradient"),
+    ],
+)
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_a_bug_whose_optimizers_step_inside_backward(bug, kind, level):
+    assert_located(silent_finding_of(lambda: train_in_backward(bug()), level), kind)
+
+
+def test_a_spike_whose_optimizers_step_inside_backward_has_no_line(level):
+    finding = findings_of(lambda: train_in_backward(spike), level)[0]
+    assert (finding.kind, finding.cause, finding.certain) == ("exploding-gradient", None, False)
+
+
+def test_adversaries_whose_optimizers_step_inside_backward(level):
     def program():
-        model = Net(in_forward)
-        optimizers = {each: torch.optim.SGD([each], lr=0.01) for each in model.parameters()}
+        maker, judge, spare = nn.Linear(4, 4), nn.Linear(4, 1), nn.Linear(4, 1)
+        stepping_in_backward(maker, judge, spare)
+        for _ in range(8):
+            for _ in range(5):
+                judge(maker(torch.randn(8, 4)).detach()).square().mean().backward()
+            judge.requires_grad_(False)
+            (judge(maker(torch.randn(8, 4))) - 1).square().mean().backward()
+            judge.requires_grad_(True)
 
-        def step(parameter):
-            optimizers[parameter].step()
-            optimizers[parameter].zero_grad()
-
-        for parameter in optimizers:
-            parameter.register_post_accumulate_grad_hook(step)
-        for _ in range(STEPS):
-            model().backward()
-
-    assert_located(silent_finding_of(program, "light"), "nonfinite")
+    assert findings_of(program, level) == []
 
 
 @pytest.mark.parametrize("has_a_cut", [False, True])

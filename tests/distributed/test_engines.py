@@ -106,6 +106,9 @@ def test_a_late_nan_gets_its_line_though_fsdp_has_freed_the_weights(merged, name
         "fsdp",
         "fsdp_uncut",
         "fsdp_beside_fixed_networks",
+        "fsdp_head_on_loaded_weights",
+        "fsdp_head_on_scattered_weights",
+        "fsdp_with_a_dead_shard",
         "tensor_parallel_with_a_dead_shard",
     ],
 )
@@ -127,6 +130,18 @@ def test_a_cut_is_followed_from_the_shards_to_their_gathered_copies(merged, leve
     assert_located(finding, "detached-graph")
     assert "body.weight" in finding.message and "head" not in finding.message
     assert trace.why("body.weight").verdict == "detached"
+
+
+def test_shards_that_no_optimizer_holds(merged, level):
+    (finding,) = merged("fsdp_unheld", level).findings
+    assert_located(finding, "unapplied-gradient")
+    assert "body.weight" in finding.message and finding.ranks == (0, 1)
+
+
+def test_a_dead_layer_is_found_under_fsdp(merged, level):
+    (finding,) = merged("fsdp_dead_layer", level).findings
+    assert (finding.kind, finding.node.name) == ("zero-gradient", "ReluBackward0")
+    assert "0.weight" in finding.message
 
 
 def test_each_sharded_weight_is_listed_once_and_is_seen_to_learn(merged, level):

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from itertools import islice
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from workbench.analysis.op_facts import PASSES_GRADIENTS_ON, SCALE_NODES, SUM_NODES
+from workbench.common.clock import tick
 from workbench.record.graph import Backward
 from workbench.record.log import Log
 from workbench.record.ops import Op
-from workbench.record.training import Optimizer
+from workbench.record.training import Optimizer, Step
 
 _PASSES_READ, _NODES_READ = 4, 64
+T = TypeVar("T")
 
 
 def passes_since(log: Log, moment: int) -> list[Backward]:
@@ -75,3 +82,44 @@ class LiveOptimizers(dict[int, Optimizer]):
     def held(self) -> set[int]:
         """The identities of all their parameters."""
         return {parameter.identity for row in self.values() for parameter in row.parameters}
+
+
+class WholeSteps:
+    """Makes one step of those that hooks take inside a pass, with an optimizer for each parameter.
+
+    A parameter that gets no gradient never has its hook run. So the whole step is also of the
+    optimizers that were built by the same call, and it comes once the pass has been measured.
+    """
+
+    def __init__(self) -> None:
+        self.optimizers = LiveOptimizers()
+        self._in_pass: list[Step] = []
+
+    def add(self, step: Step) -> bool:
+        """False if it is not whole, and so is kept for `of_pass`."""
+        if step.optimizer.key not in self.optimizers:
+            self.optimizers.add(step.optimizer)
+        if step.frame.in_backward:
+            self._in_pass.append(step)
+        return not step.frame.in_backward
+
+    def of_pass(self, backward: Backward) -> list[Step]:
+        if not (self._in_pass and backward.has_ended) or backward.is_nested:
+            return []
+        steps, self._in_pass = _by_builder(self._in_pass, lambda step: step.optimizer), []
+        alike = _by_builder(self.optimizers.values(), lambda optimizer: optimizer)
+        wholes = []
+        for builder, own in steps.items() if backward.finished else ():
+            rows = alike.get(builder) or [own[0].optimizer]
+            optimizer = replace(rows[0], groups=tuple(g for row in rows for g in row.groups))
+            applied = tuple(leaf for step in own for leaf in step.applied)
+            wholes.append(replace(own[-1], id=tick(), optimizer=optimizer, applied=applied))
+        return wholes
+
+
+def _by_builder(rows: Iterable[T], optimizer_of: Callable[[T], Optimizer]) -> dict[object, list[T]]:
+    groups: dict[object, list[T]] = defaultdict(list)
+    for row in rows:
+        built = optimizer_of(row).built
+        groups[(built.user_frame, optimizer_of(row).type_name) if built else None].append(row)
+    return groups

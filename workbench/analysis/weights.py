@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from workbench.analysis import naming, op_facts
+from workbench.analysis.gradient_history import is_fsdps
 from workbench.analysis.paths import leaves_under
 from workbench.record.ops import Op
 from workbench.record.recording import END_OF_TIME, Recording
@@ -65,11 +66,18 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
         if not ops or any(each.storage == tensor.storage for each in ops[0].inputs):
             return False  # It was made where nothing was recorded.
         changes = [op for op in ops if op is ops[0] or op_facts.IN_PLACE[op.name]]
+        fills = [op for op in changes if not op_facts.CHANGES_NO_VALUE[op.name]]
+        if tensor.shard and all(op_facts.UNINITIALISED[op.name] for op in fills):
+            return False  # A collective has filled it, as with a checkpoint that one rank reads.
         for op in changes:
+            if op.name == "copy_" and is_fsdps(op):  # It cuts a shard from the whole.
+                if not is_as_initialised(recording, op.inputs[1]):
+                    return False
+                continue
             if _brings_values(op) or len(seen) + len(changes) > _MOST_OPS:
                 return False
             for source in () if op_facts.TAKES_ONLY_A_SHAPE[op.name] else op.inputs:
-                if source.requires_grad and source.identity != leaf.identity:
+                if source.requires_grad and source.storage != leaf.storage:
                     return False
                 if source.storage not in seen:
                     seen.add(source.storage)
@@ -101,7 +109,8 @@ def reached_since(recording: Recording, moment: int) -> set[tuple[int, int]]:
     """The identity and storage of each leaf that a backward call has filled since then."""
     passes = [each for each in recording.backwards.values() if each.id > moment]
     roots = [root for each in passes if not each.is_partial for root in each.roots]
-    return {(leaf.identity, leaf.storage) for leaf in leaves_under(recording, roots)}
+    leaves = map(recording.as_registered, leaves_under(recording, roots))
+    return {(leaf.identity, leaf.storage) for leaf in leaves}
 
 
 def name_of(recording: Recording, parameter: Parameter) -> str:

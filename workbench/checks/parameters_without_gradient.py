@@ -28,7 +28,7 @@ from workbench.analysis.changes import Gaps, Routines
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow
 from workbench.analysis.edits import rewrites
 from workbench.analysis.op_facts import IN_PLACE
-from workbench.analysis.steps import LiveOptimizers, passes_since
+from workbench.analysis.steps import WholeSteps, passes_since
 from workbench.analysis.weights import is_in_a_graph
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases, remedies
@@ -87,7 +87,8 @@ class ParametersWithoutGradient(Check):
     is_provisional = True
 
     def start(self) -> None:
-        self._optimizers, self._histories = LiveOptimizers(), dict[int, _History]()
+        self._steps, self._histories = WholeSteps(), dict[int, _History]()
+        self._optimizers = self._steps.optimizers
         self._courses: dict[int, _Course] = {}
         self._had_grad: set[int] = set()
         self._first_grad_at = 0
@@ -130,9 +131,17 @@ class ParametersWithoutGradient(Check):
 
     @on(Step)
     def on_step(self, step: Step) -> None:
+        if self._steps.add(step):
+            self._follow(step)
+
+    @on(Backward)
+    def on_backward(self, backward: Backward) -> None:
+        for step in self._steps.of_pass(backward):
+            self._follow(step)
+
+    def _follow(self, step: Step) -> None:
         key = step.optimizer.key
         if key not in self._histories:
-            self._optimizers.add(step.optimizer)
             self._courses[key] = _Course(Routines(self.log))
         history = self._histories.setdefault(key, _History())
         previous, history.last_step = history.last_step, step.id

@@ -183,7 +183,8 @@ class _Scene:
         siblings = self.siblings(parameter)
         near = self.optimizer_near(siblings)
         built_at = (near or self.step.optimizer).built_at
-        if made and any("torch/distributed/" in place.label for place in made.stack):
+        is_a_stand_in = made and any("torch/distributed/" in place.label for place in made.stack)
+        if is_a_stand_in and not (siblings and parameter.tensor.shard):
             return None
         if switched and parameter.switches <= 2:
             is_singled_out = any(not each.tensor.requires_grad for each in siblings)

@@ -18,14 +18,15 @@ from functools import partial
 
 from workbench.analysis import naming, op_facts, zeros
 from workbench.analysis.gradient_history import among
+from workbench.analysis.steps import WholeSteps
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.common.backoff import Backoff
 from workbench.record.findings import Evidence, Finding, Fix
-from workbench.record.graph import Node
+from workbench.record.graph import Backward, Node
 from workbench.record.readings import CellStart
 from workbench.record.recording import Recording
-from workbench.record.training import GradientNorms, GradientState, Step, ZeroedGradient
+from workbench.record.training import GradientNorms, GradientState, Optimizer, Step, ZeroedGradient
 
 KIND = "zero-gradient"
 _LEAST_STEPS, _LEAST_STEPS_LATE, _MOST_REMEMBERED = 3, 8, 200_000
@@ -36,6 +37,7 @@ class ZeroGradient(Check):
     is_provisional = True
 
     def start(self) -> None:
+        self._whole_steps = WholeSteps()
         self._zero: set[int] = set()
         """The leaves whose latest gradient is."""
         self._steps: dict[int, int] = {}
@@ -68,6 +70,19 @@ class ZeroGradient(Check):
 
     @on(Step)
     def on_step(self, step: Step) -> None:
+        if self._whole_steps.add(step):
+            self._follow(step)
+
+    @on(Optimizer)
+    def on_optimizer(self, row: Optimizer) -> None:
+        self._whole_steps.optimizers.add(row)
+
+    @on(Backward)
+    def on_backward(self, backward: Backward) -> None:
+        for step in self._whole_steps.of_pass(backward):
+            self._follow(step)
+
+    def _follow(self, step: Step) -> None:
         key, zero = step.optimizer.key, self._zero.intersection(step.applied)
         others = set(step.applied) - zero
         if len(self._learned) > _MOST_REMEMBERED:

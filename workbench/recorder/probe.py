@@ -108,7 +108,7 @@ class Probe:
     def storage_resized(self, storage: Any) -> None: ...
 
     def weights_are_temporary(self) -> None:
-        """FSDP has freed its gathered copy of some, or `DataParallel` has made a replica."""
+        """Some are gone when a pass ends, as FSDP's and `DataParallel`'s copies are."""
 
     def parameter_made(self, parameter: Tensor, event: Event) -> None: ...
 

@@ -251,6 +251,56 @@ def fsdp_late_cut():
     return fsdp_cut(after=20)
 
 
+def train_the_head(model):
+    optimizer = torch.optim.SGD(model.head.parameters(), lr=0.01)  # @cause
+    for _ in range(8):
+        model.zero_grad()
+        model(torch.randn(3, 4)).sum().backward()
+        optimizer.step()
+    return model
+
+
+@scenario
+def fsdp_unheld():
+    model = CutAfter(100)
+    return train_the_head(shard(model, model.body))
+
+
+@scenario
+def fsdp_head_on_loaded_weights():
+    model = CutAfter(100)
+    model.load_state_dict(CutAfter(100).state_dict())
+    return train_the_head(shard(model, model.body))
+
+
+@scenario
+def fsdp_head_on_scattered_weights():
+    model, mesh = CutAfter(100), init_device_mesh("cpu", (2,))
+    loaded = {k: torch.tensor(each.tolist()) for k, each in model.state_dict().items()}
+    shards = {k: distribute_tensor(each, mesh, [Shard(0)]) for k, each in loaded.items()}
+    shard(model, model.body).load_state_dict(shards, assign=True)
+    return train_the_head(model)
+
+
+def with_dead_units(bias):
+    layers = nn.Linear(4, 4), nn.Linear(4, 4)
+    with torch.no_grad():
+        layers[0].bias.copy_(torch.tensor(bias))
+    model = shard(nn.Sequential(layers[0], nn.ReLU(), layers[1]), *layers)
+    train(model, steps=12)
+    return model
+
+
+@scenario
+def fsdp_dead_layer():
+    return with_dead_units([-100] * 4)
+
+
+@scenario
+def fsdp_with_a_dead_shard():
+    return with_dead_units([-100, -100, 100, 100])
+
+
 @scenario
 def fsdp_uncut():
     model = CutAfter(100)

@@ -122,5 +122,9 @@ class NoveltyBetweenPasses(Probe):
     def weights_are_temporary(self) -> None:
         self._novelty.usual = Watch.FINITENESS
 
+    def step_written(self, step: Step) -> None:
+        if step.frame.in_backward:
+            self.weights_are_temporary()
+
     def backward_ended(self, backward: Backward) -> None:
         self.probes.set_watch(self._novelty.next_watch())

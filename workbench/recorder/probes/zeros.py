@@ -21,6 +21,7 @@ from workbench.record.training import GradientState, ZeroedGradient
 from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.probes.novelty import Novelty
 from workbench.recorder.values import Numbers, count_nonzero, pieces_of
+from workbench.torchapi import fsdp, module_calls, modules
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import is_readable
@@ -105,7 +106,7 @@ class ZeroProbe(Probe):
             leaf.tensor.identity
             for row in self.log.norms.since(backward.id)
             for leaf, gradient in zip(row.leaves, row.gradients, strict=True)
-            if gradient.state is zero and not leaf.tensor.shard
+            if gradient.state is zero
         )
         if len(self._zeros) > _MOST_LINES:
             self._zeros.clear()
@@ -127,6 +128,10 @@ class ZeroProbe(Probe):
         self, backward: Backward, zeros: frozenset[int], leaves: list[int]
     ) -> list[ZeroedGradient]:
         bits = {leaf: 1 << index for index, leaf in enumerate(leaves)}
+        # A shard may well be zero, so its gathered copy has to have been sent only zeros too.
+        for model in module_calls.outermost_modules().values():
+            shards = fsdp.shards_by_copy(module for _, module in modules.descendants(model))
+            bits |= {copy: bits.get(id(shard), 0) for copy, shard in shards.items()}
         behind: dict[int, int] = {}
         starving: dict[int, int] = {}  # Those that lie behind nodes which got nothing at all.
         rows = []

@@ -95,12 +95,8 @@ class ReplayProbe(Probe):
         if not backward.is_nested:
             self._tested = None
             self._losses = list(map(self.values.extremes, outputs)) if may_compute() else []
-            # By the end of such a pass, the weights would be ruined.
-            if self._steps_in_backward and self._losses and not self.probes.reads_finiteness:
-                self.values.fetch()
-                if any(map(has_nonfinite, self._losses)):
-                    self._replay_forward(backward.outputs, backward.id)
-                    self._write_losses(backward)
+            if self._steps_in_backward:  # A NaN is explained from weights that this pass will ruin.
+                self.probes.get(FinitenessProbe).catch_up()
 
     def _write_losses(self, backward: Backward) -> None:
         for state, extremes in zip(backward.outputs, self._losses, strict=False):
@@ -153,7 +149,11 @@ class ReplayProbe(Probe):
         self._count_pass(bool(read))
         if not is_finite:
             self.probes.get(Novelty).look_again(_PASSES_AFTER_TROUBLE if is_scaled else 2)
-        if (is_unwatched or history) and not self._steps_in_backward and self._replays.is_due():
+        if self._steps_in_backward:
+            if history:
+                problem = "hooks had changed the weights by the end of the pass"
+                self.probes.write(Spike(tick(), backward, norm, history.usual.norm, None, problem))
+        elif (is_unwatched or history) and self._replays.is_due():
             self._replay(backward, is_unwatched, history, sizes, [leaf.tensor for leaf in bad])
 
     def _leaping(
