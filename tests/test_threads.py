@@ -299,10 +299,11 @@ CLEARS = {
     "optimizer": lambda loop: loop.optimizer.zero_grad(),
     "None": set_to_none,
     "del": delete,
+    "setattr": lambda loop: setattr(loop.model[0].weight, "grad", None),
 }
 
 
-@pytest.mark.parametrize("clear", [*CLEARS.values(), None], ids=[*CLEARS, "setattr"])
+@pytest.mark.parametrize("clear", CLEARS.values(), ids=CLEARS)
 def test_a_recorded_thread_forgets_a_gradient_before_it_frees_it(level, clear):
     """Torch does it the other way round, so another thread could read freed memory."""
     loop, seen = Loop(), []
@@ -311,7 +312,7 @@ def test_a_recorded_thread_forgets_a_gradient_before_it_frees_it(level, clear):
     def work():
         loop.loss().backward()
         _watch = weakref.ref(weight.grad, lambda _: seen.append(weight.grad))
-        clear(loop) if clear else setattr(weight, "grad", None)
+        clear(loop)
 
     with workbench.trace(level):
         on_a_thread(work)

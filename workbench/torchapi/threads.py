@@ -9,7 +9,8 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from dis import opmap
+from dis import get_instructions, opmap
+from functools import lru_cache
 from itertools import chain, compress, starmap
 from operator import attrgetter
 from threading import get_ident
@@ -72,4 +73,14 @@ def _instructions() -> Iterator[tuple[CodeType, int]]:
 
 def _may_set_a_grad(code: CodeType, offset: int) -> bool:
     names = code.co_names
-    return ("grad" in names or "_grad" in names) and code.co_code[offset] in _SETS_AN_ATTRIBUTE
+    if ("grad" in names or "_grad" in names) and code.co_code[offset] in _SETS_AN_ATTRIBUTE:
+        return True
+    return "grad" in code.co_consts and offset in _calls_of_setattr(code)
+
+
+@lru_cache(maxsize=64)
+def _calls_of_setattr(code: CodeType) -> set[int]:
+    """The calls on the lines that name it. A thread may wait for long in any other call."""
+    listed = [(each, each.positions and each.positions.lineno) for each in get_instructions(code)]
+    lines = {line for each, line in listed if each.argval in ("setattr", "delattr", "__setattr__")}
+    return {each.offset for each, line in listed if line in lines and "CALL" in each.opname}
