@@ -48,7 +48,7 @@ class Node(Struct, frozen=True, gc=False, eq=False):
     op: Op | None = None
     """The forward call that made it, if that was recorded."""
     needs_hooks: bool = False
-    """Backward from here runs Python, a second derivative, or a node that no replay can."""
+    """Backward from here runs Python, a new second derivative, or a node that no replay can."""
     leaves: tuple[Node, ...] = ()
     """Its parents that are leaves. Those can last a whole run, and so drop out of the buffer."""
     depth: int = 0

@@ -89,6 +89,8 @@ class HookedPass:
                 freed_by = row.freed_by or (backward.id if frees else 0)
                 metadata[ROW] = row = replace(row, run=run, freed_by=freed_by)
                 probes.log.runs.append(row)
+                if row.derived_from is not None:
+                    self._nodes.differentiated_twice.add((row.name, row.derived_from.name))
                 if backward.create_graph:
                     self._write_derived(node, row, sent, received)
                 for listener in probes.on["node_ended"]:

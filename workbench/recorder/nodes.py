@@ -50,6 +50,8 @@ class NodeWriter:
         )
         self.deriving: Node | None = None
         """The node whose backward is making new ones."""
+        self.differentiated_twice: set[tuple[str, str]] = set()
+        """The names of a node that was made that way and has run, and of the one that made it."""
 
     def write_custom_op(self, node: LiveNode, op: Op) -> None:
         """Keep a `Function.apply` op until its node, which has no `metadata` yet, turns up."""
@@ -110,7 +112,7 @@ class NodeWriter:
         if not is_made and self.deriving is None and (row := row_by_number(node)) is not None:
             return row
         links: list[int] = []
-        needs_hooks, depth = self.deriving is not None, 0
+        needs_hooks, depth = False, 0
         parents = []
         leaves: tuple[Node, ...] = ()
         for parent, slot in node.next_functions:
@@ -155,6 +157,9 @@ class NodeWriter:
             can_repeat = not is_in_a_transform() and (
                 not is_made or op is None or is_repeatable(op)
             )
+            # Only hooks show which node has no derivative, as many that backward makes have not.
+            if self.deriving and (name, self.deriving.name) not in self.differentiated_twice:
+                needs_hooks = True
             if is_fresh and is_close:
                 saved = read_saved(node)
                 self._log.pad_for(len(saved) + len(links))
