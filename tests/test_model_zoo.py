@@ -123,7 +123,9 @@ def test_no_finding_and_the_same_losses(build, habits):
     assert trace.findings == []
 
 
-@pytest.mark.parametrize("name", ["resnet18", "efficientnet", "distilgpt2", "t5", "mixtral"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "efficientnet", "faster r-cnn", "distilgpt2", "t5", "mixtral"]
+)
 def test_a_late_nan_is_replayed_exactly(name, routine):
     build, habits = MODELS[name]
     model, loss_of = build()

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -330,3 +332,40 @@ def test_a_model_with_none_and_bad_input():
         workbench.check_double_backward("model")
     with pytest.raises(ValueError, match="no tensor that requires grad"):
         workbench.check_double_backward(torch.argmax, torch.ones(2))
+
+
+def train_with_a_penalty(late):
+    """The last step is far from any that is watched closely."""
+    weight = leaf()
+    for step in range(30):
+        x = leaf()
+        y = late((x * weight).tanh(), step == 29)
+        (slope,) = grad(y.sum(), x, create_graph=True)
+        yield weight, slope.square().sum()
+
+
+def test_a_routine_second_derivative_runs_without_hooks_and_still_gets_its_write():
+    def program():
+        for step, (weight, loss) in enumerate(train_with_a_penalty(lambda y, _: y)):
+            with torch.no_grad():
+                (weight if step == 29 else torch.ones(4)).mul_(2)  # @cause
+            loss.backward()
+
+    with pytest.raises(RuntimeError), workbench.trace("light") as trace:
+        program()
+    assert_located(trace.findings[0], "inplace-mutation")
+    assert not [*trace._tracing.subject()[1].backwards.values()][-1].has_hooks
+
+
+def test_a_late_op_with_no_second_derivative_on_an_old_line():
+    def late(y, is_last):
+        margin = partial(F.multi_margin_loss, target=torch.tensor(0))
+        return (margin if is_last else torch.mean)(y).sin()  # @cause
+
+    def program():
+        for _, loss in train_with_a_penalty(late):
+            loss.backward()
+
+    finding = finding_of(program, "light")
+    assert_located(finding, KIND)
+    assert "multi_margin" in finding.message

@@ -25,7 +25,7 @@ cdef class CallWriter:
     cdef bint _is_main_thread
 
     @cython.locals(
-        kwargs=dict, callee=TorchCallee, repeat=Repeat,
+        kwargs=dict, callee=TorchCallee, repeat=Repeat, begun=tuple,
         first_node=cython.ulonglong, has_a_subclass=bint, is_plain=bint,
         is_observed=bint, is_repeat=bint, is_unlogged=bint, starts_backward=bint,
     )
@@ -33,6 +33,15 @@ cdef class CallWriter:
 
     @cython.locals(probes=Probes)
     cdef bint _may_repeat(self) except -1
+
+    @cython.locals(repeat=Repeat)
+    cdef tuple _before(self, TorchCallee callee, caller, tuple args, dict given, bint is_plain)
+
+    @cython.locals(repeat=Repeat, kwargs=dict)
+    cdef _after(
+        self, tuple begun, TorchCallee callee, unsigned long long first_node, tuple args,
+        dict given, result, bint is_plain
+    )
 
     @cython.locals(repeat=Repeat, template=Template, frame=LiveFrame, grad_enabled=bint)
     cdef Repeat _begin_repeat(self, TorchCallee callee, caller, tuple args, dict kwargs)

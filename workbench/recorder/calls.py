@@ -64,6 +64,8 @@ from workbench.torchapi.tracebacks import CALL_THROUGH
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Begun = tuple[Repeat | None, Op | None, list[Tensor] | None, bool]
+"""A call as a repeat or as an op, what it will write to, and whether only its memory counts."""
 _PLAIN_INDICES = (int, slice)
 _SET_GRAD = ("set_grad", "set__grad")
 _MOST_RANGES = 8
@@ -106,7 +108,8 @@ class CallWriter:
         kwargs = _NO_KEYWORDS if given is None else given
         callee: Any = None
         repeat: Any = None
-        op = call_through = caller = targets = _old_grad = None
+        op = call_through = caller = _old_grad = None
+        begun: Any = None
         first_node = 0
         is_observed = is_plain = is_repeat = is_unlogged = starts_backward = False
         try:
@@ -136,18 +139,13 @@ class CallWriter:
                 # Either could make a call do something else the next time. A default device only
                 # moves what is made from nothing, and a repeat compares the device of that.
                 is_plain = not is_observed or (not has_a_subclass and modes.is_only_a_device())
-                if is_plain and is_observed:
+                if is_observed:
                     with DisableTorchFunction():
-                        repeat = self._begin_repeat(callee, caller, args, given)
-                elif is_plain:
-                    repeat = self._begin_repeat(callee, caller, args, given)
-                if repeat is not None and repeat.template is not None:
-                    is_repeat = True
-                elif is_observed:
-                    with DisableTorchFunction():
-                        op, targets, is_unlogged = self._begin(callee, caller, args, kwargs)
+                        begun = self._before(callee, caller, args, given, is_plain)
                 else:
-                    op, targets, is_unlogged = self._begin(callee, caller, args, kwargs)
+                    begun = self._before(callee, caller, args, given, is_plain)
+                repeat, op, _, is_unlogged = begun
+                is_repeat = repeat is not None and repeat.template is not None
                 if op is not None and callee.starts_backward:
                     starts_backward, starting_backward.call = True, (mode, op)
                     self._repeats.era += 1  # It unpacks saved tensors into new ones.
@@ -174,28 +172,12 @@ class CallWriter:
                 starting_backward.call = None
 
         try:
-            if is_repeat:
+            if is_repeat or op is not None:
                 if is_observed:
                     with DisableTorchFunction():
-                        is_repeat = self._end_repeat(
-                            repeat, callee, first_node, args, given, result
-                        )
+                        self._after(begun, callee, first_node, args, given, result, is_plain)
                 else:
-                    is_repeat = self._end_repeat(repeat, callee, first_node, args, given, result)
-                if is_repeat:
-                    return result
-                op, repeat = repeat.op(), None
-                with DisableTorchFunction():
-                    targets = _write_targets(callee, args, kwargs) or None
-            if op is not None and is_observed:
-                with DisableTorchFunction():
-                    results = self._finish(op, callee, first_node, args, kwargs, result, targets)
-                    if is_plain and self._may_repeat():
-                        self._learn(op, repeat, args, result, results)
-            elif op is not None:
-                results = self._finish(op, callee, first_node, args, kwargs, result, targets)
-                if self._may_repeat():
-                    self._learn(op, repeat, args, result, results)
+                    self._after(begun, callee, first_node, args, given, result, is_plain)
             elif is_unlogged and not isinstance(result, (int, float)):
                 self._tell_of_memory(callee, caller, result)
         except Exception:
@@ -228,6 +210,41 @@ class CallWriter:
     def _may_repeat(self) -> bool:
         probes = self._probes
         return self._is_main_thread and not probes.reads_each_call and not probes.running
+
+    def _before(
+        self,
+        callee: TorchCallee,
+        caller: FrameType,
+        args: Args,
+        given: Kwargs | None,
+        is_plain: bool,
+    ) -> Begun:
+        repeat = self._begin_repeat(callee, caller, args, given) if is_plain else None
+        if repeat is not None and repeat.template is not None:
+            return repeat, None, None, False
+        op, targets, is_unlogged = self._begin(callee, caller, args, given or _NO_KEYWORDS)
+        return repeat, op, targets, is_unlogged
+
+    def _after(
+        self,
+        begun: Begun,
+        callee: TorchCallee,
+        first_node: int,
+        args: Args,
+        given: Kwargs | None,
+        result: Any,
+        is_plain: bool,
+    ) -> None:
+        repeat: Any
+        repeat, op, targets, _ = begun
+        if op is None and self._end_repeat(repeat, callee, first_node, args, given, result):
+            return
+        kwargs = given or _NO_KEYWORDS
+        if op is None:
+            op, repeat, targets = repeat.op(), None, _write_targets(callee, args, kwargs) or None
+        results = self._finish(op, callee, first_node, args, kwargs, result, targets)
+        if is_plain and self._may_repeat():
+            self._learn(op, repeat, args, result, results)
 
     def _begin_repeat(
         self, callee: TorchCallee, caller: FrameType, args: Args, kwargs: Kwargs | None
@@ -426,6 +443,8 @@ class CallWriter:
             call_each(on["after_call_in_a_pass"], op, [*results, *written], targets is not None)
         if callee.escapes_autograd:
             call_each(on["after_escape"], op, args, result)
+        elif callee.tests_finiteness:
+            call_each(on["finiteness_tested"], op, args)
         if op.frame.region is not None:  # type: ignore[attr-defined]
             call_each(on["after_checkpointed_call"], op, [*results, *written])
 

@@ -92,7 +92,10 @@ class Probe:
         """Unlike `after_call`, listening to it does not keep other calls from being repeats."""
 
     def after_escape(self, op: Op, args: Any, result: object) -> None:
-        """An op has handed out values or memory that autograd does not follow, or tested them."""
+        """An op has handed out values or memory that autograd does not follow."""
+
+    def finiteness_tested(self, op: Op, args: Any) -> None:
+        """By the program, as with `isnan`."""
 
     def after_checkpointed_call(self, op: Op, results: list[Tensor] | None) -> None:
         """`results` is None if it raised, as the last call of a recomputation is made to."""
@@ -169,8 +172,8 @@ class Probe:
 
     def optimizer_built(self, optimizer: Any, event: Event) -> None: ...
 
-    def optimizer_clearing(self, optimizer: Any, event: Event) -> None:
-        """Its `zero_grad` is about to set gradients to None, and no probe is told of each."""
+    def optimizer_clearing(self, leaves: list[Tensor], event: Event) -> None:
+        """Its `zero_grad` is about to set their gradients to None, and no probe is told of each."""
 
     def optimizer_allocated(self, op: Op, states: list[TensorState]) -> None:
         """These were alive together inside `step`, whose arithmetic is not logged op by op."""

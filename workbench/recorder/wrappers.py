@@ -351,15 +351,16 @@ def _add_param_group(recorder: Recorder, add: Function, optimizer: Any, /, param
 @never_compiled
 def _zero_grad(recorder: Recorder, clear: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Setting gradients to None makes two calls for each parameter, and one row for them all."""
-    position = _old_grads = None
+    position = None
     try:
         with contained(), DisableTorchFunction():
             if args and (args[1] if args[1:] else kwargs.get("set_to_none", True)) is True:
                 call = _event_at(recorder, sys._getframe(2))
                 inside = frames.called_by(call.frame, call.offset, _ZERO_GRAD_CODE)  # type: ignore[arg-type]
-                recorder.probes.notify("optimizer_clearing", args[0], Event(call.id, inside, 0))
                 listed = [group["params"] for group in vars(args[0]).get("param_groups", ())]
-                _old_grads = list(map(grad_to_hold, flatten_tensors(listed)))
+                held = [(leaf, grad_to_hold(leaf)) for leaf in flatten_tensors(listed)]
+                leaves = [leaf for leaf, grad in held if grad is not None]
+                recorder.probes.notify("optimizer_clearing", leaves, Event(call.id, inside, 0))
                 position = modes.remove(recorder)
         return clear(*args, **kwargs)
     finally:

@@ -48,7 +48,8 @@ class TorchCallee:
         self.may_draw = False
         """It may take random numbers."""
         self.escapes_autograd = False
-        """It hands out values or memory that autograd does not follow, or tests for a NaN."""
+        """It hands out values or memory that autograd does not follow."""
+        self.tests_finiteness = False
         self.may_write = False
         """Its name need not tell, so versions are compared afterwards."""
         self.is_repeatable = False
@@ -88,10 +89,10 @@ def is_torch_builtin(function: object) -> bool:
     return owner is torch._C.TensorBase
 
 
-def _is_torchs_own_work(function: Callable[..., Any]) -> bool:
-    """A collective would wait for its peers, and a library's op can be anyone's Python."""
+def _only_computes(function: Callable[..., Any]) -> bool:
+    """A collective would wait for its peers, and another library's op can be anyone's Python."""
     if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return str(function).startswith("aten.")
+        return str(function).startswith(("aten.", "torchvision."))
     return not (getattr(function, "__module__", None) or "").startswith("torch.distributed")
 
 
@@ -100,12 +101,7 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
     is_torchs = is_in_torch(getattr(function, "__module__", None) or "torch")
     starts_backward = any(function is start for start in _STARTS_BACKWARD)
     is_builtin = inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
-    escapes = (
-        op_facts.SKIPS_THE_VERSION,
-        op_facts.GIVES_A_FLOAT,
-        op_facts.EXPORTS,
-        op_facts.TESTS_FINITENESS,
-    )
+    escapes = (op_facts.SKIPS_THE_VERSION, op_facts.GIVES_A_FLOAT, op_facts.EXPORTS)
     writes = (op_facts.IN_PLACE, op_facts.UPDATES_RUNNING_STATISTICS)
     callee = TorchCallee(name, function if is_torchs else None)
     callee.is_query = is_torchs and op_facts.QUERIES[name]
@@ -113,13 +109,15 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
     callee.starts_backward, callee.takes_data = starts_backward, name in TAKE_DATA
     callee.may_draw = op_facts.RANDOM[name] or op_facts.MAY_DRAW[name]
     callee.escapes_autograd = any(names[name] for names in escapes)
+    callee.tests_finiteness = op_facts.TESTS_FINITENESS[name]
     callee.is_in_place = op_facts.IN_PLACE[name]
     callee.may_write = any(names[name] for names in writes) or not (is_builtin or starts_backward)
     # No probe needs to hear of a number that is finite, and any other is not logged as a repeat.
     is_always_heard = callee.escapes_autograd and not op_facts.GIVES_A_FLOAT[name]
+    is_always_heard |= callee.tests_finiteness
     is_special = starts_backward or is_always_heard or callee.is_attribute or name == "__setitem__"
     callee.is_a_constructor = name in CONSTRUCTORS
-    callee.is_repeatable = is_torchs and _is_torchs_own_work(function)
+    callee.is_repeatable = is_torchs and _only_computes(function)
     callee.may_repeat = callee.is_repeatable and not is_special
     if is_torchs:
         CALLEES[function] = callee

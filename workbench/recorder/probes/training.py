@@ -356,12 +356,10 @@ class Training(Probe):
         if not (known and _is_unchanged(grad, known[0])):
             self._gather("replaced", [id(leaf)], frame, offset)
 
-    def optimizer_clearing(self, optimizer: Any, event: Event) -> None:
-        cleared = []
-        for leaf in _tensors_among(vars(optimizer).get("param_groups", ())):
-            if tensors.is_plain_leaf(leaf) and leaf.grad is not None:
-                cleared.append(key := cpython.identity(leaf))
-                self._grads.pop(key, None)
+    def optimizer_clearing(self, leaves: list[Tensor], event: Event) -> None:
+        cleared = list(map(id, leaves))
+        for key in cleared:
+            self._grads.pop(key, None)
         if cleared:
             self._gather("cleared", cleared, event.frame, event.offset)
 

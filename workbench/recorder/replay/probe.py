@@ -231,7 +231,9 @@ class ReplayProbe(Probe):
         is_nonfinite = type(result) is float and not math.isfinite(result)
         if is_nonfinite and op.inputs[0].requires_grad and not self.probes.running:
             self._write_number(op, str(result))
-        elif TESTS_FINITENESS[op.name] and _is_a_loss(op.inputs[0]) and not self.probes.running:
+
+    def finiteness_tested(self, op: Op, args: Any) -> None:
+        if _is_a_loss(op.inputs[0]) and not self.probes.running:
             self._look_at_the_skipped()
             self._tested = (op, self.values.extremes(args[0])) if args and may_compute() else None
 
