@@ -1,6 +1,7 @@
 """The light level late in a run: what it watches, and the replay of a step that goes bad."""
 
 import copy
+import enum
 import gc
 import re
 import subprocess
@@ -242,6 +243,57 @@ def test_what_else_a_replay_repeats_exactly(around, routine):
         return around(lambda x: in_forward(F.dropout(x), is_bad), scores)
 
     assert_located(silent_finding_of(lambda: run(last_op, 2), "light"), "nonfinite")
+
+
+class Dimension(enum.IntEnum):
+    ROWS = 0
+
+
+class Reduction(enum.StrEnum):
+    NONE = "none"
+
+
+ARGUMENTS = {
+    "Python's types": lambda x: x.to(float) * torch.ones(1, dtype=int),
+    "many sizes": lambda x: torch.cat(x.split([1] * 40)[::-1]),
+    "many sizes, by keyword": lambda x: torch.cat(x.tensor_split(indices=list(range(1, 30)))),
+    "a range": lambda x: x[range(40), torch.zeros(40).long()] * torch.tensor(range(40)),
+    "a bound that is a tensor": lambda x: x[torch.tensor(1) : (x[:, 0] > 0).sum() + 2, :1],
+    "many such bounds": lambda x: sum(x[:n].sum(0) for n in torch.randint(1, 40, (300,))),
+    "enums": lambda x: F.mse_loss(x, x * 2, reduction=Reduction.NONE).sum(Dimension.ROWS),
+    "NumPy's scalars": lambda x: F.pad(x * np.True_, (1, 1), mode=np.str_("constant")),
+    "a large list": lambda x: x * torch.tensor([[1.0, 2.0]] * 5000)[:40],
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_arguments_that_a_row_does_not_hold_are_replayed(name, routine):
+    weight = torch.randn(40, 2, requires_grad=True)
+
+    def program():
+        for is_bad in (False, False, False, True):
+            in_backward(ARGUMENTS[name](weight * 1), is_bad).sum().backward()
+
+    assert_located(silent_finding_of(program, "light"), "nonfinite")
+
+
+def test_tensors_deep_in_a_list_are_not_kept():
+    with workbench.trace("light"):
+        number = torch.ones(())
+        reference = weakref.ref(number)
+        torch.tensor([[[[number]]]])
+        del number
+        assert reference() is None
+
+
+def test_a_bound_that_is_no_index_gets_torchs_error(level):
+    def program():
+        with pytest.raises(TypeError) as caught:
+            torch.ones(4)[: torch.tensor(1.5)]
+        return str(caught.value)
+
+    untraced, traced = both_ways(program, level)
+    assert traced == untraced
 
 
 def test_a_distribution_that_refuses_a_late_nan(routine):

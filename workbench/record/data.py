@@ -43,7 +43,7 @@ def without_data(
     """The arguments of a call that is in `TAKE_DATA`."""
 
     def in_lists(value: Any) -> Any:
-        return outlined(value, tensor_type) if isinstance(value, (list, tuple)) else value
+        return outlined(value, tensor_type) if isinstance(value, (list, tuple, range)) else value
 
     if name in CONSTRUCTORS:
         count = CONSTRUCTORS[name]
@@ -63,6 +63,8 @@ def outlined(value: Any, tensor_type: type, depth: int = 0) -> Any:
     """With `Data` for all but the tensors in it. The shape is that of the first elements."""
     if isinstance(value, _SCALARS):
         return Data(next(kind for kind in _SCALARS if isinstance(value, kind)).__name__)
+    if type(value) is range:
+        return Data("int", (len(value),))
     if not isinstance(value, (list, tuple)) or type(value).__name__ == "Size" or not value:
         return value
     if _has_more_than_data(value, tensor_type):

@@ -66,7 +66,6 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Begun = tuple[Repeat | None, Op | None, list[Tensor] | None, bool]
 """A call as a repeat or as an op, what it will write to, and whether only its memory counts."""
-_PLAIN_INDICES = (int, slice)
 _SET_GRAD = ("set_grad", "set__grad")
 _MOST_RANGES = 8
 _ONLY_PLAIN = (Tensor,)
@@ -334,8 +333,9 @@ class CallWriter:
         op = self._op_of(callee, frame, caller, args, kwargs)
         if callee.may_draw:
             call_each(on["before_random_call"], op.id, op, kwargs)
-        elif callee.takes_data and not (len(args) == 2 and type(args[1]) in _PLAIN_INDICES):
-            call_each(on["before_call_with_data"], op, args)
+        is_indexed_plainly = len(args) == 2 and type(args[1]) is int
+        if (callee.takes_data and not is_indexed_plainly) or _has_an_outline(op):
+            call_each(on["before_call_with_data"], op, (*args, *kwargs.values()))
         if before_call := on["before_call"]:
             call_each(before_call, op)
         if (kwargs or callee.may_write) and (targets := _write_targets(callee, args, kwargs)):
@@ -522,6 +522,14 @@ def _is_a_functions_result(callee: TorchCallee, args: Args) -> bool:
     """If a Function returns its argument, `apply` makes a view of it once `forward` is over."""
     is_own_view = callee.name == "view_as" and len(args) == 2 and args[0] is args[1]
     return is_own_view and not (modes.is_forward_ad_enabled() or is_inference_mode_enabled())
+
+
+def _has_an_outline(op: Op) -> bool:
+    """As of a long list of sizes."""
+    for each in op.args if op.kwargs is None else op.given:
+        if type(each) is str and each.startswith("<"):
+            return True
+    return False
 
 
 def _is_empty_list(args: Args) -> bool:

@@ -69,8 +69,8 @@ class Probe:
     def before_random_call(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
         """`like` is the op, or an earlier one with the same devices."""
 
-    def before_call_with_data(self, op: Op, args: Any) -> None:
-        """The log has only the outline of some of its arguments."""
+    def before_call_with_data(self, op: Op, given: Any) -> None:
+        """The log may have only the outline of some of its arguments."""
 
     def constant_used(self, storage: Callable[[], Any], nbytes: int) -> None:
         """An op that has made a node was given a tensor over it that does not require grad."""

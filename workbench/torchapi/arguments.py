@@ -18,6 +18,9 @@ KEPT_AS_IS = frozenset(
     {int, float, bool, complex, type(None), type(...), Data}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
+_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool, complex: torch.complex128}
+"""What torch takes Python's own types for."""
+_NUMPY_BOOLS = ("bool", "bool_")
 _LONGEST_LIST, _LONGEST_TEXT, _DEEPEST_LIST = 16, 200, 2
 
 
@@ -36,10 +39,14 @@ def encode(value: Any, read: Reader = read_state, depth: int = 0) -> Any:
     if kind is slice:
         bounds = (value.start, value.stop) + (() if value.step is None else (value.step,))
         return ":".join("" if n is None else str(n) if _is_whole(n) else "?" for n in bounds)
-    if kind is str:
-        return repr(value[:_LONGEST_TEXT])
-    if kind.__module__ == "numpy" and isinstance(value, Number):
-        return value.item()  # type: ignore[attr-defined]
+    if issubclass(kind, str):  # It may be an enum's member.
+        return repr(str.__getitem__(value, slice(_LONGEST_TEXT)))
+    if kind.__module__ == "numpy" and (isinstance(value, Number) or kind.__name__ in _NUMPY_BOOLS):
+        return value.item()
+    if issubclass(kind, int):
+        return int.__index__(value)
+    if kind is type and value in _DTYPES:
+        return _DTYPES[value]
     if kind.__module__ == "numpy" and kind.__name__ == "ndarray":
         return f"<ndarray {value.dtype} {list(value.shape)}>"
     return f"<{kind.__name__}>"

@@ -5,8 +5,11 @@ from __future__ import annotations
 import copy
 import math
 import mmap
+import operator
+import re
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +22,14 @@ from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes
-from workbench.torchapi.devices import random_state_of
+from workbench.torchapi.devices import random_state_of, without_sync_debug_mode
 from workbench.torchapi.modes import default_device, may_compute
 from workbench.torchapi.tensors import storage_address
 
 MOST_HELD_BYTES = 64 * 2**20
-_MOST_HELD, _MOST_DATA, _LARGEST_DATA = 4096, 256, 4096
+_MOST_HELD, _MOST_ELEMENTS, _TOO_LARGE, _LEAST_COUNTED = 4096, 2**20, 2**16 + 1, 256
+_DEEPEST = 8
+_OUTLINE = re.compile(r"<ndarray|<(list|tuple|Size) of |[-\d:]*\?")
 _LEAST_STATES, _MOST_STATES = 512, 4096
 _LARGEST_STATE = 5120
 """The CPU's takes 5,056 bytes, and CUDA's 16."""
@@ -50,6 +55,8 @@ class Tape(Probe):
         """The others take no memory, until a step needs them."""
         self.data: OrderedDict[int, list[Any]] = OrderedDict()
         """By op id, the lists and arrays that the log has only the outline of."""
+        self._sizes: deque[int] = deque()
+        self._elements = 0
 
     @without_gc  # For the same reason as `random_state_of`.
     def before_random_call(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
@@ -87,12 +94,19 @@ class Tape(Probe):
             )
         return states
 
-    def before_call_with_data(self, op: Op, args: Any) -> None:
-        data = list(_data_in(op.args, args))
-        if data and all(size <= _LARGEST_DATA for size, _ in data):
-            self.data[op.id] = [copy.copy(value) for _, value in data]
-            if len(self.data) > _MOST_DATA:
-                self.data.popitem(last=False)
+    def before_call_with_data(self, op: Op, given: Any) -> None:
+        data = list(_data_in(op.given, given))
+        if not data or any(size >= _TOO_LARGE for size, _ in data):
+            return
+        try:
+            self.data[op.id] = [_copy_of(value) for _, value in data]
+        except (TypeError, RuntimeError):  # A bound is no index, as the call will now say.
+            return
+        self._sizes.append(size := max(_LEAST_COUNTED, sum([size for size, _ in data])))
+        self._elements += size
+        while self._elements > _MOST_ELEMENTS:
+            self.data.popitem(last=False)
+            self._elements -= self._sizes.popleft()
 
 
 def _device_of(op: Op, kwargs: dict[str, Any]) -> torch.device:
@@ -114,7 +128,8 @@ def _has_a_random_state(device: torch.device) -> bool:
 
 
 def is_outlined(value: object) -> bool:
-    return type(value) is Data or (type(value) is str and value.startswith("<ndarray"))
+    """The log has only its shape, or the bounds of a slice that were no tensors."""
+    return type(value) is Data or (type(value) is str and bool(_OUTLINE.match(value)))
 
 
 def _data_in(encoded: Any, values: Any) -> Iterator[tuple[int, Any]]:
@@ -122,8 +137,39 @@ def _data_in(encoded: Any, values: Any) -> Iterator[tuple[int, Any]]:
     for outline, value in zip(encoded, values, strict=False):
         if type(outline) is tuple:
             yield from _data_in(outline, value)
+        elif type(outline) is Data:
+            yield _TOO_LARGE if _ends_in_a_tensor(value) else math.prod(outline.shape), value
         elif is_outlined(outline):
-            yield math.prod(outline.shape if type(outline) is Data else value.shape), value
+            yield _size_of(value), value
+
+
+def _ends_in_a_tensor(value: Any) -> bool:
+    """To keep it would keep that tensor's graph."""
+    for _ in range(_DEEPEST):
+        if isinstance(value, (list, tuple)) and value:
+            value = value[-1]
+    return isinstance(value, Tensor)
+
+
+def _size_of(value: Any) -> int:
+    """It is too large if it cannot be kept, as a list that holds tensors cannot."""
+    if type(value) is slice:
+        bounds = value.start, value.stop, value.step
+        is_plain = all(each is None or type(each) in (int, Tensor) for each in bounds)
+        return len(bounds) if is_plain and may_compute() else _TOO_LARGE
+    if not isinstance(value, (list, tuple)):
+        return math.prod(value.shape)
+    is_plain = len(value) < _TOO_LARGE and all(isinstance(each, Number) for each in value)
+    return len(value) if is_plain else _TOO_LARGE
+
+
+def _copy_of(value: Any) -> Any:
+    if type(value) is not slice:
+        return copy.copy(value)
+    # The call itself is about to wait for these, so that reading them adds no wait.
+    with without_sync_debug_mode():
+        bounds = value.start, value.stop, value.step
+        return slice(*(None if each is None else operator.index(each) for each in bounds))
 
 
 class HeldInputs(Probe):

@@ -287,10 +287,12 @@ class Replay:
             return self.tensor_of(value, op)
         if type(value) is tuple:
             return tuple(self._argument(each, op, data) for each in value)
-        if type(value) is Data or (type(value) is str and value.startswith("<")):
+        if is_outlined(value) or (type(value) is str and value.startswith("<")):
             if data and is_outlined(value):
                 return data.pop(0)
-            what = "data" if op.name in CONSTRUCTORS else f"argument {value}"
+            what = (
+                "data" if type(value) is Data and op.name in CONSTRUCTORS else f"argument {value}"
+            )
             raise Gone(f"the {what} that {_named(op)} was given is not recorded")
         if type(value) is not str:
             return value
