@@ -1,8 +1,12 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Loop, assert_located, findings_of, silent_finding_of
+from support import Loop, assert_located, findings_of, silent_finding_of, train
 from torch import nn
+
+import workbench
 
 
 class Branch(nn.Module):
@@ -207,3 +211,21 @@ def test_gradients_that_underflow_and_the_advice(is_scaled):
     assert [(each.kind, "@cause" in each.cause.source) for each in findings] == (
         [] if is_scaled else [("lost-update", True)]
     )
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize(("period", "count"), [(2, 5), (2, 12), (3, 5), (4, 3), (4, 12)])
+def test_a_branch_that_is_dropped_now_and_then_is_not_to_blame(period, count, level):
+    """The bias cancels out."""
+    weight, bias, head = (torch.ones(1, requires_grad=True) for _ in range(3))
+    x, steps = torch.tensor([[1.0], [3.0]]), itertools.count(1)
+
+    def loss():
+        hidden = x * weight + bias
+        kept = torch.full((2, 1), float(next(steps) % period != period - 1))
+        return ((hidden - hidden.mean(0)) * kept + head * x).square().sum()
+
+    with workbench.trace(level) as trace:
+        train(loss, [weight, bias, head], steps=count)
+    assert trace.findings == []
+    assert "of mul" not in repr(trace.why(bias))

@@ -6,6 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -169,8 +170,11 @@ class Histories:
                 for history in self._latest(row.leaves):
                     history.clears.append(row)
             case ZeroedGradient():
-                for history in self._latest(row.leaves):
-                    history.zeroed = row
+                starved = self._latest(row.leaves)
+                # A branch that is dropped now and then is not what keeps one of them at zero.
+                if row.is_underflow or not any(map(_was_just_fed, starved)):
+                    for history in starved:
+                        history.zeroed = row
             case GradientNorms():
                 for leaf, gradient in zip(row.leaves, row.gradients, strict=False):
                     gradients = self._of(leaf).gradients
@@ -287,6 +291,11 @@ class Histories:
             return False
         old, new = members[0].row.made, successor.row.made
         return successor in self._names or bool(old and new and old.stack == new.stack)
+
+
+def _was_just_fed(history: History) -> bool:
+    latest = islice(reversed(history.gradients.values()), 2)
+    return any(each.state is GradientState.MEASURED for each in latest)
 
 
 def _is_fsdps(recording: Recording, row: LooseLeaf) -> bool:
