@@ -13,6 +13,7 @@ from support import (
     in_forward,
     silent_finding_of,
 )
+from support import train as fit
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -217,6 +218,35 @@ def test_another_models_finite_pass_does_not_make_a_nan_news_again():
     assert_located(finding, "nonfinite")
 
 
+INSIDE = {
+    "detach": lambda h: h.detach(),  # @cause
+    "data": lambda h: h.data,  # @cause
+    "round": lambda h: h.round(),  # @cause
+    "comparison": lambda h: (h > 0).float(),  # @cause
+    "stable softmax": lambda h: (h - h.max().detach()).exp(),
+    "straight through": lambda h: h + (h.round() - h).detach(),
+    "mask": lambda h: h * (h > 0),
+    "Function": Double.apply,
+}
+
+
+@pytest.mark.parametrize("name", INSIDE)
+def test_a_cut_inside_a_reentrant_checkpoint(name, level):
+    def program():
+        model, inner = Net(), nn.Linear(4, 4)
+        model.inner = inner
+        model.bug = lambda h, _: checkpoint(
+            lambda x: x + INSIDE[name](inner(x)), h, use_reentrant=True
+        )
+        fit(model, model.parameters(), steps=6)
+
+    findings = findings_of(program, level)
+    assert len(findings) == (name in ("detach", "data", "round", "comparison"))
+    for finding in findings:
+        assert_located(finding, "detached-graph")
+        assert "inner.weight" in finding.message and "body" not in finding.message
+
+
 def stepping_in_backward(*models):
     def step(parameter):
         optimizers[parameter].step()
@@ -297,3 +327,20 @@ def test_master_weights_are_followed_to_their_copies(has_a_cut, level):
     for finding in findings:
         assert_located(finding, "detached-graph")
         assert "body.weight" in finding.message
+
+
+def test_a_late_nan_that_reaches_only_the_weights_in_a_reentrant_checkpoint(level):
+    weight = nn.ParameterList([torch.ones(4)])
+
+    class Model(nn.Module):
+        def forward(self, is_bad):
+            x = torch.ones(4, requires_grad=True)
+            return checkpoint(lambda x: x + in_backward(weight[0], is_bad), x, use_reentrant=True)
+
+    def program():
+        model = Model()
+        model.weight = weight
+        for is_bad in (False, False, True):
+            model(is_bad).sum().backward()
+
+    assert_located(silent_finding_of(program, level), "nonfinite")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from workbench.analysis import history, op_facts
 from workbench.analysis.escapes import escapes_by_reader, takes_a_foreign_value
-from workbench.record.ops import TORCHSCRIPT, UPDATE, Op, tensors_in
+from workbench.record.ops import CHECKPOINT, TORCHSCRIPT, UPDATE, Op, tensors_in
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
@@ -226,6 +226,8 @@ class Dataflow:
         self, op: Op, tensor: TensorState | None, reader: Op | None
     ) -> CutReason | None:
         arrives = tensor is not None and tensor.requires_grad
+        if (reason := _reason_by_name(op, tensor)) is not None and self._is_checkpointed(op):
+            return reason
         if op.in_function or op.name.endswith(".apply"):
             if arrives or (reader and reader.in_function):
                 return None
@@ -263,6 +265,13 @@ class Dataflow:
             return CutReason.FLAT if op_facts.FLAT[op.name] else None
         return CutReason.DETACH if keeps_graph and tensor.is_floating else CutReason.DISCRETE
 
+    def _is_checkpointed(self, op: Op) -> bool:
+        """A reentrant checkpoint makes its graph only in backward, from the very same calls."""
+        if not op.in_function or op.is_in_backward or history.function_around(self.recording, op):
+            return False
+        apply = history.outermost_apply(self.recording, op)
+        return apply.name == CHECKPOINT and apply.grad_enabled
+
     def _is_leaf(self, tensor: TensorState) -> bool:
         return tensor.key in self._leaves
 
@@ -275,6 +284,20 @@ class Dataflow:
         leaves = [node.leaf for node in self.recording.nodes.values() if node.leaf]
         leaves += [t for b in self.recording.backwards.values() if not b.roots for t in b.outputs]
         return {leaf.key for leaf in leaves}
+
+
+def _reason_by_name(op: Op, result: TensorState | None) -> CutReason | None:
+    """For a call that ran with gradients off, how it would cut a graph with them on."""
+    if not op.in_function or op.name.endswith(".apply"):
+        return None
+    if result is None:
+        return CutReason.NUMBER
+    if op_facts.DETACHES[op.name]:
+        return CutReason.DETACH
+    if op_facts.FLAT[op.name]:
+        return CutReason.FLAT
+    is_discrete = not (result.is_floating or result.dtype.startswith("complex"))
+    return CutReason.DISCRETE if is_discrete else None
 
 
 def requires_grad_bit(tensor: TensorState) -> int:

@@ -81,6 +81,8 @@ class GradientNormProbe(Probe):
     def backward_ended(self, backward: Backward | None) -> None:
         self._reached: dict[int, tuple[Tensor, bool]] = {}
         """By id, each leaf that the pass came to, and whether a gradient arrived there."""
+        self._has_an_unhooked_pass = False
+        """In a routine step, a reentrant checkpoint's own pass has none, though the outer has."""
         self._sent: dict[int, float | None] = {}
         """By a leaf's node, the norm on its way there. None once a second one has been sent."""
         self._norms: dict[int, float] = {}
@@ -113,6 +115,7 @@ class GradientNormProbe(Probe):
         return [leaf.tensor for leaf in held.values()]
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
+        self._has_an_unhooked_pass |= not backward.has_hooks
         if backward.is_nested or backward.has_hooks:
             return
         # A leaf's node can be older than the trace, if each graph overlaps with the next.
@@ -170,6 +173,10 @@ class GradientNormProbe(Probe):
             self._scale, self.is_scaled = self.values.factor_of(scaling), True
         if not backward.has_hooks:
             self._reach_without_hooks(backward)
+        elif self._has_an_unhooked_pass:
+            for leaf in self.probes.get(Training).filled_in_this_pass():
+                self._reached[id(leaf)] = leaf, True
+                self._norms.pop(id(leaf), None)
         if not (reached := self._reached):
             return
         norms = {} if current_rank() else self._norms  # Other ranks add to them after they arrive.
