@@ -344,3 +344,20 @@ def test_a_late_nan_that_reaches_only_the_weights_in_a_reentrant_checkpoint(leve
             model(is_bad).sum().backward()
 
     assert_located(silent_finding_of(program, level), "nonfinite")
+
+
+@pytest.mark.parametrize("last_op", [in_forward, in_backward])
+def test_a_late_nan_before_a_reentrant_checkpoint_whose_recomputation_is_kept(last_op, level):
+    layers, cache = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), {}
+
+    def second(x):
+        cache["keys"] = layers[1](x)
+        return cache["keys"] * 2
+
+    def step(is_bad):
+        x = torch.ones(4, requires_grad=True)
+        x = checkpoint(lambda x: last_op(layers[0](x), is_bad), x, use_reentrant=True)
+        checkpoint(second, x, use_reentrant=True).sum().backward()
+
+    finding = silent_finding_of(lambda: list(map(step, (False, False, True))), level)
+    assert_located(finding, "nonfinite")

@@ -77,6 +77,8 @@ class Replay:
         self._leaves, self._tape = {leaf.storage for leaf in leaves}, tape
         self._random_states = tape.random_states()
         self._checkpointed = _checkpointed_with_a_graph(ops)
+        # A reentrant checkpoint makes leaves of its arguments, which are no weights for that.
+        self._leaves -= _made_by(op for op in ops if op.id in self._checkpointed)
         self._passing_on = only_passing_on(self._ops)
         self._written_at = {each.storage: op.id for op in ops for each in _written_by(op)}
         self._kernels = with_own_kernels(self._ops, self._written_at)
@@ -361,6 +363,14 @@ class Replay:
         # An accelerator's kernels may add in another order each time.
         tolerance = 0 if own.is_cpu else 1e-2 if own.itemsize < 4 else 1e-4
         return own.dtype == ours.dtype and torch.allclose(own, ours, tolerance, 0, equal_nan=True)
+
+
+def _made_by(ops: Iterable[Op]) -> set[int]:
+    """The storages that are new with them."""
+    made: set[int] = set()
+    for op in ops:
+        made |= {each.storage for each in op.outputs} - {each.storage for each in op.inputs}
+    return made
 
 
 def _written_by(op: Op) -> list[TensorState]:
