@@ -21,6 +21,7 @@ TARGETS = {
     "PINN": {},
     "ResNet-18": {"light": 1.05, "full": ANOMALY},
     "GPT-2": {"light": 1.05, "full": ANOMALY},
+    "GPT-2-FSDP": {},
     "ResNet-50": {"light": 1.05, "full": ANOMALY},
     "GPT-2-124M": {"light": 1.05, "full": ANOMALY},
 }

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Categorical
@@ -71,14 +73,26 @@ def resnet18(device: str) -> Step:
     return _training_step(model, lambda: F.cross_entropy(model(images), labels))
 
 
-def gpt2(device: str) -> Step:
+def gpt2(device: str, is_sharded: bool = False) -> Step:
     from transformers import GPT2Config, GPT2LMHeadModel, logging
 
     logging.set_verbosity_error()
     config = GPT2Config(n_layer=4, n_embd=256, n_head=4, vocab_size=2000, n_positions=128)
     model = GPT2LMHeadModel(config).to(device)
     tokens = torch.randint(2000, (4, 128), device=device)
+    if is_sharded:
+        _shard_on_one_rank([*model.transformer.h, model], device)
     return _training_step(model, lambda: model(tokens, labels=tokens).loss)
+
+
+def _shard_on_one_rank(modules: list[nn.Module], device: str) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    if not dist.is_initialized():
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    mesh = dist.init_device_mesh(device, (1,))
+    for module in modules:
+        fully_shard(module, mesh=mesh)
 
 
 def resnet50(device: str) -> Step:
@@ -114,4 +128,5 @@ def _training_step(model: nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
 
 
 WORKLOADS = {"RNN": rnn, "policy": policy_loop, "PINN": pinn, "ResNet-18": resnet18, "GPT-2": gpt2}
+WORKLOADS |= {"GPT-2-FSDP": partial(gpt2, is_sharded=True)}
 WORKLOADS |= {"ResNet-50": resnet50, "GPT-2-124M": gpt2_124m}
