@@ -247,6 +247,17 @@ def test_a_cut_inside_a_reentrant_checkpoint(name, level):
         assert "inner.weight" in finding.message and "body" not in finding.message
 
 
+def test_a_fixed_network_inside_a_reentrant_checkpoint(level):
+    def guided(x):
+        with torch.no_grad():
+            guide = model.teacher(x).detach()
+        return x + guide
+
+    model = Net(lambda h, _: checkpoint(guided, h, use_reentrant=True))
+    model.teacher = nn.Linear(4, 4).eval()
+    assert findings_of(lambda: fit(model, model.parameters(), steps=6), level) == []
+
+
 def stepping_in_backward(*models):
     def step(parameter):
         optimizers[parameter].step()

@@ -156,6 +156,20 @@ optimizer.zero_grad(bool("zqcleared"))
 y = x.exp()
 """
     + STALE,
+    "TorchScript that raises": """\
+@torch.jit.script
+def checked(x, name: str):
+    assert x.dim() == 1, "zqasserted " + name  # zqscripted
+    return x
+checked(x, TOKEN)
+""",
+    "TorchScript that fails": """\
+@torch.jit.script
+def loss(x, reduction: str, row: list[float], named: dict[str, torch.Tensor]):
+    pin = 9876501  # zqscripted
+    return torch.div(x, x, rounding_mode=reduction)
+loss(x, TOKEN, [9876507.0, 9876508.0], {TOKEN: x})
+""",
     "a library": "import vendored\ny = vendored.run(x)\n" + STALE,
 }
 LIBRARY = """\

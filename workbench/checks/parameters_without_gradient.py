@@ -243,7 +243,9 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
         cut
         for cut in cuts.ranked(recording, found)
         if cut.reason is not CutReason.FIRST_DERIVATIVE
-        and (cut.reason is not CutReason.GRAD_OFF or cut.blocked_bits & ~frozen)
+        # In a reentrant checkpoint, no call shows whether the program had turned gradients off.
+        if cut.blocked_bits & ~frozen
+        or not (cut.reason is CutReason.GRAD_OFF or cut.op.in_function)
     ]
     if not ranked:
         return None

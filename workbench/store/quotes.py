@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from workbench.record.messages import without_script_traceback
 from workbench.store.excerpts import elided_statement
 from workbench.store.literals import is_option
 
@@ -56,6 +57,7 @@ class Quotes:
 
     def error(self, message: str, is_the_programs: bool, strings: Iterable[str]) -> str:
         """Its first line, since later ones may list source. `strings` were the call's arguments."""
+        message = without_script_traceback(message)
         shared = ELIDED if is_the_programs and message else message
         for string in sorted(strings, key=len, reverse=True):
             # Only the start of a long one was recorded.

@@ -20,7 +20,7 @@ from workbench.record.data import TAKE_DATA
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix, LayoutStep, Rewrite, Table
 from workbench.record.frames import Event
-from workbench.record.ops import Op, Value, value_of
+from workbench.record.ops import TORCHSCRIPT, Op, Value, value_of
 from workbench.record.source import Place
 from workbench.record.stored import Stored
 from workbench.record.tensors import NamedTensor, TensorState
@@ -181,6 +181,8 @@ class _Redactor:
 
     def _is_the_programs(self, failure: Failure) -> bool:
         """Whether its message was written by the user or a library, and not by torch or Python."""
+        if failure.op and failure.op.name == TORCHSCRIPT:
+            return failure.error_type != "RuntimeError"  # Its `raise` gives a `torch.jit.Error`.
         if not failure.stack:
             return failure.op is None
         last = failure.stack[-1]
