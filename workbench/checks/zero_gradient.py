@@ -102,13 +102,11 @@ class ZeroGradient(Check):
             return
         least = {False: _LEAST_STEPS, True: _LEAST_STEPS_LATE}
         due = {leaf for leaf in zero if self._steps[leaf] >= least[leaf in self._learned]}
+        if not due:
+            return
         # A node that starves some of its leaves only now and then, as a dropped branch does, is
         # not what keeps the others at zero.
-        fed = (
-            {leaf for leaf in step.applied if self._steps.get(leaf, 0) < _LEAST_STEPS}
-            if due
-            else due
-        )
+        fed = {leaf for leaf in step.applied if self._steps.get(leaf, 0) < _LEAST_STEPS}
         rows = [row for row in self._rows if due.intersection(row.leaves)]
         if rows := [row for row in rows if fed.isdisjoint(row.leaves)]:
             self._rows = [row for row in self._rows if due.isdisjoint(row.leaves)]

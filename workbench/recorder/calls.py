@@ -526,7 +526,7 @@ def _is_a_functions_result(callee: TorchCallee, args: Args) -> bool:
 
 def _has_an_outline(op: Op) -> bool:
     """As of a long list of sizes."""
-    for each in op.args if op.kwargs is None else op.given:
+    for each in op.given:  # noqa: SIM110
         if type(each) is str and each.startswith("<"):
             return True
     return False

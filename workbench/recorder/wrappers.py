@@ -358,6 +358,7 @@ def _zero_grad(recorder: Recorder, clear: Function, /, *args: Any, **kwargs: Any
                 call = _event_at(recorder, sys._getframe(2))
                 inside = frames.called_by(call.frame, call.offset, _ZERO_GRAD_CODE)  # type: ignore[arg-type]
                 listed = [group["params"] for group in vars(args[0]).get("param_groups", ())]
+                # This holds the old gradients until `clear` has returned.
                 held = [(leaf, grad_to_hold(leaf)) for leaf in flatten_tensors(listed)]
                 leaves = [leaf for leaf, grad in held if grad is not None]
                 recorder.probes.notify("optimizer_clearing", leaves, Event(call.id, inside, 0))

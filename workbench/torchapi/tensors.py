@@ -167,9 +167,7 @@ def read_state(tensor: Tensor) -> TensorState:
 def read_unusual_state(tensor: Tensor) -> TensorState:
     """For subclasses, and for sparse, nested, inference and `torch.func` tensors."""
     with DisableTorchFunction():
-        inner = tensor
-        while _functorch.is_functorch_wrapped_tensor(inner):
-            inner = _functorch.get_unwrapped(inner)
+        inner = with_what_they_wrap([tensor])[-1]
         if (local := local_part(inner)) is not None:
             inner = local
         if type(inner) not in PLAIN_TENSORS and inner._base is not None:

@@ -128,7 +128,7 @@ def _has_a_random_state(device: torch.device) -> bool:
 
 
 def is_outlined(value: object) -> bool:
-    """The log has only its shape, or the bounds of a slice that were no tensors."""
+    """The log has only its shape, or it is a slice with a bound that is no plain number."""
     return type(value) is Data or (type(value) is str and bool(_OUTLINE.match(value)))
 
 

@@ -78,7 +78,7 @@ class Replay:
         self._random_states = tape.random_states()
         self._checkpointed = _checkpointed_with_a_graph(ops)
         # A reentrant checkpoint makes leaves of its arguments, which are no weights for that.
-        self._leaves -= _made_by(op for op in ops if op.id in self._checkpointed)
+        self._leaves -= {key for op in ops if op.id in self._checkpointed for key in _made_by(op)}
         self._passing_on = only_passing_on(self._ops)
         self._written_at = {each.storage: op.id for op in ops for each in _written_by(op)}
         self._kernels = with_own_kernels(self._ops, self._written_at)
@@ -184,12 +184,11 @@ class Replay:
         """Memory that no planned call makes has had its writes already."""
         made, kept = set(), []
         for op in planned:
-            given = {each.storage for each in op.inputs}
-            made |= {each.storage for each in op.outputs} - given
+            made |= (new := _made_by(op))
             written = _written_by(op)
             is_old = written and all(each.storage not in made for each in written)
             has_a_graph = op.grad_enabled and any(each.requires_grad for each in op.outputs)
-            if not is_old or has_a_graph or not given.issuperset(s.storage for s in op.outputs):
+            if not is_old or has_a_graph or new:
                 kept.append(op)
         return kept
 
@@ -289,9 +288,9 @@ class Replay:
             return self.tensor_of(value, op)
         if type(value) is tuple:
             return tuple(self._argument(each, op, data) for each in value)
+        if data and is_outlined(value):
+            return data.pop(0)
         if is_outlined(value) or (type(value) is str and value.startswith("<")):
-            if data and is_outlined(value):
-                return data.pop(0)
             what = (
                 "data" if type(value) is Data and op.name in CONSTRUCTORS else f"argument {value}"
             )
@@ -365,12 +364,9 @@ class Replay:
         return own.dtype == ours.dtype and torch.allclose(own, ours, tolerance, 0, equal_nan=True)
 
 
-def _made_by(ops: Iterable[Op]) -> set[int]:
-    """The storages that are new with them."""
-    made: set[int] = set()
-    for op in ops:
-        made |= {each.storage for each in op.outputs} - {each.storage for each in op.inputs}
-    return made
+def _made_by(op: Op) -> set[int]:
+    """The storages that are new with it."""
+    return {each.storage for each in op.outputs} - {each.storage for each in op.inputs}
 
 
 def _written_by(op: Op) -> list[TensorState]:
