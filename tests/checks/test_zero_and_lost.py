@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import Loop, assert_located, findings_of, silent_finding_of, train
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import workbench
 
@@ -36,6 +37,77 @@ def test_the_op_where_the_gradient_dies(words):
     assert_located(finding, "zero-gradient")
     assert words in finding.evidence[0].detail
     assert "inner.weight and inner.bias" in finding.message
+
+
+def dead(x):
+    return F.relu(x - 100)  # @cause
+
+
+def never_true(x):
+    return x > 100  # @cause
+
+
+def rounded_down(x):
+    return x.sigmoid().long()  # @cause
+
+
+def killed_in_place(x):
+    return (x - 100).relu_()  # @cause
+
+
+def attends(x):
+    query, key = x[None], dead(x)[None]
+    return F.scaled_dot_product_attention(query, key, torch.eye(8, 4)[None])[0]
+
+
+def again(function, x):
+    return checkpoint(function, x, use_reentrant=True)
+
+
+STARVED = {
+    "square": lambda x: dead(x).square(),
+    "gate": lambda x: F.silu(dead(x)) * F.layer_norm(dead(x), (4,)),
+    "second relu": lambda x: F.relu(dead(x) @ torch.ones(4, 4)),
+    "attention": attends,
+    "in place": lambda x: killed_in_place(x).square(),
+    "checkpoint": lambda x: checkpoint(lambda x: dead(x).square(), x, use_reentrant=False),
+    "reentrant": lambda x: again(lambda x: dead(x).square(), x),
+    "between reentrant ones": lambda x: again(torch.square, again(dead, again(torch.sin, x))),
+    "before reentrant ones": lambda x: again(torch.sin, again(torch.square, dead(x))),
+    "nested reentrant ones": lambda x: again(lambda y: again(dead, y.sin()), x),
+    "mask": lambda x: x * never_true(x).float().view(8, 4),
+    "cast": lambda x: x * rounded_down(x),
+}
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("name", STARVED)
+def test_an_op_that_is_given_only_zeros_is_not_the_cause(name, level):
+    with workbench.trace(level) as trace:
+        loop = Loop(Branch(STARVED[name])).run()
+    (finding,) = trace.findings
+    assert_located(finding, "zero-gradient")
+    assert finding.fix.place == finding.cause
+    assert "@cause" in trace.why(loop.model.inner.weight).cause.source
+
+
+def test_a_squared_relu_that_dies_late():
+    def program():
+        relu = lambda x: F.relu(x)  # noqa: E731  @cause
+        loop = Loop(Branch(lambda x: relu(x).square())).run(20)
+        loop.model.inner.bias.data.fill_(-100)
+        loop.run(10)
+
+    assert_located(silent_finding_of(program), "zero-gradient")
+
+
+def test_a_mask_of_zeros_is_not_blamed_for_attention_over_one_key():
+    def attend(x):
+        mask = (x[:, :1, None] > 100).float()
+        query, value = x[:, None], torch.ones(8, 1, 4)
+        return F.scaled_dot_product_attention(query, query, value, mask)[:, 0]  # @cause
+
+    assert_located(silent_finding_of(lambda: Loop(Branch(attend)).run()), "zero-gradient")
 
 
 def test_an_op_that_the_gradient_gets_round_is_not_blamed():
@@ -99,8 +171,18 @@ def test_a_gradient_that_comes_later_withdraws_it():
         lambda a, b: (a.square() + 0.0 * b.square()).mean(),
         lambda a, b: a.square().mean() + (b.square() * torch.zeros(8, 1)).sum() / 8,
         lambda a, b: a.square().mean() + F.relu(b - 100).mean(),
+        lambda a, b: a.square().mean() + F.relu(b - 100).square().mean(),
     ],
-    ids=["weight", "branch", "bias", "empty part", "weight per sample", "mask", "penalty"],
+    ids=[
+        "weight",
+        "branch",
+        "bias",
+        "empty part",
+        "weight per sample",
+        "mask",
+        "penalty",
+        "squared",
+    ],
 )
 def test_zeros_that_are_often_meant(loss_of):
     def program():

@@ -463,8 +463,11 @@ def _zero(leaf: History) -> Finding | None:
         notes += ["Only this rank's shard was measured."] * bool(leaf.tensor.shard)
         return _reason("zero", claim, notes=notes, certain=False)
     does = "underflows" if zeroed.is_underflow else "sends only zeros"
-    cause = Evidence("zeroed", zeroed.place, f"the backward of {zeroed.name} {does}", True)
-    return _reason("lost" if zeroed.is_underflow else "zero", claim, cause)
+    source, detail = zeroed.source, f"the backward of {zeroed.name} {does}"
+    rows = [Evidence("used" if source else "zeroed", zeroed.place, detail, not source)]
+    if source:
+        rows.insert(0, Evidence("zeroed", source.place, f"{source.name} gives only zeros", True))
+    return _reason("lost" if zeroed.is_underflow else "zero", claim, *rows)
 
 
 def _lost(leaf: History) -> Finding | None:

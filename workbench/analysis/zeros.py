@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from workbench.analysis import op_facts, weights
 from workbench.record.graph import Node
+from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.training import ZeroedGradient
 
@@ -16,6 +17,31 @@ def blamed(recording: Recording, rows: Iterable[ZeroedGradient]) -> list[ZeroedG
     nodes = recording.nodes
     own = [row for row in rows if row.node in nodes and _is_to_blame(row, nodes[row.node])]
     return sorted(own, key=lambda r: (op_facts.PRODUCT_NODES[nodes[r.node].name], -len(r.leaves)))
+
+
+def is_starved_by(node: Node, source: Op) -> bool:
+    """Whether the zeros that began at `source` are why the node sends none."""
+    name = node.name
+    if op_facts.CLAMP_NODES[name] or "Softmax" in name:  # They do so for their own reasons.
+        return False
+    # Attention is often given a mask of zeros, which takes nothing away.
+    has_a_graph = source.in_function or any(each.requires_grad for each in source.outputs)
+    return has_a_graph or op_facts.PRODUCT_NODES[name]
+
+
+def first_node(recording: Recording, row: ZeroedGradient) -> Node:
+    """The ReLU or the clamp whose result of zeros the row's node was given, or else that node."""
+    made = (n for n in recording.nodes.values() if row.source and _is_made_by(n, row.source))
+    flat = (n for n in made if op_facts.READS_ONLY_SIGNS[n.name] or op_facts.CLAMP_NODES[n.name])
+    return next(flat, recording.nodes[row.node])
+
+
+def _is_made_by(node: Node, source: Op) -> bool:
+    """A reentrant checkpoint makes its nodes when it runs the same call again."""
+    op = node.op
+    if op is None or not (source.in_function and op.is_in_backward):
+        return node.op_id == source.id
+    return op.name == source.name and op.outputs[0].has_layout_of(source.outputs[0])
 
 
 def factor_edges(node: Node) -> list[int]:
@@ -45,7 +71,10 @@ def weighs_a_term(node: Node) -> bool:
 def switches_off_a_term(recording: Recording, row: ZeroedGradient) -> bool:
     """It is a weight, a mask or a hinge, and only sums and factors lie between it and the loss."""
     node, backward = recording.nodes[row.node], recording.backwards.get(row.backward)
-    if not (node.name.startswith("MulBackward") or op_facts.READS_ONLY_SIGNS[node.name]):
+    first = first_node(recording, row)
+    is_a_squared_hinge = first is not node and not is_a_layers_relu(recording, first)
+    is_a_hinge = is_a_squared_hinge or op_facts.READS_ONLY_SIGNS[node.name]
+    if not (node.name.startswith("MulBackward") or is_a_hinge):
         return False
     terms = list(backward.roots) if backward else []
     seen = set(terms)

@@ -2,9 +2,12 @@
 
 The cause is the op whose backward turns a gradient into zeros, and not the layers that starve
 behind it: a ReLU whose units are all dead, a saturated `clamp`, a factor of 0, a softmax over one
-element, or a product of two weights that both start at zero. This is a warning, from the third
-such step. It is withdrawn if they get a gradient later. Parameters that did learn at first draw one
-only if a layer's ReLU has died altogether.
+element, or a product of two weights that both start at zero. If that op was given only zeros, the
+cause is the call where they began, such as a dead ReLU before a square, or a mask that is never
+true.
+
+This is a warning, from the third such step. It is withdrawn if they get a gradient later.
+Parameters that did learn at first draw one only if a layer's ReLU has died altogether.
 
 These draw none: a factor that waits for another to move, as in LoRA or behind a closed gate; a loss
 term that a weight, a mask or a hinge switches off; a layer that a model gives `zeros` once, as DETR
@@ -30,6 +33,11 @@ from workbench.record.training import GradientNorms, GradientState, Optimizer, S
 
 KIND = "zero-gradient"
 _LEAST_STEPS, _LEAST_STEPS_LATE, _MOST_REMEMBERED = 3, 8, 200_000
+_ONLY_ZEROS = (
+    "gives only zeros",
+    "Look at what it is given. A comparison that never holds gives only zeros, as do a factor of "
+    "0, and a `//` or a cast to an integer of values below 1.",
+)
 
 
 class ZeroGradient(Check):
@@ -133,7 +141,7 @@ def _explain(
         node = recording.nodes[row.node]
         leaves = due.intersection(row.leaves)
         is_a_term = zeros.weighs_a_term(node) or zeros.switches_off_a_term(recording, row)
-        if is_a_term or not zeros.is_a_layers_relu(recording, node):
+        if is_a_term or not zeros.is_a_layers_relu(recording, zeros.first_node(recording, row)):
             leaves -= learned
         # A recurrence that gives its layer zeros at every turn has lost its state.
         is_once = sum(each.leaves == row.leaves for each in rows) == 1
@@ -156,30 +164,36 @@ def _finding(
     starved = among([step.optimizer], leaves)
     names = phrases.names_of(recording, starved)
     when = "has become zero" if is_late else "is zero at every step"
-    detail, advice = _wording(row, node)
+    detail, advice = _wording(node)
+    detail = f"{naming.op_in_module(node.op)} {detail}" if node.op else detail
+    causes = [Evidence("zeroed", row.place, detail, True, node.id)]
+    if source := row.source:
+        first = zeros.first_node(recording, row)
+        detail, advice = _ONLY_ZEROS if first is node else _wording(first)
+        stopped = f"{naming.op_name(node.op) if node.op else node.name} is given those zeros"
+        causes = [
+            Evidence(
+                "zeroed", source.place, f"{naming.op_in_module(source)} {detail}", True, source.id
+            ),
+            Evidence("used", row.place, f"{stopped}, and so sends no gradient", event=node.id),
+        ]
     backward = recording.backwards.get(row.backward)
     return Finding(
         KIND,
         f"the gradient of {names} {when}",
         evidence=(
-            Evidence(
-                "zeroed",
-                row.place,
-                f"{naming.op_in_module(node.op)} {detail}" if node.op else detail,
-                True,
-                node.id,
-            ),
+            *causes,
             *([phrases.line("backward", backward.place)] if backward else ()),
             phrases.line("stepped", step.place, f"{phrases.step_name(step)} applies zeros"),
         ),
         node=node,
-        fix=Fix(advice, row.place),
+        fix=Fix(advice, causes[0].place),
         severity="warning",
         parameters=tuple(starved),
     )
 
 
-def _wording(row: ZeroedGradient, node: Node) -> tuple[str, str]:
+def _wording(node: Node) -> tuple[str, str]:
     name = node.name
     if op_facts.READS_ONLY_SIGNS[name]:
         return "has no input above zero", (

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from workbench.record.frames import SCALER_FILES, Event
+from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 
 _BEYOND_ANY_NORM = 1e4
@@ -211,6 +212,8 @@ class ZeroedGradient(Event, frozen=True, gc=False):
     """Those along which the node did send something."""
     is_underflow: bool = False
     """What it should have sent is too small for the dtype. Some elements may have got through."""
+    source: Op | None = None
+    """If that is because its op was given only zeros, the call that made those of other values."""
 
 
 TrainingRow = Model | LooseLeaf | Optimizer | Step | Clip | GradEvent | ZeroedGradient

@@ -42,6 +42,7 @@ from workbench.recorder.probes.tape import HeldInputs, Tape
 from workbench.recorder.probes.training import Training
 from workbench.recorder.probes.unversioned import UnversionedWriteProbe
 from workbench.recorder.probes.updates import UpdateProbe
+from workbench.recorder.probes.zero_results import ZeroResultProbe
 from workbench.recorder.probes.zeros import ZeroProbe
 from workbench.recorder.replay.probe import ReplayProbe
 from workbench.recorder.replay.queries import Queries
@@ -54,7 +55,8 @@ from workbench.torchapi.modes import DisableTorchFunction
 
 _ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe)
 _NORMS = (GradientNormProbe, UpdateProbe, ZeroProbe, ReplayProbe)
-_CLOSE = (Ledger, DigestProbe, *_ALWAYS, LeakProbe, *_NORMS, MagnitudeProbe, FinitenessProbe)
+_VALUES = (ZeroResultProbe, MagnitudeProbe, FinitenessProbe)
+_CLOSE = (Ledger, DigestProbe, *_ALWAYS, LeakProbe, *_NORMS, *_VALUES)
 _UNREAD = (BeyondReplayProbe, *_ALWAYS, *_NORMS, HeldInputs, LeakProbe)
 """For a step that may be replayed. Its inputs are let go before a search for leaks."""
 

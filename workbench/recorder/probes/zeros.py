@@ -10,19 +10,21 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from workbench.analysis import naming
 from workbench.analysis.op_facts import MAY_UNDERFLOW_NODES
+from workbench.analysis.zeros import is_starved_by
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node, NodeRun
+from workbench.record.ops import Op
 from workbench.record.training import GradientState, ZeroedGradient
 from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.probes.novelty import Novelty
+from workbench.recorder.probes.zero_results import ZeroResultProbe
 from workbench.recorder.values import Numbers, count_nonzero, pieces_of
 from workbench.torchapi import fsdp, module_calls, modules
-from workbench.torchapi.graph import LiveNode
+from workbench.torchapi.graph import LiveNode, row_of, running_node
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import is_readable
 
@@ -49,6 +51,8 @@ class ZeroProbe(Probe):
         self._due: set[Hashable] = set()
         self._same, self._any, self._in_float16 = Backoff(3), Backoff(32), Backoff(4)
         self._casts_to_float16: set[Hashable] = set()
+        self._results = probes.get(ZeroResultProbe)
+        self._is_on = False
         self.backward_ended(None)
 
     def cell_started(self) -> None:
@@ -57,8 +61,10 @@ class ZeroProbe(Probe):
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
         if backward.is_nested:
-            return
-        if backward.has_hooks and self.probes.is_close:
+            if self._is_on and (outer := row_of(running_node())):
+                self._inner_roots.setdefault(outer.id, []).extend(backward.roots)
+                self._outer_nodes[backward.id] = outer
+        elif backward.has_hooks and self.probes.is_close:
             line = backward.user_frame
             self._is_on = line in self._due
             self._is_on |= line in self._casts_to_float16 and self._in_float16.is_due(line)
@@ -67,6 +73,12 @@ class ZeroProbe(Probe):
     def backward_ended(self, backward: Backward | None) -> None:
         self._is_on = self._has_cast = False
         self._runs: list[_Run] = []
+        self._inner_roots: dict[int, list[int]] = {}
+        """By node, those of the passes that it has run, as a reentrant checkpoint does."""
+        self._outer_nodes: dict[int, Node] = {}
+        """By such a pass, that node."""
+        self._stands_for: dict[int, int] = {}
+        """By a leaf of such a pass, the node that made the argument which it was detached from."""
         self._shares: dict[int, Numbers] = {}
         """By leaf, the share of its gradient's elements that are not zero."""
 
@@ -75,6 +87,15 @@ class ZeroProbe(Probe):
             assert gradient is not None
             share = count_nonzero(gradient) / gradient.numel()
             self._shares[row.leaf.identity] = self.values.of(share.reshape(1))
+            if outer := self._outer_nodes.get(self.probes.running[-1].id):
+                given = (state.footprint for state in outer.inputs if state.requires_grad)
+                makers = dict(zip(given, filter(None, outer.parents), strict=False))
+                self._stands_for[row.id] = makers.get(row.leaf.footprint, 0)
+
+    def _past_stand_ins(self, node_id: int) -> int:
+        while maker := self._stands_for.get(node_id):
+            node_id = maker
+        return node_id
 
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool
@@ -83,12 +104,8 @@ class ZeroProbe(Probe):
         self._has_cast |= is_cast
         if self._is_on and may_compute():
             kept = self._share_kept(got[0], sent[0]) if is_cast else None
-            self._runs.append(_Run(row, [*map(self._count, got)], [*map(self._count, sent)], kept))
-
-    def _count(self, gradient: Tensor | None) -> Numbers | None:
-        if gradient is None or not is_readable(gradient):
-            return None
-        return self.values.of(count_nonzero(gradient).reshape(1))
+            count = self._results.count
+            self._runs.append(_Run(row, [*map(count, got)], [*map(count, sent)], kept))
 
     def _share_kept(self, got: Any, sent: Any) -> Numbers | None:
         if not (is_readable(got) and is_readable(sent)):
@@ -111,42 +128,47 @@ class ZeroProbe(Probe):
         if len(self._zeros) > _MOST_LINES:
             self._zeros.clear()
             self._casts_to_float16.clear()
-        line = backward.user_frame
+        line, sources = backward.user_frame, self._results.take_sources() if self._runs else {}
         lasting, self._zeros[line] = zeros & self._zeros.get(line, frozenset()), zeros
         if lasting and self._same.is_due((line, lasting)) and self._any.is_due(line):
             self._due.add(line)
+            self._results.read_the_next_step()
             self.probes.get(Novelty).look_again(2)
         if self._has_cast:
             self._casts_to_float16.add(line)
         sparse = [leaf for leaf, share in self._shares.items() if share and share[0] < _MOSTLY]
         if self._runs and (zeros or sparse):
-            rows = self._rows(backward, zeros, list({*zeros, *sparse}))
+            rows = self._rows(backward, zeros, list({*zeros, *sparse}), sources)
             for row in sorted(rows, key=lambda row: -len(row.leaves))[:_MOST_ROWS]:
                 self.probes.write(row)
 
     def _rows(
-        self, backward: Backward, zeros: frozenset[int], leaves: list[int]
+        self, backward: Backward, zeros: frozenset[int], leaves: list[int], sources: dict[int, Op]
     ) -> list[ZeroedGradient]:
         bits = {leaf: 1 << index for index, leaf in enumerate(leaves)}
         # A shard may well be zero, so its gathered copy has to have been sent only zeros too.
         for model in module_calls.outermost_modules().values():
             shards = fsdp.shards_by_copy(module for _, module in modules.descendants(model))
             bits |= {copy: bits.get(id(shard), 0) for copy, shard in shards.items()}
-        behind: dict[int, int] = {}
-        starving: dict[int, int] = {}  # Those that lie behind nodes which got nothing at all.
+        ends = (each for run in self._runs for each in run.node.leaves)
+        behind = {each.id: bits.get(each.outputs[0].identity, 0) for each in ends}
+        starving = dict(behind)  # Those that lie behind nodes which got nothing at all.
         rows = []
-        # A node runs before its parents do, so this comes to them first.
-        for node, got, sent, kept in reversed(self._runs):
-            for each in node.leaves:
-                behind[each.id] = starving[each.id] = bits.get(each.outputs[0].identity, 0)
-            behind[node.id] = starving[node.id] = 0
+        # A node starts before its parents and its inner passes do, so this comes to them first.
+        for node, got, sent, kept in sorted(self._runs, key=lambda run: -(run.node.run_id or 0)):
+            parents = map(self._past_stand_ins, node.parents)
             is_fed = any(count and count[0] for count in got)
+            inside = starving[node.id] = 0
+            for root in map(self._past_stand_ins, self._inner_roots.get(node.id, ())):
+                inside |= behind.get(root, 0)
+                starving[node.id] |= 0 if is_fed else starving.get(root, 0)
+            behind[node.id] = inside
             live = tuple(edge for edge, count in enumerate(sent) if count and count[0])
-            for edge, (parent, count) in enumerate(zip(node.parents, sent, strict=False)):
+            for edge, (parent, count) in enumerate(zip(parents, sent, strict=False)):
                 behind[node.id] |= behind.get(parent, 0)
                 starving[node.id] |= 0 if is_fed else starving.get(parent, 0)
                 is_underflow = edge == 0 and bool(kept and kept[0] < _MOSTLY)
-                mask = (behind if is_underflow else starving).get(parent, 0)
+                mask = (behind if is_underflow else starving).get(parent, 0) & ~inside
                 is_lost = is_underflow or count == [0]
                 if not (mask and is_lost and node.op and is_fed):
                     continue
@@ -154,5 +176,8 @@ class ZeroProbe(Probe):
                 if starved := tuple(leaf for leaf in own if is_underflow or leaf in zeros):
                     op, name = node.op, naming.forward_name(node)
                     facts = backward.id, node.id, name, starved, edge, live, is_underflow
-                    rows.append(ZeroedGradient(tick(), op.frame, op.offset, *facts))
+                    source = sources.get(op.id)
+                    if is_underflow or not (source and is_starved_by(node, source)):
+                        source = None
+                    rows.append(ZeroedGradient(tick(), op.frame, op.offset, *facts, source))
         return rows
