@@ -508,6 +508,24 @@ def test_a_late_nan_in_a_replica(two_devices, routine, last_op):
     assert_located(finding, "nonfinite")
 
 
+@pytest.mark.parametrize(("factor", "rate", "words"), [(1e7, 0.01, "# @cause"), (1, 9, "step()")])
+def test_a_late_spike_in_a_replica(two_devices, factor, rate, words):
+    def last(y):
+        return y * (factor if step == 20 else 1)  # @cause
+
+    model = two_devices(Block(last))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with workbench.trace("light") as trace:
+        for step in range(24):
+            optimizer.param_groups[0]["lr"] = rate if step > 18 else 0.01
+            optimizer.zero_grad()
+            model(torch.randn(6, 4)).square().mean().backward()
+            optimizer.step()
+    finding = trace.findings[0]
+    assert (finding.kind, finding.certain) == ("exploding-gradient", True), finding
+    assert words in finding.cause.source, finding
+
+
 def test_a_leak_in_a_replica(two_devices, level):
     def last(y):
         kept.append(y.detach().repeat(1, 20_000))  # @cause

@@ -299,9 +299,53 @@ def test_a_bug_whose_optimizers_step_inside_backward(bug, kind, level):
     assert_located(silent_finding_of(lambda: train_in_backward(bug()), level), kind)
 
 
-def test_a_spike_whose_optimizers_step_inside_backward_has_no_line(level):
-    finding = findings_of(lambda: train_in_backward(spike), level)[0]
-    assert (finding.kind, finding.cause, finding.certain) == ("exploding-gradient", None, False)
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_a_spike_whose_optimizers_step_inside_backward(level, readings):
+    assert_located(findings_of(lambda: train_in_backward(spike), level)[0], "exploding-gradient")
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        return x * factor  # @cause
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+class ScaleByAKernel(Scale):
+    @staticmethod
+    def forward(ctx, x, factor):
+        with torch._C.DisableTorchFunction():
+            return x * factor
+
+
+def scale(x, factor: float):
+    return x * factor
+
+
+def through(function):
+    return lambda h, is_bad: function(h, 1e5 if is_bad else 1.0)  # @cause
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize(
+    "bug",
+    [
+        lambda: lambda h, is_bad: checkpoint(spike, h, is_bad, use_reentrant=True),
+        lambda: lambda h, is_bad: checkpoint(spike, h, is_bad, use_reentrant=False),
+        lambda: lambda h, is_bad: Scale.apply(h, 1e5 if is_bad else 1),
+        lambda: through(ScaleByAKernel.apply),
+        lambda: through(torch.jit.script(scale)),
+    ],
+    ids=["reentrant", "checkpoint", "function", "kernel", "script"],
+)
+def test_a_spike_is_not_blamed_on_the_call_that_takes_it(bug, level):
+    finding = findings_of(lambda: train(Net(bug())), level)[0]
+    assert finding.kind == "exploding-gradient", finding
+    assert "@cause" in finding.cause.source, finding
 
 
 def test_adversaries_whose_optimizers_step_inside_backward(level):

@@ -100,6 +100,14 @@ def test_a_late_nan_gets_its_line_though_fsdp_has_freed_the_weights(merged, name
 
 
 @pytest.mark.parametrize(
+    "name", ["fsdp_late_spike", "fsdp_high_rate", "flat_parameters_at_a_high_rate"]
+)
+def test_so_does_a_late_spike(merged, name, level):
+    (finding,) = merged(name, level).findings
+    assert_located(finding, "exploding-gradient")
+
+
+@pytest.mark.parametrize(
     "name",
     [
         "healthy_variants",

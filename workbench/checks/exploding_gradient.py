@@ -8,6 +8,7 @@ replayed and compared with a healthy one, by the largest element of each tensor.
 | the weights | the optimizer's `step()` that grew them |
 | a tensor with no graph, such as the batch | the call that takes it into the graph |
 | an op's result, or the gradient that it sends back | that op |
+| nothing on this rank | most likely another rank's batch |
 
 This is a warning, at both levels. These draw none: a model that leaves a plateau, a norm that
 returns to what it was at the start, a step that a `GradScaler` skips, a new model on old lines, and
@@ -19,9 +20,10 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from workbench.analysis import cuts, naming
+from workbench.analysis import cuts, history, naming
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
+from workbench.common.ranks import current_rank
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.readings import Leap, Spike
 from workbench.record.recording import Recording
@@ -30,6 +32,7 @@ from workbench.record.training import Step
 KIND = "exploding-gradient"
 _ROWS_WITHOUT_A_STEP = 2 * 256
 """A backward pass has two rows, and few programs accumulate more passes than that."""
+_FSDP_FOLDER = "torch/distributed/fsdp/"
 _CLIP = "`clip_grad_norm_` limits the harm, and does not remove the cause."
 
 
@@ -66,6 +69,8 @@ def _explain(spike: Spike, recording: Recording) -> Finding:
     notes = [f"The replay of this step falls short: {spike.problem}."] if spike.problem else []
     if spike.leap is None:
         notes.append("No one input, result or gradient that could be compared stands out.")
+    if follows_a_peer := spike.leap is None and current_rank() is not None:
+        fix = Fix(phrases.FROM_ANOTHER_RANK, None)
     return Finding(
         KIND,
         f"the gradient's norm leapt from {spike.usual:.3g} or less to {now}",
@@ -74,6 +79,7 @@ def _explain(spike: Spike, recording: Recording) -> Finding:
         notes=tuple(notes),
         severity="warning",
         certain=any(row.is_cause for row in rows) and not spike.problem,
+        follows_a_peer=follows_a_peer,
     )
 
 
@@ -83,14 +89,18 @@ def _cause(recording: Recording, leap: Leap) -> tuple[list[Evidence], Fix]:
     name = naming.tensor_name(recording, tensor, op.id) if tensor else ""
     if of == "weight" and tensor:
         used = Evidence("used", op.place, f"{name} {sizes} in any weight", event=op.id)
+        tensor = recording.as_registered(tensor)
         makers = (recording.ops[key] for key in recording.producers.get(tensor.storage, ()))
         writers = [each for each in makers if each.writes or each.name == "set_data"]
         writer = next((each for each in reversed(writers) if each.id < op.id), None)
+        steps = [each for each in reversed(recording.steps) if each.id < op.id]
+        step = next((each for each in steps if tensor.identity in each.applied), None)
+        # FSDP's flat parameter is filled anew from shards that the optimizer holds.
+        is_gathered = writer and (writer.frame.library_file or "").startswith(_FSDP_FOLDER)
+        step = step or (steps[0] if is_gathered and steps else None)
         if writer is None:
             return [used], Fix("Find what wrote to it, and check the learning rate.", None)
-        steps = (each for each in reversed(recording.steps) if each.id < op.id)
-        step = next((each for each in steps if tensor.identity in each.applied), None)
-        if step is None or not (writer.optimizer or step.optimizer.is_hand_written):
+        if step is None or not (is_gathered or writer.optimizer or step.optimizer.is_hand_written):
             grown = phrases.line("written", writer.place, naming.op_name(writer), True)
             return [grown, used], Fix("Check the values that this writes.", writer.place)
         rate = max((each for each in step.rates if each), default=None)
@@ -103,8 +113,13 @@ def _cause(recording: Recording, leap: Leap) -> tuple[list[Evidence], Fix]:
     if of == "input":
         advice = f"Look for an outlier or a missing normalisation in this step's data. {_CLIP}"
         return [Evidence("given", op.place, f"{name} {sizes}", True, op.id)], Fix(advice, op.place)
+    if of == "operand" and tensor:
+        if (made := history.producer(recording, tensor, op.id)) is None:
+            used = Evidence("used", op.place, f"{name} {sizes}", event=op.id)
+            return [used], Fix("Look at the code that made it, which was not recorded.", None)
+        op = history.outermost_apply(recording, made.op)
     call = naming.op_in_module(op)
-    if of == "result":
+    if of != "gradient":
         detail = f"the result of {call} {sizes}"
         advice = "Bound what it is given, as by an `eps` in a divisor or a limit on an exponent."
     else:

@@ -433,7 +433,7 @@ def _reduced(recording: Recording, case: _Case) -> Finding:
         KIND,
         f"{_destination(recording, case)} is not finite, though this rank's own share was",
         evidence=tuple(_end(recording, case)),
-        fix=Fix("It most likely came from another rank: give `workbench show` their files.", None),
+        fix=Fix(phrases.FROM_ANOTHER_RANK, None),
         certain=False,
         follows_a_peer=True,
     )

@@ -131,7 +131,7 @@ class Replayed(Reading, frozen=True, gc=False):
     """Those whose real gradient is not finite."""
 
 
-MagnitudeOf = Literal["weight", "input", "result", "gradient"]
+MagnitudeOf = Literal["weight", "input", "operand", "result", "gradient"]
 
 
 class Magnitude(NamedTuple):

@@ -32,7 +32,7 @@ class Watch(Enum):
     ROUTINE = auto()
     """Only the loss and the gradients' norms are read."""
     FINITENESS = auto()
-    """As `ROUTINE`, but no replay could have the weights, so NaNs are looked for as they come."""
+    """As `ROUTINE`, but no replay could have the weights, so values are read as they come."""
     JOINING = auto()
     """The watch is close from here on, but this step's first calls were not read."""
     CLOSE = auto()

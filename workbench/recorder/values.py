@@ -62,6 +62,8 @@ class ValueReader:
     def __init__(self) -> None:
         self.known_finite: list[TensorState] = []
         """Gradients of the running node whose norm was taken, so that each is read only once."""
+        self.just_read: dict[int, Numbers] = {}
+        """By identity, the extremes that an earlier probe has taken at this same event."""
         self.fetches_at_once = False
         self.is_replaying = False
         """A tensor then need not have the layout of the state that it stands for."""
@@ -78,6 +80,8 @@ class ValueReader:
         """The extremes, unless a quicker look shows at once that they are `FINITE`."""
         if self.is_replaying:
             return self.extremes(tensor)
+        if self.just_read and (extremes := self.just_read.get(id(tensor))) is not None:
+            return FINITE if extremes and not has_nonfinite(extremes) else extremes
         if self.known_finite and any(state is known for known in self.known_finite):
             return FINITE
         if type(tensor) in PLAIN_TENSORS and state.dtype in _SUMMED and is_cpu(tensor):

@@ -148,18 +148,20 @@ class MergedTracing(LoadedTracing):
 
 
 def _telling(findings: list[Finding]) -> list[Finding]:
-    """Without what a rank only suffered from the error that another is seen to have."""
-    errors = {
-        each.kind for each in findings if each.severity == "error" and not each.follows_a_peer
-    }
+    """Without what a rank only suffered from the bug that another is seen to have."""
+    own = {(each.kind, each.severity) for each in findings if not each.follows_a_peer}
+    has_an_error = any(severity == "error" for _, severity in own)
     kept = [
         each
         for each in findings
-        if not (
-            each.follows_a_peer and (errors if each.kind == "op-error" else each.kind in errors)
-        )
+        if not each.follows_a_peer
+        or not (has_an_error if each.kind == "op-error" else own & _as_grave_as(each))
     ]
     return sorted(kept, key=lambda each: (each.follows_a_peer, _SEVERITIES.index(each.severity)))
+
+
+def _as_grave_as(finding: Finding) -> set[tuple[str, str]]:
+    return {(finding.kind, "error"), (finding.kind, finding.severity)}
 
 
 def _naturally(path: Path) -> list[tuple[int, str]]:

@@ -68,6 +68,7 @@ SCHEDULE: dict[str, dict[Watch, tuple[type[Probe], ...]]] = {
             *_ALWAYS,
             LeakProbe,
             *_NORMS,
+            MagnitudeProbe,
             FinitenessProbe,
             NoveltyBetweenPasses,
         ),

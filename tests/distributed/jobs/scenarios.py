@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -334,7 +334,7 @@ def fsdp_nan():
     train(sharded(), steps=4, loss_of=poisoned)
 
 
-def train_until_a_late_nan(last_op):
+def train_until_a_bad_step(last_op):
     steps = itertools.count()
 
     def loss_of(scores):
@@ -345,12 +345,37 @@ def train_until_a_late_nan(last_op):
 
 @scenario
 def fsdp_late_nan():
-    train_until_a_late_nan(lambda y, is_bad: (y + 1 - 99 * is_bad).log())  # @cause
+    train_until_a_bad_step(lambda y, is_bad: (y + 1 - 99 * is_bad).log())  # @cause
 
 
 @scenario
 def fsdp_late_nan_in_backward():
-    train_until_a_late_nan(lambda y, is_bad: ((y + 1) * (not is_bad)).sqrt())  # @cause
+    train_until_a_bad_step(lambda y, is_bad: ((y + 1) * (not is_bad)).sqrt())  # @cause
+
+
+@scenario
+def fsdp_late_spike():
+    train_until_a_bad_step(lambda y, is_bad: y * (1e7 if is_bad else 1))  # @cause
+
+
+def diverge(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(24):
+        optimizer.param_groups[0]["lr"] = 500 if step > 20 else 0.01
+        optimizer.zero_grad()
+        model(torch.randn(3, 4)).square().mean().backward()
+        optimizer.step()  # @cause
+
+
+@scenario
+def fsdp_high_rate():
+    diverge(shard(nn.Linear(4, 4)))
+
+
+@scenario
+def flat_parameters_at_a_high_rate():
+    cpu = torch.device("cpu")
+    diverge(FullyShardedDataParallel(nn.Linear(4, 4), device_id=cpu, use_orig_params=True))
 
 
 @scenario

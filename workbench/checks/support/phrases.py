@@ -23,6 +23,7 @@ RERUN = Advice(
     "rerun at the full level, under `%%workbench`",
     'rerun at the full level: without `--light`, or under `trace(level="full")`',
 )
+FROM_ANOTHER_RANK = "It most likely came from another rank: give `workbench show` their files."
 _RAISE_THE_BUFFER = Advice(
     "`workbench.configure(buffer_mb=...)`", "`workbench.configure(buffer_mb=...)` or `--buffer-mb`"
 )

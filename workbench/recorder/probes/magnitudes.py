@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import astuple
 from torch import Tensor
 
 from workbench.analysis.op_facts import UNINITIALISED
 from workbench.record.graph import Node
 from workbench.record.ops import Op
-from workbench.record.readings import Magnitude, MagnitudeOf
+from workbench.record.readings import Magnitude, MagnitudeOf, Spike
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.values import Numbers
@@ -34,39 +33,51 @@ class _Read(Struct, gc=False):
 
 
 class MagnitudeProbe(Probe):
+    writes = (Spike,)
+
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
         self.is_reading = False
         self.tensor_of: Callable[[TensorState], Tensor | None] = tensor_over
+        self.is_a_result: Callable[[TensorState], bool] = lambda state: False
+        """A replay has a leaf in place of a result that it cannot compute."""
         self._reads: list[_Read] = []
         self._seen: set[int] = set()
 
     def after_call(
         self, op: Op, args: Any, inputs: list[TensorState], results: list[Tensor], is_write: bool
     ) -> None:
+        self.values.just_read.clear()
         if not self.is_reading or op.is_in_backward or UNINITIALISED[op.name]:
             return
-        if not (any(each.requires_grad for each in op.outputs) and op.grad_enabled):
+        if not (results and self._is_part_of_a_graph(op, results[0])):
             return
-        # Initialising a weight is no part of a step.
-        if len(self._reads) > _MOST_READ or is_plain_leaf(results[0]) or not may_compute():
+        if len(self._reads) > _MOST_READ or not may_compute():
             return
         with_a_graph = [id(t) for t in flatten_tensors(args) if not is_plain_leaf(t)]
         for index, state in enumerate(inputs):
             if state.storage not in self._seen and state.is_floating:
                 self._seen.add(state.storage)
                 of: MagnitudeOf = "weight" if state.requires_grad else "input"
-                # A Function's result is first seen where it is used, and is no weight.
-                if not (state.requires_grad and state.identity in with_a_graph):
-                    self._read(op, index, of, state, self.tensor_of(state))
+                # What a kernel or compiled code has made is first seen where it is used.
+                if of == "weight" and (state.identity in with_a_graph or self.is_a_result(state)):
+                    of = "operand"
+                self._read(op, index, of, state, self.tensor_of(state))
         for tensor, state in zip(results, op.outputs, strict=False):
             if is_write or state.storage not in self._seen:
                 self._seen.add(state.storage)
                 self._read(op, None, "result", state, tensor)
 
+    def _is_part_of_a_graph(self, op: Op, result: Tensor) -> bool:
+        """A Function's calls stand for its node. Initialising a weight is no part of a step."""
+        if not (op.grad_enabled and any(each.requires_grad for each in op.outputs)):
+            return op.in_function
+        return not is_plain_leaf(result) or self.is_a_result(op.outputs[0])
+
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool
     ) -> None:
+        self.values.just_read.clear()
         if self.is_reading and row.op and len(self._reads) < 2 * _MOST_READ and may_compute():
             for edge, gradient in enumerate(sent):
                 self._read(row.op, (row.name, edge), "gradient", None, gradient)
@@ -75,22 +86,32 @@ class MagnitudeProbe(Probe):
         self, op: Op, part: Hashable, of: MagnitudeOf, state: TensorState | None, tensor: Any
     ) -> None:
         if (extremes := self.values.extremes(tensor)) is not None:
+            if of in ("result", "gradient"):  # The others are tensors of ours, and soon freed.
+                self.values.just_read[id(tensor)] = extremes
             frame: Any = op.frame
             # Its path would change with each wrapper that a step makes, such as `model[:3]`.
             module = frame.called_module and id(frame.called_module.module())
-            key = op.user_frame, module, frame.code, op.offset, part
+            # A checkpoint's calls are made again from the line that runs backward.
+            key = frame.region is None and op.user_frame, module, frame.code, op.offset, part
             self._reads.append(_Read(key, of, op, state, extremes))
 
-    def take(self, loss_scale: float = 1.0) -> list[tuple[Hashable, Magnitude]]:
+    @property
+    def has_read(self) -> bool:
+        return bool(self._reads)
+
+    def take(self, loss_scale: float = 1.0) -> Iterator[tuple[Hashable, Magnitude]]:
         """In the order in which they were computed. Their numbers must have been fetched."""
-        reads, self._reads, self._seen = self._reads, [], set()
-        taken = []
-        for key, of, op, tensor, extremes in map(astuple, reads):
-            if extremes:
-                size = math.inf if math.isnan(extremes[0]) else max(-extremes[0], extremes[1])
-                scale = loss_scale if of == "gradient" else 1.0
-                taken.append((key, Magnitude(of, op, tensor, size / scale)))
-        return taken
+        reads = self._reads
+        self.stopped()
+        return ((read.key, _magnitude(read, loss_scale)) for read in reads if read.extremes)
 
     def stopped(self) -> None:
         self._reads, self._seen = [], set()
+        self.values.just_read.clear()
+
+
+def _magnitude(read: _Read, loss_scale: float) -> Magnitude:
+    least, greatest = read.extremes
+    size = math.inf if math.isnan(least) else max(-least, greatest)
+    scale = loss_scale if read.of == "gradient" else 1.0
+    return Magnitude(read.of, read.op, read.tensor, size / scale)

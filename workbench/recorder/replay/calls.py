@@ -342,6 +342,9 @@ class Replay:
         empty = torch.empty(0, dtype=getattr(torch, state.dtype), device=storage.device)
         return empty.set_(storage, state.offset, state.shape, state.strides)  # type: ignore[arg-type]
 
+    def is_a_result(self, state: TensorState) -> bool:
+        return state.storage not in self._leaves
+
     def was_written_after(self, state: TensorState, moment: int) -> bool:
         return self._written_at.get(state.storage, 0) > moment
 

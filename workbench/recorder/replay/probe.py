@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from workbench.analysis.op_facts import DETACHES, TESTS_FINITENESS
@@ -36,7 +36,7 @@ from workbench.recorder.replay.calls import apart_from_the_program
 from workbench.recorder.replay.steps import ReplayedStep
 from workbench.recorder.values import Numbers, has_nonfinite
 from workbench.torchapi.arguments import flatten_tensors
-from workbench.torchapi.graph import LiveNode
+from workbench.torchapi.graph import LiveNode, row_of
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import tensor_over
 
@@ -58,6 +58,8 @@ class ReplayProbe(Probe):
         self._is_in_a_step = False
         self._steps_in_backward = False
         """The latest step was taken by a hook, before its pass was over."""
+        self._reads_every_step = False
+        """A replay would fall short, so a step that is read anyway explains its own spike."""
         self._tested: tuple[Op, Numbers | None] | None = None
         """The program's latest test of a loss for a NaN, if no backward pass has followed it."""
         self._magnitudes = probes.get(MagnitudeProbe)
@@ -67,7 +69,11 @@ class ReplayProbe(Probe):
         self._spiking.clear()
 
     def started(self) -> None:
-        self._magnitudes.is_reading = self._to_read > 0 and self._finds_spikes
+        is_due = self._to_read > 0 or self._reads_every_step
+        self._magnitudes.is_reading = is_due and self._finds_spikes
+
+    def weights_are_temporary(self) -> None:
+        self._reads_every_step = True
 
     @property
     def _finds_spikes(self) -> bool:
@@ -90,10 +96,12 @@ class ReplayProbe(Probe):
     def step_written(self, step: Step) -> None:
         self._is_in_a_step = False
         self._steps_in_backward = step.frame.in_backward
+        self._reads_every_step |= self._steps_in_backward
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
         if not backward.is_nested:
             self._tested = None
+            self._reads_every_step |= any(row and row.needs_hooks for row in map(row_of, roots))
             self._losses = list(map(self.values.extremes, outputs)) if may_compute() else []
             if self._steps_in_backward:  # A NaN is explained from weights that this pass will ruin.
                 self.probes.get(FinitenessProbe).catch_up()
@@ -140,24 +148,24 @@ class ReplayProbe(Probe):
         is_unwatched = not (is_finite or is_skipped or self.probes.reads_finiteness)
         if is_scaled and (is_unwatched or self.probes.reads_finiteness):
             self.probes.write(LossScale(tick(), norms.loss_scale))
-        read = self._magnitudes.take(norms.loss_scale)
+        was_read, read = self._magnitudes.has_read, self._magnitudes.take(norms.loss_scale)
         # A line search tries points that are far out, and takes none of them.
         frame: Any = backward.frame
         is_a_trial, self._is_in_a_step = self._is_in_a_step, bool(frame.optimizer or frame.closure)
         is_judged = (is_finite or not is_scaled) and not (is_a_trial and self._is_in_a_step)
         history = self._leaping(backward, sizes, read) if is_judged else None
-        self._count_pass(bool(read))
+        self._count_pass(was_read)
         if not is_finite:
             self.probes.get(Novelty).look_again(_PASSES_AFTER_TROUBLE if is_scaled else 2)
-        if self._steps_in_backward:
-            if history:
-                problem = "hooks had changed the weights by the end of the pass"
-                self.probes.write(Spike(tick(), backward, norm, history.usual.norm, None, problem))
-        elif (is_unwatched or history) and self._replays.is_due():
+        if history and self._reads_every_step and (was_read or self._steps_in_backward):
+            leap = self._healthy.first_leap(list(read))
+            self.probes.write(Spike(tick(), backward, norm, history.usual.norm, leap, ""))
+            history = None
+        if (is_unwatched or history) and not self._steps_in_backward and self._replays.is_due():
             self._replay(backward, is_unwatched, history, sizes, [leaf.tensor for leaf in bad])
 
     def _leaping(
-        self, backward: Backward, sizes: Sizes, read: list[tuple[Hashable, Magnitude]]
+        self, backward: Backward, sizes: Sizes, read: Iterable[tuple[Hashable, Magnitude]]
     ) -> NormHistory | None:
         """The history of this call's norms, if they have only just left it."""
         line = _callers_of(backward)
@@ -172,7 +180,7 @@ class ReplayProbe(Probe):
             history.add(sizes)
             if history.is_usual(sizes):
                 self._spiking.discard(line)
-                self._healthy.add(read)
+                self._healthy.add(read if self._to_read else ())
         return None
 
     def _replay(
@@ -197,7 +205,7 @@ class ReplayProbe(Probe):
                 value = nonfinite_name(*extremes or ()) or ""
                 self.probes.write(NonfiniteEndpoint(tick(), "returned", value))
             scale = self.probes.get(GradientNormProbe).loss_scale
-            leap = self._healthy.first_leap(magnitudes.take(scale))
+            leap = self._healthy.first_leap(list(magnitudes.take(scale)))
         if history:
             norms = sizes.norm, history.usual.norm
             self.probes.write(Spike(tick(), backward, *norms, leap, step.problem))
@@ -214,7 +222,7 @@ class ReplayProbe(Probe):
         step = ReplayedStep(self.log, self.probes.get(Tape), moment)
         finiteness, magnitudes = FinitenessProbe(own), MagnitudeProbe(own)
         finiteness.tensor_of = magnitudes.tensor_of = step.replay.known
-        magnitudes.is_reading = True
+        magnitudes.is_reading, magnitudes.is_a_result = True, step.replay.is_a_result
         return step, finiteness, magnitudes
 
     # Values that go bad before any backward pass.
