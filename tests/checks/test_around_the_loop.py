@@ -81,6 +81,24 @@ def test_a_late_bug_behind_one_of_torchs_own_functions(bug, kind, wrap, group):
     assert_located(silent_finding_of(lambda: train(wrap(Net(bug))), "light"), kind)
 
 
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, function):
+        ctx.x, ctx.function = x.detach().requires_grad_(), function
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.function(ctx.x).backward(gradient)
+        return ctx.x.grad, None
+
+
+def test_a_late_nan_in_a_hand_written_checkpoint():
+    model = Net(lambda h, is_bad: OwnCheckpoint.apply(h, lambda x: in_backward(x, is_bad)))
+    assert_located(silent_finding_of(lambda: train(model), "light"), "nonfinite")
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -218,7 +236,13 @@ def test_another_models_finite_pass_does_not_make_a_nan_news_again():
     assert_located(finding, "nonfinite")
 
 
+def without_grad(h):
+    with torch.no_grad():
+        return h.tanh()  # @cause
+
+
 INSIDE = {
+    "no_grad": without_grad,
     "detach": lambda h: h.detach(),  # @cause
     "data": lambda h: h.data,  # @cause
     "round": lambda h: h.round(),  # @cause
@@ -241,10 +265,27 @@ def test_a_cut_inside_a_reentrant_checkpoint(name, level):
         fit(model, model.parameters(), steps=6)
 
     findings = findings_of(program, level)
-    assert len(findings) == (name in ("detach", "data", "round", "comparison"))
+    assert len(findings) == (name in ("no_grad", "detach", "data", "round", "comparison"))
     for finding in findings:
         assert_located(finding, "detached-graph")
         assert "inner.weight" in finding.message and "body" not in finding.message
+
+
+@pytest.mark.parametrize("name", ["no_grad", "detach", "data", "comparison"])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_reentrant_checkpoint_whose_only_result_is_cut(name, depth, level):
+    def block(x):
+        result = INSIDE[name](x * (x > 0) - x.max().detach())
+        logged.append(x.detach().mean())
+        return result
+
+    def nested(x, depth):
+        inner = block if depth == 1 else lambda y: nested(y, depth - 1)
+        return checkpoint(inner, x, use_reentrant=True)
+
+    logged = []
+    finding = finding_of(lambda: train(Net(lambda h, _: nested(h, depth))), level)
+    assert_located(finding, "detached-graph")
 
 
 def test_a_fixed_network_inside_a_reentrant_checkpoint(level):

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from workbench.analysis import history
+from workbench.analysis import history, reentrant
 from workbench.analysis.dataflow import (
     Cut,
     CutReason,
@@ -18,12 +18,18 @@ from workbench.analysis.syntax import assigned_to, expression_at, own_nodes, sco
 from workbench.record.failures import Failure
 from workbench.record.frames import Event
 from workbench.record.graph import Backward, GradSwitch
-from workbench.record.messages import is_unused_input, lacks_a_graph
+from workbench.record.messages import (
+    is_a_checkpoint_without_a_graph,
+    is_unused_input,
+    lacks_a_graph,
+)
 from workbench.record.ops import Op, tensors_in
 from workbench.record.readings import InferenceEntered
 from workbench.record.recording import Recording
 from workbench.record.source import Place, principal_place
 from workbench.record.tensors import TensorState
+
+_MOST_OPS_OF_A_STEP = 50_000
 
 
 def differentiated(op: Op) -> tuple[list[TensorState], list[TensorState]]:
@@ -45,6 +51,18 @@ def cuts_behind(recording: Recording, failure: Failure) -> list[Cut] | None:
     if is_unused_input(failure.message):
         return blocking(Dataflow(recording, outputs, failure.op.id), inputs)
     return None
+
+
+def cuts_in_a_checkpoint(recording: Recording, failure: Failure) -> list[Cut]:
+    """For a reentrant one whose recomputation has given no result with a graph."""
+    if not (failure.custom and is_a_checkpoint_without_a_graph(failure.message)):
+        return []
+    flow = Dataflow(recording, failure.custom.recomputed, failure.id, only_constants=True)
+    pairs = reentrant.recomputations(history.latest_ops(recording, _MOST_OPS_OF_A_STEP))
+    firsts = {again: first for first, again in pairs.items()}
+    # The first run has the program's own stack, where the second has that of `backward()`.
+    found = flow.cuts(requires_grad_bit)[0]
+    return [cut._replace(op=firsts[cut.op], reader=None) for cut in found if cut.op in firsts]
 
 
 def blocking(flow: Dataflow, tensors: Sequence[TensorState]) -> list[Cut]:
@@ -78,8 +96,11 @@ def ranked(recording: Recording, cuts: Sequence[Cut]) -> list[Cut]:
     for cut in cuts:
         key: object = str(cut.op.place)
         if cut.reason is CutReason.GRAD_OFF:
-            cut = cut._replace(op=history.outermost_apply(recording, cut.op))
+            apply = history.outermost_apply(recording, cut.op)
             switch = switch_before(recording, cut.op)
+            # A block inside a reentrant checkpoint is the program's own.
+            if not (switch and switch.id > apply.id and apply.grad_enabled):
+                cut, switch = cut._replace(op=apply), switch_before(recording, apply)
             key = ("off", switch and str(principal_place(switch.stack)))
         elif cut.reason is CutReason.FUNCTION:
             cut = cut._replace(op=history.outermost_apply(recording, cut.op))

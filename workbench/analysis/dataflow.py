@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from workbench.analysis import history, op_facts
+from workbench.analysis import history, op_facts, reentrant
 from workbench.analysis.escapes import escapes_by_reader, takes_a_foreign_value
 from workbench.record.ops import CHECKPOINT, TORCHSCRIPT, UPDATE, Op, tensors_in
 from workbench.record.recording import Recording
@@ -71,14 +71,17 @@ def _is_in_a_transform(op: Op) -> bool:
 
 
 def _across_a_transform(recording: Recording, tensor: TensorState, moment: int) -> TensorState:
-    """As its maker gave it. Inside `vmap`, a tensor has the layout of one sample."""
-    ids = recording.producers.get(tensor.storage, ())
-    if not (end := bisect_left(ids, moment)) or history.producer(recording, tensor, moment):
+    """As its maker gave it. A transform wraps it, and under `vmap` it has one sample's layout."""
+    made, ids = history.producer(recording, tensor, moment), recording.producers.get(tensor.storage)
+    if not ids or (made and made.tensor.is_same_tensor(tensor)):
         return tensor
-    maker, reader = recording.ops[ids[end - 1]], recording.ops.get(moment)
-    if not (_is_in_a_transform(maker) or (reader and _is_in_a_transform(reader))):
-        return tensor
-    return next((each for each in maker.outputs if each.storage == tensor.storage), tensor)
+    end, reader = bisect_left(ids, moment), recording.ops.get(moment)
+    for op in map(recording.ops.__getitem__, reversed(ids[max(end - _VIEWS_SKIPPED, 0) : end])):
+        own = next(each for each in op.outputs if each.storage == tensor.storage)
+        if not any(map(own.is_same_tensor, op.inputs)):
+            is_wrapped = not made and reader is not None and _is_in_a_transform(reader)
+            return own if is_wrapped or _is_in_a_transform(op) else tensor
+    return tensor
 
 
 def sources_of(recording: Recording, tensor: TensorState, moment: int) -> list[Op]:
@@ -226,9 +229,12 @@ class Dataflow:
         self, op: Op, tensor: TensorState | None, reader: Op | None
     ) -> CutReason | None:
         arrives = tensor is not None and tensor.requires_grad
-        if (reason := _reason_by_name(op, tensor)) is not None and self._is_checkpointed(op):
+        reason = _reason_by_name(op, tensor)
+        if reason is None and op.in_function and op.id in self._recomputed_without_grad:
+            reason = CutReason.GRAD_OFF
+        if reason is not None and self._is_checkpointed(op):
             return reason
-        if op.in_function or op.name.endswith(".apply"):
+        if (op.in_function and not reentrant.is_recomputed(op)) or op.name.endswith(".apply"):
             if arrives or (reader and reader.in_function):
                 return None
             is_on = history.outermost_apply(self.recording, op).grad_enabled
@@ -274,6 +280,11 @@ class Dataflow:
 
     def _is_leaf(self, tensor: TensorState) -> bool:
         return tensor.key in self._leaves
+
+    @functools.cached_property
+    def _recomputed_without_grad(self) -> set[int]:
+        pairs = reentrant.recomputations(history.latest_ops(self.recording, 2 * _MOST_OPS))
+        return {first.id for first, again in pairs.items() if again and not again.grad_enabled}
 
     @functools.cached_property
     def _escapes(self) -> dict[int, list[int]]:

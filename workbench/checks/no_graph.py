@@ -5,6 +5,7 @@ The check follows the loss's values back, with or without a graph, to the calls 
 `no_grad`, or under `inference_mode`, which `enable_grad` does not undo. Of several, it names the
 one that is least often meant, and lists the others. If nothing was cut, it looks for the line that
 froze the weights, or for an input of `grad` that was made or marked only after the forward pass.
+"None of output has requires_grad=True" is followed back in the same way, inside the checkpoint.
 """
 
 from __future__ import annotations
@@ -57,6 +58,28 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         fix=remedies.for_a_cut(
             recording, ranked[0], len(found) == 1 and _is_alone(recording, failure.op, found[0])
         ),
+        certain=cuts.is_certain(ranked),
+    )
+
+
+@on_failure(KIND)
+def explain_a_checkpoint(recording: Recording, failure: Failure) -> Finding | None:
+    found = cuts.cuts_in_a_checkpoint(recording, failure)
+    if not (ranked := cuts.ranked(recording, found)):
+        return None
+    fix = remedies.for_a_cut(recording, ranked[0], is_only_suspect=False)
+    otherwise = "A function that is meant to give no gradient needs no checkpoint."
+    return Finding(
+        KIND,
+        "the result of a reentrant checkpoint has no graph, since it was cut on the way",
+        evidence=(
+            *phrases.cut_evidence(recording, ranked[0]),
+            *phrases.other_cut_evidence(recording, ranked),
+            *([phrases.forward_evidence(failure.node)] if failure.node else ()),
+            *phrases.backward_evidence(failure),
+        ),
+        node=failure.node,
+        fix=replace(fix, message=f"{fix.message} {otherwise}"),
         certain=cuts.is_certain(ranked),
     )
 

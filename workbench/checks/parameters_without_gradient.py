@@ -243,7 +243,7 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
         cut
         for cut in cuts.ranked(recording, found)
         if cut.reason is not CutReason.FIRST_DERIVATIVE
-        # In a reentrant checkpoint, no call shows whether the program had turned gradients off.
+        # A reentrant checkpoint shows a `detach` under `no_grad` as the cut.
         if cut.blocked_bits & ~frozen
         or not (cut.reason is CutReason.GRAD_OFF or cut.op.in_function)
     ]

@@ -38,6 +38,8 @@ class CustomBackward:
     returned: tuple[Value, ...] | None
     """None if it raised."""
     returned_at: Place | None
+    recomputed: tuple[TensorState, ...] = ()
+    """If it is a reentrant checkpoint's and has raised, what its function had given."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -170,6 +170,10 @@ def lacks_a_graph(message: str) -> bool:
     return "does not require grad and does not have a grad_fn" in message
 
 
+def is_a_checkpoint_without_a_graph(message: str) -> bool:
+    return "none of output has requires_grad=True" in message
+
+
 def needs_a_scalar(message: str) -> bool:
     return "grad can be implicitly created only for scalar outputs" in message
 

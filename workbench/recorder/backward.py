@@ -64,6 +64,9 @@ class BackwardPasses:
         # Python code can trip over a gradient's layout, whose origin only the hooks see.
         is_asked = self.tensor_hook_was_added or any(row.needs_hooks for row in rows)
         self.tensor_hook_was_added = False
+        # No replay runs the pass that a custom backward makes, as a hand-written checkpoint does.
+        outer = self.running[-1].last_custom if self.running else None
+        is_asked = is_asked or (outer is not None and not outer.is_torchs)
         is_watched = self._probes.reads_each_call and self._probes.watch is not Watch.ROUTINE
         needs_hooks = is_watched or leaves_no_trail or is_asked
         backward = Backward(

@@ -25,13 +25,13 @@ from workbench.record.ops import Op, value_of
 from workbench.record.source import Place
 from workbench.record.tensors import TensorState
 from workbench.recorder.nodes import NodeWriter
-from workbench.torchapi import graph
-from workbench.torchapi.arguments import encode
+from workbench.torchapi import checkpoint, graph
+from workbench.torchapi.arguments import encode, flatten_tensors
 from workbench.torchapi.frames import FrameCode, LiveFrame, Purpose, code_of
 from workbench.torchapi.functions import TorchCallee, autocast_dtype, is_in_torch
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import DisableTorchFunction
-from workbench.torchapi.tensors import dtype_name, read_gradients
+from workbench.torchapi.tensors import dtype_name, read_gradients, read_unobserved
 
 
 @dataclass(eq=False)
@@ -49,6 +49,11 @@ class CustomRun:
     python_frame: FrameType | None = None
     """Held until the call returns, to learn which `return` it took."""
     expected: tuple[ExpectedGradient, ...] = ()
+    recomputed: tuple[TensorState, ...] = ()
+
+    def note_error(self) -> None:
+        results = checkpoint.recomputed_in(self.python_frame)
+        self.recomputed = tuple(map(read_unobserved, flatten_tensors(results)))
 
     def note_result(self, result: Any) -> None:
         self.returned = [
@@ -82,6 +87,7 @@ class CustomRun:
             self.expected,
             returned,
             self.returned_at(),
+            self.recomputed,
         )
 
     def definition(self) -> Place | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -41,6 +42,11 @@ class GradMode:
             # `with set_grad_enabled(False):`
             if was_just_off and self._latest and methods[0] == "__enter__":
                 self._write(replace(self._latest, is_block=True))
+            elif "__enter__" in methods:
+                # A reentrant checkpoint runs the block again with gradients on.
+                frame: Any = frame_of(caller)
+                if frame.region is not None and frame.region.is_reentrant:
+                    self._switches.append(GradSwitch(tick(), frame, caller.f_lasti, True))
         elif "__exit__" not in methods:
             is_block = "__enter__" in methods
             self._write(GradSwitch(tick(), frame_of(caller), caller.f_lasti, is_block))

@@ -154,9 +154,10 @@ class NodeWriter:
                 name = kind.__name__ if is_custom else node.name()
             if (is_custom or not is_fresh) and not probes.running:
                 self._tell_of_results(node, maker, operands)
-            can_repeat = not is_in_a_transform() and (
-                not is_made or op is None or is_repeatable(op)
-            )
+            can_repeat = not is_made or op is None or is_repeatable(op)
+            if is_in_a_transform():
+                can_repeat = False
+                call_each(probes.on["replay_ruled_out"])
             # Only hooks show which node has no derivative, as many that backward makes have not.
             if self.deriving and (name, self.deriving.name) not in self.differentiated_twice:
                 needs_hooks = True

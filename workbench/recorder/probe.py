@@ -32,7 +32,7 @@ class Watch(Enum):
     ROUTINE = auto()
     """Only the loss and the gradients' norms are read."""
     FINITENESS = auto()
-    """As `ROUTINE`, but no replay could have the weights, so values are read as they come."""
+    """As `ROUTINE`, but no replay could compute the step, so values are read as they come."""
     JOINING = auto()
     """The watch is close from here on, but this step's first calls were not read."""
     CLOSE = auto()
@@ -110,8 +110,8 @@ class Probe:
 
     def storage_resized(self, storage: Any) -> None: ...
 
-    def weights_are_temporary(self) -> None:
-        """Some are gone when a pass ends, as FSDP's and `DataParallel`'s copies are."""
+    def replay_ruled_out(self) -> None:
+        """FSDP and `DataParallel` free their copies of the weights, and `torch.func` wraps them."""
 
     def parameter_made(self, parameter: Tensor, event: Event) -> None: ...
 

@@ -91,7 +91,7 @@ def _replicate(recorder: Recorder, replicate: Function, module: Any, /) -> Any:
     replica = replicate(module)
     with contained():
         module_calls.note_replica(replica, module)
-        recorder.probes.notify("weights_are_temporary")
+        recorder.probes.notify("replay_ruled_out")
     return replica
 
 

@@ -76,12 +76,14 @@ class ValueReader:
         """A non-blocking copy returns before it has filled pinned memory, or on MPS any memory."""
         return tensor.is_cpu and (self._has_seen_mps or (was_started() and tensor.is_pinned()))
 
-    def finiteness(self, tensor: Tensor, state: TensorState) -> Numbers | None:
+    def finiteness(self, tensor: Tensor, state: TensorState | None) -> Numbers | None:
         """The extremes, unless a quicker look shows at once that they are `FINITE`."""
         if self.is_replaying:
             return self.extremes(tensor)
         if self.just_read and (extremes := self.just_read.get(id(tensor))) is not None:
             return FINITE if extremes and not has_nonfinite(extremes) else extremes
+        if state is None:
+            return self.extremes(tensor)
         if self.known_finite and any(state is known for known in self.known_finite):
             return FINITE
         if type(tensor) in PLAIN_TENSORS and state.dtype in _SUMMED and is_cpu(tensor):

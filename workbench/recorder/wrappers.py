@@ -101,6 +101,7 @@ def _run_custom_backward(recorder: Recorder, apply: Function, /, node: Any, *gra
             raised = recorder.errors.open(error, since=run.id)
             if raised.custom is None and raised.backward is None:
                 raised.custom = run
+                run.note_error()
         raise
     finally:
         with contained():
@@ -317,7 +318,7 @@ def _resize_storage(
     with DisableTorchFunction():
         recorder.probes.notify("storage_resized", own)
         if not own.nbytes():
-            recorder.probes.notify("weights_are_temporary")
+            recorder.probes.notify("replay_ruled_out")
     return result
 
 

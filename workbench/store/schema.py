@@ -40,6 +40,7 @@ _NOT_SAVED = {
     Failure: ("memory_snapshot", "ddp_parameters", "device_error"),
     Node: ("leaves", "depth", "needs_hooks", "freed_by", "is_repeatable"),
     Backward: ("has_hooks",),
+    CustomBackward: ("recomputed",),
 }
 _RESOLVED = {Frame: ResolvedFrame, Callee: ResolvedCallee}
 

@@ -58,3 +58,9 @@ def region_entered(frame: FrameType, installed_in: str | None) -> RegionRun | No
     if "target_frame_ref" in cells:
         return _run_of(cells["target_frame_ref"].cell_contents(), True, False)
     return _run_of(cells["frame"].cell_contents, False, False) if "frame" in cells else None
+
+
+def recomputed_in(frame: FrameType | None) -> object:
+    """What a reentrant checkpoint's function gave, if this is the frame that ran it again."""
+    is_its_backward = frame and frame.f_code.co_qualname == _REENTRANT_CALLERS[1]
+    return frame.f_locals.get("outputs") if frame and is_its_backward else None

@@ -36,6 +36,13 @@ def may_compute() -> bool:
     return not is_capturing()
 
 
+def beneath_modes(read: Callable[..., object], *args: Any) -> None:
+    """Runs ops on unwrapped tensors so that no dispatch mode or transform sees them."""
+    if not is_capturing():
+        with _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+            read(*args)
+
+
 def is_capturing() -> bool:
     return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
 

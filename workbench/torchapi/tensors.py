@@ -167,7 +167,7 @@ def read_state(tensor: Tensor) -> TensorState:
 def read_unusual_state(tensor: Tensor) -> TensorState:
     """For subclasses, and for sparse, nested, inference and `torch.func` tensors."""
     with DisableTorchFunction():
-        inner = with_what_they_wrap([tensor])[-1]
+        inner = unwrapped(tensor)
         if (local := local_part(inner)) is not None:
             inner = local
         if type(inner) not in PLAIN_TENSORS and inner._base is not None:
@@ -189,6 +189,13 @@ def with_what_they_wrap(tensors: list[Tensor]) -> list[Tensor]:
         if _functorch.is_functorch_wrapped_tensor(tensor):
             layers.append(_functorch.get_unwrapped(tensor))
     return layers
+
+
+def unwrapped(tensor: Any) -> Any:
+    """Under `torch.func`, the tensor that has the values of all the samples."""
+    while isinstance(tensor, Tensor) and _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def read_unobserved(tensor: Tensor) -> TensorState:

@@ -33,10 +33,17 @@ from workbench.recorder.probes.saved_tensors import tensors_saved_by
 from workbench.recorder.values import FINITE, Numbers, has_nonfinite
 from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode
-from workbench.torchapi.modes import DisableTorchFunction, may_compute
-from workbench.torchapi.tensors import is_readable, read_state, tensor_over
+from workbench.torchapi.modes import (
+    DisableTorchFunction,
+    beneath_modes,
+    is_in_a_transform,
+    may_compute,
+)
+from workbench.torchapi.tensors import is_readable, read_state, tensor_over, unwrapped
 
 _MOST_WAITING, _LEAST_SWEPT = 200_000, 256
+Wholes = dict[int, TensorState]
+"""By identity, what a call's tensors wrap. Under `vmap`, the record has one sample's layout."""
 
 
 class FinitenessProbe(Probe):
@@ -59,10 +66,13 @@ class FinitenessProbe(Probe):
         self._sent_to: set[int] = set()
 
     def catch_up(self) -> None:
-        if self._waiting and may_compute():
+        if self._waiting:
             with DisableTorchFunction():
-                self.values.fetch()
-                self.values_fetched(None)
+                beneath_modes(self._fetch)
+
+    def _fetch(self) -> None:
+        self.values.fetch()
+        self.values_fetched(None)
 
     def cell_started(self) -> None:
         """What the last cell left on a device would seem to have happened in this one."""
@@ -90,9 +100,8 @@ class FinitenessProbe(Probe):
     def error_raised(self, message: str) -> None:
         self._overwritten.clear()
         is_about_values = messages.is_about_nonfinite(message)
-        if is_about_values and not messages.is_device_fault(message) and may_compute():
-            self.values.fetch()
-            self.values_fetched(None)
+        if is_about_values and not messages.is_device_fault(message):
+            beneath_modes(self._fetch)
 
     # The forward pass.
 
@@ -110,17 +119,35 @@ class FinitenessProbe(Probe):
         # A custom backward is read as a whole, by its node.
         if self.probes.running and frame.region is None and not is_read_in_a_hook(op):
             return
-        if not (_is_read(op) and may_compute()):
+        if not _is_read(op):
             return
-        if frame.code.in_scaler:
+        if may_compute():
+            self._read_results(op, inputs, results, is_write, before, None)
+            return
+        wholes = None
+        if is_in_a_transform():
+            wholes = {id(t): read_state(unwrapped(t)) for t in flatten_tensors(args)}
+        inner = list(map(unwrapped, results))
+        beneath_modes(self._read_results, op, inputs, inner, is_write, before, wholes)
+
+    def _read_results(
+        self,
+        op: Op,
+        inputs: list[TensorState],
+        results: list[Tensor],
+        is_write: bool,
+        before: Numbers | None,
+        wholes: Wholes | None,
+    ) -> None:
+        if op.frame.code.in_scaler:  # type: ignore[attr-defined]
             self._note_scale(op)
         given = [state.storage for state in inputs]
         for tensor, state in zip(results, op.outputs, strict=False):
             if is_write or state.storage not in given:
-                extremes = self.values.finiteness(tensor, state)
+                extremes = self.values.finiteness(tensor, state if wholes is None else None)
                 # Even a finite result is news, if it overwrites one that is not.
                 if extremes is not None and (is_write or extremes is not FINITE):
-                    write = partial(self._write_result, op, state, extremes, before)
+                    write = partial(self._write_result, op, state, extremes, before, wholes)
                     self._when_read([extremes], write)
                     if self._waiting:
                         self._note_rewritten(state)
@@ -142,7 +169,12 @@ class FinitenessProbe(Probe):
         self._when_read([scale], lambda: self.write(LossScale(tick(), scale[0] if scale else None)))
 
     def _write_result(
-        self, op: Op, result: TensorState, extremes: Numbers, before: Numbers | None
+        self,
+        op: Op,
+        result: TensorState,
+        extremes: Numbers,
+        before: Numbers | None,
+        wholes: Wholes | None,
     ) -> None:
         value = nonfinite_name(*extremes) if extremes else None
         if value is None:
@@ -151,17 +183,23 @@ class FinitenessProbe(Probe):
                 del self._nonfinite[result.storage]
                 self.write(NonfiniteResult(tick(), op, result, None))
             return
-        operands = self._operands(op, result, extremes, before)
+        operands = self._operands(op, result, extremes, before, wholes)
         self._remember(result, extremes)
         # A mask is passed on at every step, and finding its elements each time would be slow.
         given = {operand.value for operand, _ in operands} | set(nonfinite_literals(op))
         is_new = value not in given or math.prod(result.shape or ()) == 1
-        tensor = self.tensor_of(result) if is_new and not self._is_catching_up else None
+        is_at_hand = not self._is_catching_up and wholes is None
+        tensor = self.tensor_of(result) if is_new and is_at_hand else None
         row = NonfiniteResult(tick(), op, result, value, *_located(tensor, value, operands))
         self.write(row)
 
     def _operands(
-        self, op: Op, result: TensorState, own: Numbers, before: Numbers | None
+        self,
+        op: Op,
+        result: TensorState,
+        own: Numbers,
+        before: Numbers | None,
+        wholes: Wholes | None,
     ) -> list[tuple[Operand, Tensor | None]]:
         if op_facts.TAKES_ONLY_A_SHAPE[op.name] or op.name == "new_tensor":
             return []
@@ -179,7 +217,8 @@ class FinitenessProbe(Probe):
                 extremes = self._nonfinite.get(state.storage, (None, None))[1]
             elif state.storage != result.storage:
                 is_lost = self._is_catching_up and state.storage in self._rewritten
-                tensor = None if is_lost else self.tensor_of(state)
+                whole = state if wholes is None else wholes.get(state.identity)
+                tensor = None if is_lost or whole is None else self.tensor_of(whole)
                 extremes = None if tensor is None else self._extremes_now(tensor)
                 # A batch is often freed once it is on the device, and a copy makes no NaN.
                 is_copied = state.device != result.device and state.shape == result.shape != ()
@@ -205,8 +244,8 @@ class FinitenessProbe(Probe):
     # The backward pass.
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
-        for output in outputs if not backward.is_nested and may_compute() else ():
-            self._read_endpoint("loss", output, op=backward.op)
+        for output in () if backward.is_nested else outputs:
+            beneath_modes(partial(self._read_endpoint, op=backward.op), "loss", unwrapped(output))
 
     def _read_endpoint(self, where: Any, tensor: Any, state: Any = None, **facts: Any) -> None:
         if (extremes := self.values.extremes(tensor)) is None:
@@ -222,17 +261,25 @@ class FinitenessProbe(Probe):
     def node_started(self, node: LiveNode, row: Node, run: NodeRun, got: LiveGradients) -> None:
         """Where a replay's graph is cut, it has a leaf that the program's has not."""
         is_news = self._waiting or row.id in self._sent_to
-        if is_news and type(node) is ACCUMULATE_GRAD and may_compute():
+        if is_news and type(node) is ACCUMULATE_GRAD:
             is_inner = len(self.probes.running) > 1
             if not is_inner or isinstance(node.variable, torch.nn.Parameter):
-                self._read_endpoint("leaf", got[0], row.leaf, node=row.id)
+                beneath_modes(partial(self._read_endpoint, node=row.id), "leaf", got[0], row.leaf)
 
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool
     ) -> None:
-        if not may_compute():
-            return
-        states: Any = row.run and row.run.sent
+        if may_compute():
+            self._read_gradients(node, row, sent, got)
+        else:
+            inner = list(map(unwrapped, sent)), list(map(unwrapped, got))
+            beneath_modes(self._read_gradients, None, row, *inner)
+
+    def _read_gradients(
+        self, node: LiveNode | None, row: Node, sent: LiveGradients, got: LiveGradients
+    ) -> None:
+        """Without the `node`, the record's layouts and its saved tensors are not relied on."""
+        states: Any = [None] * len(sent) if node is None else row.run and row.run.sent
         read: list[Numbers | None] = []
         last = extremes = None
         is_news = bool(self._waiting)
@@ -246,7 +293,7 @@ class FinitenessProbe(Probe):
             read.append(extremes)
         if is_news:
             received = [None if each is None else self.values.extremes(each) for each in got]
-            live = None if self._waiting or [] in read else (node, sent, got)
+            live = None if self._waiting or [] in read or node is None else (node, sent, got)
             is_unread = received.count(None) > sum(each is None for each in got)
             write = partial(self._write_gradients, row, read, received, is_unread, live)
             self._when_read(read, write)
@@ -281,9 +328,10 @@ class FinitenessProbe(Probe):
 
     def backward_returned(self, backward: Backward, result: object) -> None:
         """The results of `torch.autograd.grad` reach no leaf."""
-        if (self._waiting or self._sent_to) and may_compute():
-            for gradient in flatten_tensors(result):
-                self._read_endpoint("returned", gradient)
+        for gradient in flatten_tensors(result) if self._waiting or self._sent_to else ():
+            beneath_modes(self._read_endpoint, "returned", unwrapped(gradient))
+        if not may_compute():  # Then the end of the pass fetches nothing.
+            self.catch_up()
 
     def backward_ended(self, backward: Backward) -> None:
         self._sent_to.clear()
@@ -302,7 +350,8 @@ def _is_read(op: Op) -> bool:
     if frame.optimizer and (frame.code.in_torch_optim or frame.code.is_ours):
         return False
     name = callee.name
-    is_unseen = name is BROADCAST or name is DECLARED_WRITE
+    # A tangent is computed along with its tensor, and is first seen when it is unpacked.
+    is_unseen = name is BROADCAST or name is DECLARED_WRITE or name == "_unpack_dual"
     return not (is_unseen or callee.starts_backward or op_facts.UNINITIALISED[name])
 
 

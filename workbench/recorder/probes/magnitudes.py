@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -18,8 +18,8 @@ from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.values import Numbers
 from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import LiveNode
-from workbench.torchapi.modes import may_compute
-from workbench.torchapi.tensors import is_plain_leaf, tensor_over
+from workbench.torchapi.modes import beneath_modes, may_compute
+from workbench.torchapi.tensors import is_plain_leaf, read_state, tensor_over, unwrapped
 
 _MOST_READ = 50_000
 
@@ -50,9 +50,29 @@ class MagnitudeProbe(Probe):
         self.values.just_read.clear()
         if not self.is_reading or op.is_in_backward or UNINITIALISED[op.name]:
             return
-        if not (results and self._is_part_of_a_graph(op, results[0])):
+        if len(self._reads) > _MOST_READ or not results:
             return
-        if len(self._reads) > _MOST_READ or not may_compute():
+        if may_compute():
+            self._read_call(op, args, inputs, results, op.outputs, is_write)
+        else:
+            args, results = [*map(unwrapped, flatten_tensors(args))], [*map(unwrapped, results)]
+            inputs, outputs = [*map(read_state, args)], [*map(read_state, results)]
+            beneath_modes(self._read_call, op, args, inputs, results, outputs, is_write)
+
+    def _read_call(
+        self,
+        op: Op,
+        args: Any,
+        inputs: list[TensorState],
+        results: list[Tensor],
+        outputs: Sequence[TensorState],
+        is_write: bool,
+    ) -> None:
+        # A Function's calls stand for its node. Initialising a weight is no part of a step.
+        if op.grad_enabled and any(each.requires_grad for each in outputs):
+            if is_plain_leaf(results[0]) and not self.is_a_result(outputs[0]):
+                return
+        elif not op.in_function:
             return
         with_a_graph = [id(t) for t in flatten_tensors(args) if not is_plain_leaf(t)]
         for index, state in enumerate(inputs):
@@ -63,16 +83,10 @@ class MagnitudeProbe(Probe):
                 if of == "weight" and (state.identity in with_a_graph or self.is_a_result(state)):
                     of = "operand"
                 self._read(op, index, of, state, self.tensor_of(state))
-        for tensor, state in zip(results, op.outputs, strict=False):
+        for tensor, state in zip(results, outputs, strict=False):
             if is_write or state.storage not in self._seen:
                 self._seen.add(state.storage)
                 self._read(op, None, "result", state, tensor)
-
-    def _is_part_of_a_graph(self, op: Op, result: Tensor) -> bool:
-        """A Function's calls stand for its node. Initialising a weight is no part of a step."""
-        if not (op.grad_enabled and any(each.requires_grad for each in op.outputs)):
-            return op.in_function
-        return not is_plain_leaf(result) or self.is_a_result(op.outputs[0])
 
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool

@@ -119,12 +119,12 @@ class NoveltyBetweenPasses(Probe):
         if self._alike.is_due(sort) if self.probes.is_close else self._models.is_due():
             self._novelty.saw_something_new()
 
-    def weights_are_temporary(self) -> None:
+    def replay_ruled_out(self) -> None:
         self._novelty.usual = Watch.FINITENESS
 
     def step_written(self, step: Step) -> None:
         if step.frame.in_backward:
-            self.weights_are_temporary()
+            self.replay_ruled_out()
 
     def backward_ended(self, backward: Backward) -> None:
         self.probes.set_watch(self._novelty.next_watch())

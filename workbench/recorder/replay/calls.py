@@ -9,14 +9,13 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from workbench.analysis import naming, op_facts
+from workbench.analysis import naming, op_facts, reentrant
 from workbench.analysis.history import statistics_updated_by
 from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, Data
@@ -76,7 +75,8 @@ class Replay:
         self._ops = [op for op in ops if not op.is_in_backward]
         self._leaves, self._tape = {leaf.storage for leaf in leaves}, tape
         self._random_states = tape.random_states()
-        self._checkpointed = _checkpointed_with_a_graph(ops)
+        pairs = reentrant.recomputations(ops).items()
+        self._checkpointed = {op.id for op, again in pairs if again is None or again.grad_enabled}
         # A reentrant checkpoint makes leaves of its arguments, which are no weights for that.
         self._leaves -= {key for op in ops if op.id in self._checkpointed for key in _made_by(op)}
         self._passing_on = only_passing_on(self._ops)
@@ -387,25 +387,6 @@ def is_batched(op: Op) -> bool:
     """Under `vmap` the record has the layout of one sample, and not that of the memory."""
     frames = op.frame.outwards(op.offset)  # type: ignore[attr-defined]
     return any(frame.library_file == "torch/_functorch/vmap.py" for frame, _ in frames)
-
-
-def is_in_a_reentrant_checkpoint(op: Op) -> bool:
-    region = getattr(op.frame, "region", None)
-    return bool(region and region.is_reentrant)
-
-
-def _checkpointed_with_a_graph(ops: Sequence[Op]) -> set[int]:
-    """A reentrant checkpoint makes its graph in backward, and only that shows any `no_grad`."""
-    runs: dict[Any, tuple[list[Op], list[Op]]] = defaultdict(lambda: ([], []))
-    for op in filter(is_in_a_reentrant_checkpoint, ops):
-        frame: Any = op.frame
-        runs[id(frame.region.owner), frame.code, op.offset][op.is_in_backward].append(op)
-    return {
-        op.id
-        for first, again in runs.values()
-        for index, op in enumerate(first)
-        if index >= len(again) or again[index].grad_enabled
-    }
 
 
 def _shaped_like(state: TensorState) -> Tensor:

@@ -72,7 +72,7 @@ class ReplayProbe(Probe):
         is_due = self._to_read > 0 or self._reads_every_step
         self._magnitudes.is_reading = is_due and self._finds_spikes
 
-    def weights_are_temporary(self) -> None:
+    def replay_ruled_out(self) -> None:
         self._reads_every_step = True
 
     @property

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
-from workbench.analysis import naming
+from workbench.analysis import naming, reentrant
 from workbench.analysis.parameters import Histories, layers_of
 from workbench.record.graph import Backward, Node
 from workbench.record.log import Log
@@ -25,7 +25,6 @@ from workbench.recorder.replay.calls import (
     Gone,
     apart_from_the_program,
     is_batched,
-    is_in_a_reentrant_checkpoint,
 )
 from workbench.recorder.replay.recomputation import Recomputation
 from workbench.recorder.replay.terms import Part, terms_of
@@ -123,7 +122,7 @@ class Queries:
         for op in ops:
             reasons = [blocked.get(node.id) for node in targets[op.id]]
             reasons += [step.replay.failed.get(op.id)]
-            if is_in_a_reentrant_checkpoint(op):
+            if reentrant.region_of(op):
                 reasons += map(step.obstacle, targets[op.id])
             if reason := next(filter(None, reasons), None):
                 obstacles[op.id], edges[op.id] = reason, []
@@ -227,7 +226,7 @@ class _Arrival:
 
 def _arrivals(call: Call, is_written: bool) -> list[_Arrival | None]:
     op = call.op
-    has_a_graph = op.grad_enabled or is_in_a_reentrant_checkpoint(op)
+    has_a_graph = op.grad_enabled or reentrant.region_of(op)
     return [
         _Arrival(each, is_written) if has_a_graph and each.requires_grad else None
         for each in call.results

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.analysis import naming
+from workbench.analysis import naming, reentrant
 from workbench.analysis.paths import reachable_from
 from workbench.common.collector import objects_but_tuples
 from workbench.record.graph import Backward, Node
@@ -19,7 +19,7 @@ from workbench.record.ops import CHECKPOINT, Op, states_in
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.recorder.probes.tape import Tape
-from workbench.recorder.replay.calls import Call, Replay, is_in_a_reentrant_checkpoint
+from workbench.recorder.replay.calls import Call, Replay
 from workbench.recorder.replay.functions import calls_inside, has_its_own_backward
 from workbench.recorder.replay.steps import recent_rows
 from workbench.torchapi.tensors import PLAIN_TENSORS, read_state
@@ -125,7 +125,7 @@ class Recomputation:
         if made and not self.is_rewritten(op):
             return made
         nodes = self.record.nodes.values()
-        if is_in_a_reentrant_checkpoint(op):
+        if reentrant.region_of(op):
             around = [n for n in nodes if n.op and n.op.name == CHECKPOINT and n.op.id < op.id]
             return sorted(around, key=lambda node: node.op_id or 0)[-1:]
         # It made a leaf, gave back its argument, or made a view whose base has the node.
@@ -139,7 +139,7 @@ class Recomputation:
 
     @cached_property
     def _rewritten_at(self) -> dict[int, int]:
-        writers = (op for op in self.ops if op.grad_enabled or is_in_a_reentrant_checkpoint(op))
+        writers = (op for op in self.ops if op.grad_enabled or reentrant.region_of(op))
         return {
             write.after.storage: op.id
             for op in writers
