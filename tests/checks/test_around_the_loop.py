@@ -109,6 +109,17 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
+def steep(h, is_bad):
+    return h + (h - h.detach() + (1e-22 if is_bad else 1)).sqrt()  # @cause
+
+
+@pytest.mark.parametrize("bug", [spike, steep])
+def test_a_late_spike_before_a_function(bug):
+    model = Net(lambda h, is_bad: Double.apply(bug(h, is_bad)))
+    finding = findings_of(lambda: train(model), "light")[0]
+    assert_located(finding, "exploding-gradient", certain=bug is spike)
+
+
 def test_a_function_that_returns_its_argument_is_no_cut(level):
     model = Net(lambda h, is_bad: cut(Reverse.apply(h), is_bad))
     assert_located(silent_finding_of(lambda: train(model), level), "detached-graph")

@@ -348,6 +348,41 @@ def the_grad_of_a_converted_leaf():
 
 
 @silent
+def a_term_made_a_leaf_again():
+    model, *_ = layers()
+
+    def loss():
+        value = model(X).square().mean().item()  # @cause
+        return model(X).sum() + 0.1 * torch.tensor(value, requires_grad=True)
+
+    train(loss, model.parameters())
+
+
+@silent
+def a_term_copied_into_a_leaf():
+    model, *_ = layers()
+
+    def loss():
+        penalty = torch.tensor(model(X).square().mean(), requires_grad=True)  # @cause
+        return model(X).sum() + penalty
+
+    train(loss, model.parameters())
+
+
+@correct
+def a_learned_term_that_starts_at_the_first_loss():
+    model, *_ = layers()
+    level = torch.tensor(model(X).square().mean().item(), requires_grad=True)
+    train(lambda: model(X).sum() * (-level).exp() + level, [level, *model.parameters()])
+
+
+@correct
+def a_sum_that_starts_from_a_leaf():
+    model, *_ = layers()
+    train(lambda: torch.tensor(0.0, requires_grad=True) + model(X).sum(), model.parameters())
+
+
+@silent
 def a_penalty_as_a_number():
     model, first, _ = layers()
 

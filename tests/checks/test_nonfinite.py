@@ -16,6 +16,7 @@ from support import (
     silent_finding_of,
 )
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import workbench
@@ -374,10 +375,23 @@ def test_anomaly_mode_stops_after_the_birth_which_is_still_named(is_in_forward, 
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_anomaly_mode_names_its_node_where_no_values_are_read(level):
+def test_anomaly_mode_under_a_transform(level, readings):
+    slope = torch.func.grad(lambda x: (x * x).sqrt().sum())  # @cause
+
     def program():
         with torch.autograd.detect_anomaly():
-            torch.func.grad(lambda x: (x * x).sqrt().sum())(torch.zeros(2))  # @cause
+            slope(torch.ones(2))
+            slope(torch.zeros(2))
+
+    assert_located(finding_of(program, level), KIND)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_anomaly_mode_names_its_node_where_no_values_are_read(level):
+    def program():
+        x = TwoTensor(torch.zeros(2), torch.zeros(2)).requires_grad_()
+        with torch.autograd.detect_anomaly():
+            (x * x).sqrt().sum().backward()  # @cause
 
     assert_located(finding_of(program, level), KIND, certain=False)
 

@@ -260,7 +260,12 @@ TEXTS = {
     "Find where the other factor becomes 0": [
         loop(loss=FIT.format("b(a(x) * (1 <</|>>/ 2))")),
         loop("net[1] = nn.Dropout(<<1.0|0.1>>)"),
+        loop(loss=FIT.format("b(a(x) * torch.<<zeros|ones>>(4))")),
+    ],
+    "A comparison that never holds": [
         loop(loss=FIT.format("b(a(x) * torch.rand(4)<<.long()|>>)")),
+        loop(loss=FIT.format("b(a(x) * (x > <<100|0>>))")),
+        loop(loss=FIT.format("b(a(x) * (x.sigmoid() <</|>>/ 2))")),
     ],
     "inputs far from zero saturate": [
         loop("x = x<< * 1e6|>>"),

@@ -194,3 +194,15 @@ def test_a_dispatch_mode_sees_none_of_those_reads(level):
     seen = []
     untraced, traced = both_ways(program, level)
     assert traced == untraced
+
+
+@pytest.mark.parametrize("wrap", [with_its_tangent, lambda f: lambda h: vmap(f)(h[None])])
+def test_going_into_a_transform_is_no_cut(wrap, level):
+    layer = nn.Linear(3, 3)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    with workbench.trace(level) as trace:
+        for _ in range(6):
+            wrap(torch.sin)(layer(torch.randn(4, 3))).sum().backward()
+            optimizer.zero_grad()
+            optimizer.step()
+    assert [each.kind for each in trace.findings] == ["unapplied-gradient"]

@@ -184,7 +184,7 @@ def test_a_late_nan_behind_custom_functions_gets_its_line(readings):
     with workbench.trace("light") as trace:
         run(last_op)
     assert_located(trace.findings[0], "nonfinite", certain=False)
-    assert "ones stood in" in trace.findings[0].notes[-1]
+    assert "noise stood in" in trace.findings[0].notes[-1]
     assert Round.calls == 2 * 41
 
 

@@ -79,8 +79,11 @@ def _across_a_transform(recording: Recording, tensor: TensorState, moment: int) 
     for op in map(recording.ops.__getitem__, reversed(ids[max(end - _VIEWS_SKIPPED, 0) : end])):
         own = next(each for each in op.outputs if each.storage == tensor.storage)
         if not any(map(own.is_same_tensor, op.inputs)):
-            is_wrapped = not made and reader is not None and _is_in_a_transform(reader)
-            return own if is_wrapped or _is_in_a_transform(op) else tensor
+            if _is_in_a_transform(op):
+                return own
+            if reader is not None and _is_in_a_transform(reader):
+                return made.tensor if made else own
+            break
     return tensor
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -32,7 +33,7 @@ def passes_since(log: Log, moment: int) -> list[Backward]:
 
 
 def adds_a_constant(log: Log, backward: Backward) -> bool:
-    """Whether a sum at the end of the loss has a term with no graph."""
+    """Whether a sum at the end of the loss has a term with no graph, or one that is a leaf."""
     wanted, count = set(backward.roots), 0
     for node in log.newest_nodes():
         if node.id in wanted:
@@ -40,6 +41,8 @@ def adds_a_constant(log: Log, backward: Backward) -> bool:
             if SUM_NODES[node.name] and 0 in node.parents:
                 return True
             is_linear = SUM_NODES[node.name] or SCALE_NODES[node.name]
+            if is_linear and any(math.prod(n.outputs[0].shape or ()) == 1 for n in node.leaves):
+                return True
             is_passed_on = node.op is not None and PASSES_GRADIENTS_ON[node.op.name]
             if (count := count + 1) < _NODES_READ and (is_linear or is_passed_on):
                 wanted.update(set(node.parents) - {0, *(leaf.id for leaf in node.leaves)})

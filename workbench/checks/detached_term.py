@@ -2,7 +2,8 @@
 
 In `loss + 0.1 * penalty.item()`, the penalty changes the printed loss and no gradient. The cause is
 the call that cut it. This is a warning, for a term that was computed in the same step from
-weights that the rest of the loss trains.
+weights that the rest of the loss trains. Making it a leaf, as by
+`torch.tensor(penalty, requires_grad=True)`, does not bring the graph back.
 
 A constant that multiplies a term, as a baseline or an adaptive weight does, draws none. Nor does a
 value that is also used in a term with a graph, as a target is or the maximum in a log-sum-exp, or a
@@ -77,6 +78,10 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
         for op in sums
         for each in _cuts_into(recording, op, escapes.get(op.id, []), computed)
     ]
+    rewrapped = {term: cut for term in terms if (cut := _cut_behind_a_leaf(recording, *term))}
+    terms = [term for term in terms if term not in rewrapped]
+    if sums:
+        found += [(recording.ops.get(at, sums[0]), cut, True) for (_, at), cut in rewrapped.items()]
     if not found:
         return None
     elsewhere = {op for tensor, at in terms for op in Dataflow(recording, [tensor], at).ops()}
@@ -167,6 +172,20 @@ def _cuts_into(
             meant = (CutReason.DETACH, CutReason.GRAD_OFF) if is_a_count else ()
             ranked = [cut for cut in cuts.ranked(recording, found) if cut.reason not in meant]
             yield from ((cut, len(found) == 1) for cut in ranked[:1])
+
+
+def _cut_behind_a_leaf(recording: Recording, term: TensorState, moment: int) -> Cut | None:
+    """As in `torch.tensor(value, requires_grad=True)`, whose gradient reaches nothing else."""
+    made = history.producer(recording, term, moment) if term.requires_grad else None
+    is_trained = any(
+        term.is_same_tensor(p) for each in recording.optimizers for p in each.parameters
+    )
+    if made is None or is_trained or not op_facts.COPIES_INTO_A_LEAF[made.op.name]:
+        return None
+    if made.op.id < history.last_full_pass(recording, moment):
+        return None
+    found = Dataflow(recording, [term], moment).cuts(requires_grad_bit)[0]
+    return next((cut for cut in cuts.ranked(recording, found) if cut.is_last), None)
 
 
 def _masks_under_a_log(flow: Dataflow) -> set[int]:

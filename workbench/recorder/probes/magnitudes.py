@@ -102,12 +102,7 @@ class MagnitudeProbe(Probe):
         if (extremes := self.values.extremes(tensor)) is not None:
             if of in ("result", "gradient"):  # The others are tensors of ours, and soon freed.
                 self.values.just_read[id(tensor)] = extremes
-            frame: Any = op.frame
-            # Its path would change with each wrapper that a step makes, such as `model[:3]`.
-            module = frame.called_module and id(frame.called_module.module())
-            # A checkpoint's calls are made again from the line that runs backward.
-            key = frame.region is None and op.user_frame, module, frame.code, op.offset, part
-            self._reads.append(_Read(key, of, op, state, extremes))
+            self._reads.append(_Read(key_of(op, part), of, op, state, extremes))
 
     @property
     def has_read(self) -> bool:
@@ -122,6 +117,15 @@ class MagnitudeProbe(Probe):
     def stopped(self) -> None:
         self._reads, self._seen = [], set()
         self.values.just_read.clear()
+
+
+def key_of(op: Op, part: Hashable) -> Hashable:
+    """It is the same in every step."""
+    frame: Any = op.frame
+    # Its path would change with each wrapper that a step makes, such as `model[:3]`.
+    module = frame.called_module and id(frame.called_module.module())
+    # A checkpoint's calls are made again from the line that runs backward.
+    return frame.region is None and op.user_frame, module, frame.code, op.offset, part
 
 
 def _magnitude(read: _Read, loss_scale: float) -> Magnitude:

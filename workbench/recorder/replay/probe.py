@@ -11,7 +11,7 @@ from workbench.analysis.spikes import HealthyStep, NormHistory, Sizes
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record import messages
-from workbench.record.graph import Backward
+from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op
 from workbench.record.readings import (
     LossScale,
@@ -29,7 +29,7 @@ from workbench.recorder.probe import Probe, Probes
 from workbench.recorder.probes.beyond_replay import BeyondReplayProbe
 from workbench.recorder.probes.finiteness import FinitenessProbe
 from workbench.recorder.probes.gradient_norms import GradientNormProbe
-from workbench.recorder.probes.magnitudes import MagnitudeProbe
+from workbench.recorder.probes.magnitudes import MagnitudeProbe, key_of
 from workbench.recorder.probes.novelty import Novelty
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import apart_from_the_program
@@ -200,7 +200,9 @@ class ReplayProbe(Probe):
                 self._write_losses(backward)
                 self.probes.get(BeyondReplayProbe).write_rows()
             if roots:
-                step.backward(backward, roots, probes, needs_sizes=not is_unwatched)
+                step.backward(
+                    backward, roots, probes, _any_size if is_unwatched else self._usual_size
+                )
             for extremes in filter(has_nonfinite, self._returned):
                 value = nonfinite_name(*extremes or ()) or ""
                 self.probes.write(NonfiniteEndpoint(tick(), "returned", value))
@@ -208,11 +210,17 @@ class ReplayProbe(Probe):
             leap = self._healthy.first_leap(list(magnitudes.take(scale)))
         if history:
             norms = sizes.norm, history.usual.norm
-            self.probes.write(Spike(tick(), backward, *norms, leap, step.problem))
+            is_in_forward = leap is not None and leap.magnitude.of != "gradient"
+            problem = problem_in_forward if is_in_forward else step.problem
+            self.probes.write(Spike(tick(), backward, *norms, leap, problem))
         if is_unwatched:
             is_in_loss = any(map(has_nonfinite, self._losses))
             problem = problem_in_forward if is_in_loss else step.problem
             self.probes.write(Replayed(tick(), problem, tuple(bad)))
+
+    def _usual_size(self, node: Node, edge: int) -> float:
+        size = self._healthy.get(key_of(node.op, (node.name, edge)), 0.0) if node.op else 0.0
+        return size * self.probes.get(GradientNormProbe).loss_scale
 
     def _step_before(self, moment: int) -> tuple[ReplayedStep, FinitenessProbe, MagnitudeProbe]:
         """The probes are new ones, which write to the same log."""
@@ -284,6 +292,10 @@ class ReplayProbe(Probe):
         ]
         given = (state for each in ([op] if op else latest) for state in each.inputs)
         self._replay_forward([state for state in given if state.is_floating], tick())
+
+
+def _any_size(_node: Node, _edge: int) -> float:
+    return 1.0
 
 
 def _is_a_loss(tensor: TensorState) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -133,11 +134,19 @@ class ReplayedStep:
         return Node(node_id, node.name(), tuple(links), op, saved=saved)
 
     def backward(
-        self, backward: Backward, roots: list[Tensor], probes: Sequence[Probe], needs_sizes: bool
+        self,
+        backward: Backward,
+        roots: list[Tensor],
+        probes: Sequence[Probe],
+        usual_size: Callable[[Node, int], float],
     ) -> None:
-        """A derivative that is not finite shows with any gradient, so ones can stand in for one."""
-        states = self._behind_cuts(backward.roots) if self.replay.cuts and not needs_sizes else []
-        behind = [each for each in map(self.replay.with_its_graph, states) if each is not None]
+        """A steep derivative shows with any gradient, so noise can stand in for one that is lost.
+
+        `usual_size` gives the largest element that a node sends along an edge in a healthy step.
+        """
+        cuts = self._behind_cuts(backward.roots) if self.replay.cuts else {}
+        found = ((self.replay.with_its_graph(s), usual_size(*edge)) for s, edge in cuts.items())
+        behind = [(tensor, size) for tensor, size in found if tensor is not None and size]
         handles = []
         try:
             for node, row in self._nodes.items():
@@ -146,8 +155,9 @@ class ReplayedStep:
                 else:
                     handles.append(node.register_hook(partial(_after_node, probes, node, row)))
             gradients = self.starting_gradients(backward) or [None] * len(roots)
-            gradients += map(torch.ones_like, behind)
-            torch.autograd.backward([*roots, *behind], gradients, inputs=self._inputs_of(backward))
+            gradients += starmap(_noise_like, behind)
+            starts = [*roots, *(tensor for tensor, _ in behind)]
+            torch.autograd.backward(starts, gradients, inputs=self._inputs_of(backward))
         except Gone as error:
             self.problem = self.problem or str(error)
         except (RuntimeError, MemoryError) as error:
@@ -155,18 +165,19 @@ class ReplayedStep:
         finally:
             for handle in handles:
                 handle.remove()
-        stood_in = ", so ones stood in for the gradient behind it" if behind else ""
+        stood_in = ", so noise stood in for the gradient behind it" if behind else ""
         self.problem = self.problem or self.cut_graph() + stood_in
 
-    def _behind_cuts(self, roots: Sequence[int]) -> list[TensorState]:
-        """The recorded tensors whose gradient came from a node that the replay does not have."""
+    def _behind_cuts(self, roots: Sequence[int]) -> dict[TensorState, tuple[Node, int]]:
+        """The recorded tensors whose gradient came along an edge that the replay does not have."""
         nodes = self._recorded.nodes
-        behind: dict[int, Node] = {}
+        behind: dict[TensorState, tuple[Node, int]] = {}
         for node in map(nodes.get, reachable_from(self._recorded, roots)):
             if node and not node.is_leaf and not self._has_node_for(node):
-                parents = filter(None, map(nodes.get, node.parents))
-                behind |= {each.id: each for each in parents if self._has_node_for(each)}
-        return [state for node in behind.values() for state in node.outputs if state.requires_grad]
+                for edge, parent in enumerate(map(nodes.get, node.parents)):
+                    if parent and self._has_node_for(parent):
+                        behind |= {s: (node, edge) for s in parent.outputs if s.requires_grad}
+        return behind
 
     def _has_node_for(self, node: Node) -> bool:
         op = node.op
@@ -207,6 +218,12 @@ class ReplayedStep:
         is_full = isinstance(error, MemoryError) or is_out_of_memory(str(error))
         first_line = next(iter(str(error).splitlines()), "")
         self.problem = "it ran out of memory" if is_full else f"it failed: {first_line}"
+
+
+def _noise_like(tensor: Tensor, largest: float) -> Tensor:
+    """Equal elements would add up to far more than a gradient's do, or cancel in a norm layer."""
+    noise = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return noise.normal_(0, largest / 10, generator=torch.Generator(tensor.device))
 
 
 def _is_nonfinite(tensor: Tensor) -> bool:
