@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import workbench
 from workbench.views.panels.explorer import Explorer
@@ -158,6 +159,20 @@ def test_inside_a_reentrant_checkpoint(level):
     assert torch.equal(trace.value(op_at(trace, "@inner")), kept[0])
     assert torch.equal(trace.gradient(op_at(trace, "@inner")), kept[0].grad)
     assert torch.equal(trace.gradient(op_at(trace, "@outer")), h.grad)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "manager", [torch.autograd.graph.save_on_cpu, lambda: FlopCounterMode(display=False)]
+)
+def test_dropout_under_torchs_own_hooks_or_a_dispatch_mode(manager, level):
+    x = torch.randn(64, requires_grad=True)
+    with workbench.trace(level) as trace:
+        with manager():
+            y = F.dropout(x.clone(), 0.5).square()
+        y.sum().backward()
+        first = next(op for op in trace.ops if op.name == "clone")
+        assert torch.equal(trace.gradient(first), x.grad)
 
 
 def test_a_write_through_a_view_gets_the_gradient_of_its_base(level):

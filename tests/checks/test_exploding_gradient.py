@@ -81,6 +81,19 @@ def test_a_model_that_is_wrapped_anew_at_each_step(level):
     assert_located(findings_of(program, level)[0], KIND)
 
 
+@pytest.mark.parametrize("width", [1, 300])
+@pytest.mark.parametrize("margin", [12, 30])
+def test_a_sample_that_a_trained_model_gets_wrong(width, margin, level):
+    def program():
+        weight = torch.tensor([1.0, -1.0], requires_grad=True)
+        for score in (margin, margin + 1, margin, -4, margin):
+            weight.grad = None
+            logits = (weight - weight.detach()) * width + weight.detach() * score / 2
+            F.cross_entropy(logits, torch.tensor(0)).backward()
+
+    assert not findings_of(program, level)
+
+
 def leaves_a_plateau():
     weights = torch.full((3,), 1e-3, requires_grad=True)
     optimizer = torch.optim.Adam([weights], lr=0.02)
@@ -88,6 +101,22 @@ def leaves_a_plateau():
         optimizer.zero_grad()
         (weights.prod() - 1).square().backward()
         optimizer.step()
+
+
+def factors_that_start_small():
+    factors = [(torch.randn(100, 5) * 1e-5).requires_grad_() for _ in range(2)]
+    target, optimizer = torch.randn(100, 5) @ torch.randn(5, 100), torch.optim.Adam(factors, 0.05)
+    for _ in range(60):
+        optimizer.zero_grad()
+        (factors[0] @ factors[1].T - target).square().sum().backward()
+        optimizer.step()
+
+
+def a_student_that_starts_as_its_teacher():
+    loop = Loop(nn.Linear(4, 10), optimizer=torch.optim.Adam, lr=1e-3)
+    taught = loop.model(loop.x).softmax(-1).detach()
+    loop.loss = lambda: F.kl_div(loop.model(loop.x).log_softmax(-1), taught, reduction="batchmean")
+    loop.run(10)
 
 
 def converges_and_gets_new_data():
@@ -133,6 +162,8 @@ def a_scaler_that_grows():
     "program",
     [
         leaves_a_plateau,
+        factors_that_start_small,
+        a_student_that_starts_as_its_teacher,
         converges_and_gets_new_data,
         a_sweep_over_scales,
         a_small_and_a_large_loss_through_one_helper,

@@ -10,7 +10,7 @@ from workbench.record.readings import Leap, Magnitude
 
 LEAP = 1000
 _ABOVE_ALL, _LARGE_NORM, _LOSS_LEAP, _WEIGHT_LEAP, _FIRST_PASSES = 10, 100, 100, 10, 2
-_LEAST_LEAP = 30
+_LEAST_LEAP, _LARGE_LOSS, _LOSS_SWING = 30, 100, 2
 
 
 class Sizes(NamedTuple):
@@ -31,9 +31,17 @@ class NormHistory:
 
     def is_leap(self, now: Sizes) -> bool:
         usual = self.usual
-        is_far = now.norm > max(LEAP * usual.norm, _ABOVE_ALL * self._ever.norm) > 0
-        # A model that starts on a plateau leaves it by a large factor too, but stays small.
-        return is_far and (now.norm > _LARGE_NORM or now.loss > _LOSS_LEAP * usual.loss > 0)
+        if not now.norm > max(LEAP * usual.norm, _ABOVE_ALL * self._ever.norm) > 0:
+            return False
+        if now.loss <= _LOSS_SWING * usual.loss:
+            # A model that leaves a plateau does so at its start or by degrees, and then settles.
+            recent = max(self._earlier.norm, self._latest.norm)
+            is_sudden = self.count > _FIRST_PASSES and now.norm > _LEAST_LEAP * recent
+            return now.norm > (_LARGE_NORM if is_sudden else max(_LARGE_NORM, LEAP**2 * usual.norm))
+        # A trained model's loss and norm are near 0, and both leap at a sample that it gets wrong.
+        if now.loss <= _LARGE_LOSS and now.norm * usual.loss < _ABOVE_ALL * usual.norm * now.loss:
+            return False
+        return now.norm > (1 if now.loss > _LOSS_LEAP * usual.loss > 0 else _LARGE_NORM)
 
     def is_usual(self, now: Sizes) -> bool:
         return self.count <= _FIRST_PASSES or now.norm <= _ABOVE_ALL * self._ever.norm

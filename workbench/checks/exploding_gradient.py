@@ -1,7 +1,9 @@
 """`exploding-gradient`: the gradient's norm leaps far above its own history.
 
-That is a thousand times what it has lately been, at once or by steady growth. The step is then
-replayed and compared with a healthy one, by the largest element of each tensor.
+That is a thousand times what it has lately been, at once or by steady growth, and above 100, or
+above 1 if the loss leaps too. Steady growth has to reach a million times while the loss has not
+doubled. The step is then replayed and compared with a healthy one, by the largest element of each
+tensor.
 
 | What leapt first | The cause is |
 |---|---|
@@ -11,8 +13,9 @@ replayed and compared with a healthy one, by the largest element of each tensor.
 | nothing on this rank | most likely another rank's batch |
 
 This is a warning, at both levels. These draw none: a model that leaves a plateau, a norm that
-returns to what it was at the start, a step that a `GradScaler` skips, a new model on old lines, and
-the points that a line search tries, in `LBFGS` or in a library that takes no optimizer's step.
+returns to what it was at the start, a sample that a trained model gets wrong, a step that a
+`GradScaler` skips, a new model on old lines, and the points that a line search tries, in `LBFGS` or
+in a library that takes no optimizer's step.
 """
 
 from __future__ import annotations

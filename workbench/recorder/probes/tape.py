@@ -23,7 +23,7 @@ from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes
 from workbench.torchapi.devices import random_state_of, without_sync_debug_mode
-from workbench.torchapi.modes import default_device, may_compute
+from workbench.torchapi.modes import beneath_modes, default_device, may_compute
 from workbench.torchapi.tensors import storage_address
 
 MOST_HELD_BYTES = 64 * 2**20
@@ -60,8 +60,12 @@ class Tape(Probe):
 
     @without_gc  # For the same reason as `random_state_of`.
     def before_random_call(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
-        if not may_compute():
-            return
+        if may_compute():
+            self._keep_state(op_id, like, kwargs)
+        else:
+            beneath_modes(self._keep_state, op_id, like, kwargs)
+
+    def _keep_state(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
         if (generator := kwargs.get("generator")) is not None:
             device, state = generator.device, generator.get_state()
         else:

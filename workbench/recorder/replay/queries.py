@@ -263,7 +263,9 @@ def _layers(
     leaves = {histories.find(s): t for s, t in (*step.replay.cuts, *step.replay.leaves)[::-1]}
     flat = {s.storage for s, _ in step.replay.leaves if not getattr(histories.find(s), "name", "")}
     for each in histories.parameters:
-        if each not in leaves and each.tensor.storage in flat:
+        if each not in leaves and each.tensor.shard:
+            reasons[each] = "some weights are sharded, and a replay runs no collective"
+        elif each not in leaves and each.tensor.storage in flat:
             reasons[each] = "the graph has another leaf over some weights, as FSDP's flat one is"
     passes = [each for each in step.record.backwards if each < backward.id]
     calls = (op for op in step.ops if max(passes, default=0) < op.id < backward.id)

@@ -213,7 +213,9 @@ class Recomputation:
         ran = {n.run.id: n for n in self.record.node_rows if n.run and backward.id < n.run.id < end}
         moments = sorted(ran)
         for op in self.ops:
-            if op.is_in_a_hook and backward.id < op.id < end:
+            # `save_on_cpu` only moves what was saved.
+            is_a_hook = op.is_in_a_hook and op.frame.library_file != "torch/autograd/graph.py"
+            if is_a_hook and backward.id < op.id < end:
                 at = bisect_right(moments, op.id)
                 around = [ran[moment] for moment in moments[max(at - 1, 0) : at + 1]]
                 if around and around[-1].leaf and around[-1].needs_hooks:
