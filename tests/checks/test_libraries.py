@@ -37,6 +37,18 @@ def search(objective, weight, points, optimizer=None):
         if optimizer:
             optimizer.step()
 
+def choose(scorer, x):
+    with torch.no_grad():
+        return scorer(x).topk(2).indices
+
+def sparse(scorer, layer, x):
+    return layer(x).gather(1, choose(scorer, x))
+
+def with_a_fixed_tower(tower, layer, x):
+    with torch.no_grad():
+        features = tower(x)
+    return layer(features).gather(1, features.topk(2).indices)
+
 def slopes(energy, points):
     for point in map(torch.tensor, points):
         torch.autograd.grad(energy(point.requires_grad_()), point)
@@ -54,6 +66,18 @@ def library(tmp_path):
 def test_a_term_that_it_cuts_and_adds(library, level):
     w = leaf()
     assert findings_of(lambda: train(lambda: library.objective(w * 2), [w]), level) == []
+
+
+def test_a_part_that_it_runs_only_to_choose_indices(library, level):
+    first, second, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(8, 4)
+
+    def kinds(loss_of):
+        weights = [*first.parameters(), *second.parameters()]
+        return [each.kind for each in findings_of(lambda: train(loss_of, weights), level)]
+
+    assert kinds(lambda: library.sparse(first, second, x).sum()) == []
+    assert kinds(lambda: library.with_a_fixed_tower(first, second, x).sum()) == ["detached-graph"]
+    assert kinds(lambda: second(x).gather(1, library.choose(first, x)).sum()) == ["detached-graph"]
 
 
 def test_a_term_that_the_user_hands_from_one_call_to_another(library, level):

@@ -214,6 +214,16 @@ class Dataflow:
         surviving = through(self.ends, None)
         return sorted(cuts.values(), key=lambda cut: cut.op.id), surviving
 
+    def reaching_as_floats(self) -> set[int]:
+        """The ops whose results do more on their way to the end than give an index or a mask."""
+        found: set[int] = set()
+        queue = list(self.ends)
+        for source, tensor in queue:
+            if source not in found and (tensor is None or tensor.is_floating):
+                found.add(source)
+                queue += self.dependencies.get(source, ())
+        return found
+
     def _unbroken(self) -> set[int]:
         """The ops whose results reach the end with no cut on the way."""
         found: set[int] = set()

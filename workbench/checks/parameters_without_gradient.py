@@ -12,8 +12,8 @@ first how to declare that, and undoing such a cut is not offered as an edit.
 These draw none: weights with `requires_grad=False` or in no optimizer, weights that the loss does
 not depend on, weights that another optimizer trains, a target network that is copied or averaged
 from trained weights, a module that runs in eval mode under `no_grad`, weights that stop training
-just as others start, as in a second stage, and a tensor of no module that a library both cuts and
-steps.
+just as others start, as in a second stage, weights that a library's model uses only to choose
+indices, and a tensor of no module that a library both cuts and steps.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ from workbench.checks.support import phrases, remedies
 from workbench.common.backoff import Backoff
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.graph import Backward
+from workbench.record.ops import Op
 from workbench.record.readings import CellStart
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
@@ -236,7 +237,7 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
     copies = _copies_of_master_weights(recording, case.step) if untrained else {}
     untrained = [copies.get(tensor.storage, tensor) for tensor in untrained]
     losses = [output for backward in case.passes for output in backward.outputs]
-    found = cuts.blocking(Dataflow(recording, losses, last.id), untrained) if untrained else []
+    found = _cuts_of(Dataflow(recording, losses, last.id), untrained) if untrained else []
     in_eval = {named.tensor.storage for named in recording.names if named.in_eval}
     frozen = sum(1 << bit for bit, tensor in enumerate(untrained) if tensor.storage in in_eval)
     ranked = [
@@ -280,6 +281,23 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
         certain=cuts.is_certain(ranked),
         parameters=tuple(lost),
     )
+
+
+def _cuts_of(flow: Dataflow, untrained: list[TensorState]) -> list[Cut]:
+    """Not those of a part that a library runs only to choose something, as for sparse attention."""
+    found, floats = cuts.blocking(flow, untrained), flow.reaching_as_floats()
+    choices = [op for op in flow.ops() if op.id in floats and _takes_a_choice(flow, op)]
+    return [
+        cut
+        for cut in found
+        if cut.op.id in floats
+        or not any(op.id > cut.op.id and cuts.are_in_one_library_call(cut.op, op) for op in choices)
+    ]
+
+
+def _takes_a_choice(flow: Dataflow, op: Op) -> bool:
+    given = (each.tensor for each in flow.dependencies[op.id])
+    return any(tensor and not tensor.is_floating for tensor in given)
 
 
 def _copies_of_master_weights(recording: Recording, step: Step) -> dict[int, TensorState]:
