@@ -61,6 +61,41 @@ def never_unscaled(loss, optimizer, weights):
     usual(torch.amp.GradScaler("cpu", 8.0).scale(loss), optimizer, weights)
 
 
+def with_a_scaler_that_is_off(loss, optimizer, _weights):
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+
+
+def never_stepped(loss, optimizer, _weights):
+    optimizer.zero_grad()
+    loss.backward()
+
+
+def with_a_number(output, target):
+    penalty = output.square().mean().item()
+    return F.mse_loss(output, target) + penalty
+
+
+def with_a_weight_that_leaps():
+    weights = iter([1.0] * 7 + [1e7])
+    train(loss=lambda a, b: F.mse_loss(a * next(weights), b))
+
+
+def in_a_reentrant_checkpoint(function):
+    train(loss=lambda a, _: checkpoint(function, a, use_reentrant=True).sum())
+
+
+def stepped_between_two_passes():
+    weight = nn.Parameter(torch.randn(4))
+    optimizer = torch.optim.SGD([weight], lr=0.01)
+    for _ in range(6):
+        optimizer.zero_grad()
+        (loss := weight.square().sum()).backward(retain_graph=True)
+        optimizer.step()
+    loss.backward()
+
+
 def left_in_the_critic():
     actor, critic = nn.Linear(4, 4), nn.Linear(4, 1)
     first, second = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (critic, actor))
@@ -115,6 +150,15 @@ BUGS = [
     ("nonfinite", lambda: train(loss=lambda a, _: (a - a.detach()).abs().sqrt().sum()), "assert"),
     ("exploding-gradient", lambda: train(rate=50.0), "lr=50.0"),
     ("exploding-gradient", an_outlier, "stands in for"),
+    ("exploding-gradient", with_a_weight_that_leaps, "if step == 4 else 1.0"),
+    ("stale-gradient", lambda: train(with_a_scaler_that_is_off), "optimizer.step()"),
+    ("unapplied-gradient", lambda: train(never_stepped), "zero_grad()"),
+    ("detached-graph", lambda: train(loss=with_a_number), ".item()  # the cause"),
+    ("inplace-mutation", stepped_between_two_passes, "_foreach_add_"),
+    ("zero-gradient", lambda: train(loss=lambda a, _: (a - 50).relu().square().sum()), "relu()  #"),
+    ("zero-gradient", lambda: in_a_reentrant_checkpoint(lambda a: (a - 50).relu()), "relu()  #"),
+    ("nonfinite", lambda: in_a_reentrant_checkpoint(lambda a: (a - 50).log()), "log()  #"),
+    ("nonfinite", lambda: in_a_reentrant_checkpoint(lambda a: (a * 0).sqrt()), "sqrt()  #"),
     ("checkpoint-mismatch", a_growing_cache, "[run]"),
     ("checkpoint-mismatch", a_generator_of_its_own, "generator=rng"),
 ]

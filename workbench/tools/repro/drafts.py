@@ -13,7 +13,7 @@ from workbench.tools.repro.assertions import ASSERTED, CAUSE, asserting, remark_
 from workbench.tools.repro.checkpoints import regions
 from workbench.tools.repro.lifting import MOST_CALLS, Lifted
 from workbench.tools.repro.loops import loops
-from workbench.tools.repro.program import Program, Statement, Transform, Variable
+from workbench.tools.repro.program import Program, Statement, Transform, Variable, a_number
 from workbench.tools.repro.stand_ins import FILLS
 from workbench.views.explore.scene import Scene
 
@@ -85,6 +85,8 @@ def _last_calls(scene: Scene, finding: Finding) -> list[Op]:
     # A program runs on after a silent bug, so its last pass need not be the one that had it.
     moment = max((scene.moment(item.event) for item in finding.evidence if item.event), default=0)
     noticed = [backward for backward in outer if backward.id > moment and not failure][:1]
+    if finding.node and finding.node.op and finding.node.op.is_in_backward and not failure:
+        noticed += [backward for backward in outer if backward.id < moment][-1:]
     return list(dict.fromkeys(b.op for b in (*nested, *noticed, *outer[-1:]) if b.op))
 
 
@@ -239,6 +241,17 @@ def _with_extremes(program: Program, finding: Finding) -> Iterator[Program]:
             leap = Statement(None, (variable,), template=template, remark=remark, is_pinned=True)
             for fills in ({}, dict.fromkeys(floats, "rand")):
                 yield replace(program, statements=(leap, *program.statements), fills=fills)
+        yield from _with_a_leaping_number(program)
     for varied in (*([each] for each in causes[:_MOST_VARIED]), floats):
         for fill in _EXTREMES:
             yield replace(program, fills=dict.fromkeys(varied, fill))
+
+
+def _with_a_leaping_number(program: Program) -> Iterator[Program]:
+    """The recorded step has the number as it was after the leap, as with a schedule's weight."""
+    for call in program.statements:
+        if values := [each for each in call.positional if type(each) is float and call.op]:
+            number, template = a_number(), f"{{out}} = {{0}} if step == {_LEAP_AT} else 1.0"
+            leap = Statement(None, (values[0],), (), (number,), template=template, is_pinned=True)
+            calls = [c.given_a_number(number) if c is call else c for c in program.statements]
+            yield replace(program, statements=(leap, *calls))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from workbench.analysis import naming
+from workbench.analysis import naming, op_facts, reentrant
 from workbench.record.data import CONSTRUCTORS, Data
-from workbench.record.ops import UPDATE, Op, Value
+from workbench.record.frames import ResolvedFrame
+from workbench.record.ops import CHECKPOINT, UPDATE, Op, Value
 from workbench.record.tensors import Footprint, TensorState
 from workbench.store.arguments import shared_arguments
 from workbench.tools.repro.functions import output_count
@@ -42,9 +44,10 @@ class Lifted:
         ops = scene.recording.ops
         ids = [key for key in ops if since < key < last.id][-MOST_CALLS:]
         applying = None
-        for op in (*(ops[key] for key in ids), last):
-            if op.is_in_backward != last.is_in_backward:
-                continue
+        calls = [*map(ops.__getitem__, ids), last]
+        recomputed = reentrant.recomputations(scene.recording.op_rows[-2 * MOST_CALLS :])
+        calls = [op for op in calls if op.is_in_backward == last.is_in_backward]
+        for op in calls if last.is_in_backward else _through_torchs_functions(calls, recomputed):
             if last.is_in_backward or not (op.in_function and ids):
                 applying = op if op.definition else None
                 self._add(op)
@@ -56,6 +59,10 @@ class Lifted:
                         self._by_identity.pop(tensor.key, None)
                         self._inside[tensor.key] = self._inside[tensor.footprint] = applying
                         self._by_footprint.pop(tensor.footprint, None)
+        # A finding about a node of a reentrant checkpoint names the call that backward made again.
+        for first, again in recomputed.items():
+            if again and first.id in self.standing_for:
+                self.standing_for.setdefault(again.id, first.id)
         self.statements = [self._with_results(statement) for statement in self._statements]
 
     def variable_over(self, tensor: TensorState) -> Variable | None:
@@ -166,6 +173,37 @@ class Lifted:
         ordered = sorted(results, key=lambda variable: not variable.tensor.requires_grad)
         by_slot = dict(zip(slots, ordered, strict=False))
         return replace(statement, outputs=tuple(by_slot.get(slot) for slot in range(count)))
+
+
+def _through_torchs_functions(calls: list[Op], recomputed: Mapping[Op, Op | None]) -> Iterator[Op]:
+    """The calls in a reentrant checkpoint, or in DDP's sink, as if the program had made them."""
+    with_a_graph: set[tuple[int, int]] = set()
+    is_torchs = False
+
+    def marked(value: Any) -> Any:
+        if isinstance(value, TensorState) and value.key in with_a_graph:
+            return msgspec.structs.replace(value, requires_grad=True)
+        return tuple(map(marked, value)) if type(value) is tuple else value
+
+    for op in calls:
+        if not op.in_function:
+            is_torchs = op.name == CHECKPOINT or op_facts.PASSES_GRADIENTS_ON[op.name]
+        if not is_torchs:
+            yield op
+        elif not op.name.endswith(".apply"):
+            again = recomputed.get(op)
+            inner = msgspec.structs.replace(
+                op,
+                frame=ResolvedFrame(op.stack, op.module),
+                grad_enabled=again is None or again.grad_enabled,
+                args=marked(op.args),
+                kwargs=op.kwargs and {name: marked(each) for name, each in op.kwargs.items()},
+            )
+            keeps_graph = inner.grad_enabled and not op_facts.DETACHES[op.name]
+            with_a_graph -= {each.key for each in op.outputs}
+            if keeps_graph and any(each.requires_grad for each in inner.inputs):
+                with_a_graph |= {each.key for each in op.outputs if each.is_floating}
+            yield msgspec.structs.replace(inner, outputs=marked(op.outputs))
 
 
 def _index_for(data: Data, op: Op) -> Variable:

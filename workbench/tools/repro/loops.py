@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from workbench.analysis.escapes import escapes_by_reader
+from workbench.analysis.op_facts import GIVES_A_FLOAT
 from workbench.record.findings import Finding
 from workbench.record.frames import SCALER_FILES, Event
 from workbench.record.ops import Op
 from workbench.record.training import Clip, GradEvent, Optimizer, Step
 from workbench.tools.repro.assertions import remark_on
 from workbench.tools.repro.lifting import Lifted
-from workbench.tools.repro.program import Listed, Program, Statement, Variable, made_once
+from workbench.tools.repro.program import Listed, Program, Statement, Variable, a_number, made_once
 from workbench.views.explore.scene import Scene
 
 ROUNDS = 10
 """A warning waits for a few steps of evidence."""
 _OPTIMIZERS = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
+_CUT = "detached-graph"
 _SCALER = "torch.amp.GradScaler(torch.get_default_device().type, 1024.0)"
 
 
@@ -27,8 +30,9 @@ def loops(scene: Scene, finding: Finding) -> Iterator[Program]:
     for since, until in dict.fromkeys(_turns(scene, finding, rows)):
         calls = (op for op in reversed(list(recording.ops.values())) if not op.is_in_backward)
         if last := next((op for op in calls if since < op.id <= until), None):
-            turn = _Turn(Lifted(scene, last, since).statements)
-            turn.add([row for row in rows if since < row.id <= until])
+            lifted = Lifted(scene, last, since).statements
+            turn = _Turn(_with_numbers(scene, lifted) if finding.kind == _CUT else lifted)
+            turn.add([row for row in rows if since < row.id <= until], recording.optimizers)
             statements = turn.marked(scene, finding)
             if any(statement.is_pinned for statement in statements):
                 statements += [_all_finite(statements)] * (finding.kind == "nonfinite")
@@ -54,6 +58,19 @@ def _turns(scene: Scene, finding: Finding, rows: Sequence[Event]) -> Iterator[tu
             yield since, until
 
 
+def _with_numbers(scene: Scene, calls: list[Statement]) -> list[Statement]:
+    """The record has only the value of what `.item()` gave, where the program has a variable."""
+    end = max((each.op.id for each in calls if each.op and each.starts_backward), default=0)
+    by_id = {each.op.id: each for each in calls if each.op}
+    changed: dict[Statement, Statement] = {}
+    for key, escapes in escapes_by_reader(scene.recording, end).items():
+        reader, escape = by_id.get(key), by_id.get(escapes[-1])
+        if reader and escape and escape.op and GIVES_A_FLOAT[escape.op.name]:
+            changed.setdefault(escape, replace(escape, outputs=(a_number(),)))
+            changed[reader] = reader.given_a_number(changed[escape].made[0])
+    return [changed.get(each, each) for each in calls]
+
+
 def _is_at(event: Event, place: object) -> bool:
     return place is not None and str(event.place) == str(place)
 
@@ -62,14 +79,18 @@ class _Turn:
     def __init__(self, calls: list[Statement]) -> None:
         self._calls = [each for each in calls if not (each.op and each.op.optimizer)]
         self._scaler = made_once("scaler", _SCALER)
+        self._is_scaled = any(call.op and call.op.frame.in_scaler for call in calls)
+        """A `GradScaler` that is not enabled takes the steps all the same."""
         self._optimizers: dict[int, tuple[Optimizer, Statement]] = {}
         self._unscaled: set[Statement] = set()
         """One call of `unscale_` can write several rows, and a scaler refuses a second call."""
         self._statements: list[tuple[Event | None, Statement]] = []
 
-    def add(self, rows: Sequence[Event]) -> None:
-        steps = {row.optimizer.key: row for row in rows if isinstance(row, Step)}
-        self._optimizers = {key: (s.optimizer, self._built(s)) for key, s in steps.items()}
+    def add(self, rows: Sequence[Event], optimizers: Sequence[Optimizer]) -> None:
+        """With no step among the rows, the optimizers are there to clear the gradients."""
+        steps = [(row.optimizer, row.rates) for row in rows if isinstance(row, Step)]
+        for optimizer, rates in steps or [(each, ()) for each in optimizers if each.groups]:
+            self._optimizers[optimizer.key] = optimizer, self._built(optimizer, rates)
         self._statements = [(None, self._scaler)]
         self._statements += ((row.built, built) for row, built in self._optimizers.values())
         pending = list(rows)
@@ -82,11 +103,11 @@ class _Turn:
         if any(s.has_effect and self._scaler.made[0] in s.inputs for _, s in self._statements):
             self._statements.append((None, _effect("{0}.update()", *self._scaler.made)))
 
-    def _built(self, step: Step) -> Statement:
+    def _built(self, optimizer: Optimizer, rates: Sequence[float | None]) -> Statement:
         """SGD stands in for an optimizer that is not torch's, and for an update by hand."""
-        name = step.optimizer.type_name if step.optimizer.type_name in _OPTIMIZERS else "SGD"
-        rate = max((rate for rate in step.rates if rate is not None), default=0.01)
-        held = self._listed({each.identity for each in step.optimizer.parameters})
+        name = optimizer.type_name if optimizer.type_name in _OPTIMIZERS else "SGD"
+        rate = max((rate for rate in rates if rate is not None), default=0.01)
+        held = self._listed({each.identity for each in optimizer.parameters})
         return made_once("optimizer", f"torch.optim.{name}({{0}}, lr={{1}})", held, rate)
 
     def _listed(self, leaves: Collection[int]) -> Listed:
@@ -110,9 +131,10 @@ class _Turn:
     def _for_row(self, row: Event) -> Iterator[Statement]:
         scaler, callers = self._scaler.made[0], {place.function for place in row.stack}
         if isinstance(row, Step):
-            template = "{1}.step({0})" if row.is_unscaled else "{0}.step()"
+            is_scalers = row.is_unscaled and self._is_scaled
+            template = "{1}.step({0})" if is_scalers else "{0}.step()"
             optimizer = self._optimizers[row.optimizer.key][1].made[0]
-            yield _effect(template, optimizer, *[scaler] * row.is_unscaled)
+            yield _effect(template, optimizer, *[scaler] * is_scalers)
         elif isinstance(row, Clip):
             by = "norm" if any("norm" in name for name in callers) else "value"
             template = f"torch.nn.utils.clip_grad_{by}_({{0}}, {{1}})"
@@ -164,7 +186,7 @@ def _is_in_a_scalers_step(row: Event) -> bool:
 def _is_like(event: Event, op: Op) -> bool:
     if not isinstance(event, Op):
         return False
-    return (event.user_frame, event.name, event.module) == (op.user_frame, op.name, op.module)
+    return (event.place, event.name, event.module) == (op.place, op.name, op.module)
 
 
 def _is_of_training(statement: Statement) -> bool:

@@ -92,6 +92,12 @@ class Statement:
         storages = {variable.tensor.storage for variable in self.inputs}
         return any(variable.tensor.storage in storages for variable in self.made)
 
+    def given_a_number(self, number: Variable) -> Statement:
+        """In place of its first float."""
+        at = next((i for i, each in enumerate(self.positional) if type(each) is float), None)
+        given = (number if i == at else each for i, each in enumerate(self.positional))
+        return replace(self, positional=tuple(given))
+
     def substituted(self, swaps: Mapping[Variable, Variable]) -> Statement:
         def swapped(value: Any) -> Any:
             if isinstance(value, Summed):
@@ -113,6 +119,10 @@ class Statement:
             keywords=swapped(self.keywords),
             written=swapped(self.written),
         )
+
+
+def a_number() -> Variable:
+    return Variable("number", TensorState((), (), storage=next(_UNUSED_STORAGES)), True)
 
 
 def made_once(name: str, template: str, *arguments: Any) -> Statement:
@@ -196,6 +206,6 @@ class Program:
                 acts |= statement.has_effect and not statement.is_clearing
                 if acts or not live.isdisjoint(statement.made):
                     kept.append(statement)
-                    live.update(statement.inputs)
+                    live.update(statement.inputs + statement.made * statement.is_setup)
                     storages.update(variable.tensor.storage for variable in statement.inputs)
         return replace(self, statements=tuple(reversed(kept)))

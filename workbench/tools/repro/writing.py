@@ -133,7 +133,7 @@ class _Writer:
 
     def _statement(self, statement: Statement) -> str:
         op, outputs = statement.op, statement.outputs
-        if op is None:
+        if op is None or statement.template:
             result = next(map(self._name, statement.made), "")
             return statement.template.format(*map(self._value, statement.positional), out=result)
         call = self._call(op, statement)
