@@ -35,7 +35,17 @@ class SendsNone(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return None
+        return None  # @cause
+
+
+class TakesAList(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weights):
+        return nn.functional.linear(x, *weights)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
 
 
 def healthy(net):
@@ -103,7 +113,15 @@ def a_teacher(net):
 
 
 def a_backward_that_sends_none(net):
-    train(lambda: net(X, lambda h: SendsNone.apply(h)), net.parameters())  # @cause
+    train(lambda: net(X, lambda h: SendsNone.apply(h)), net.parameters())
+
+
+def hidden_from_a_function(net):
+    def loss():
+        hidden = TakesAList.apply(net.spare(X) * X, list(net.body.parameters()))  # @cause
+        return net.head(hidden).square().mean()
+
+    train(loss, net.parameters())
 
 
 def in_no_optimizer(net):
@@ -185,6 +203,7 @@ AT_BOTH = {
     cut_from_a_loss_that_then_fails: "detached",
     a_teacher: "detached",
     a_backward_that_sends_none: "detached",
+    hidden_from_a_function: "detached",
     in_no_optimizer: "unapplied",
     never_stepped: "unapplied",
     cleared: "unapplied",

@@ -382,6 +382,41 @@ def a_sum_that_starts_from_a_leaf():
     train(lambda: torch.tensor(0.0, requires_grad=True) + model(X).sum(), model.parameters())
 
 
+class Gain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.gain = gain[0] if isinstance(gain, list) else gain
+        return x * ctx.gain
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.gain, None  # @cause
+
+
+@silent
+def a_backward_that_returns_none_for_a_weight():
+    model, first, second = layers()
+    train(lambda: Gain.apply(first(X), second(X)).sum(), model.parameters())
+
+
+@silent
+def a_weight_that_goes_into_a_function_in_a_list():
+    model, first, second = layers()
+    train(lambda: Gain.apply(first(X), [second.bias]).sum(), model.parameters())  # @cause
+
+
+@correct
+def a_none_for_a_weight_that_trains_another_way():
+    model, first, second = layers()
+    train(lambda: (Gain.apply(first(X), second(X)) + second(X)).sum(), model.parameters())
+
+
+@correct
+def a_function_beside_a_layer_that_nothing_uses():
+    model, first, _ = layers()
+    train(lambda: Gain.apply(first(X), X).sum(), model.parameters())
+
+
 @silent
 def a_penalty_as_a_number():
     model, first, _ = layers()

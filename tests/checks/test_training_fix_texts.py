@@ -51,6 +51,16 @@ def model(init, forward):
     )
 
 
+def with_a_function(result, gradients, given="gain", first=""):
+    return loop(
+        "net.gain = gain = nn.Parameter(torch.ones(4))\nclass Own(torch.autograd.Function):\n"
+        f" @staticmethod\n def forward(ctx, h, w):\n  {first}\n"
+        f"  ctx.both = h.detach(), w.detach()\n  return {result}\n"
+        f" @staticmethod\n def backward(ctx, g):\n  h, w = ctx.both\n  return {gradients}",
+        loss=f"F.mse_loss(b(Own.apply(a(x), {given})), y)",
+    )
+
+
 def leak(**parts):
     return loop("big, total = torch.ones(100_000), 0\n" + parts.pop("setup", ""), steps=20, **parts)
 
@@ -266,6 +276,15 @@ TEXTS = {
         loop(loss=FIT.format("b(a(x) * torch.rand(4)<<.long()|>>)")),
         loop(loss=FIT.format("b(a(x) * (x > <<100|0>>))")),
         loop(loss=FIT.format("b(a(x) * (x.sigmoid() <</|>>/ 2))")),
+    ],
+    "Return a gradient for each argument": [
+        with_a_function("h * w", "g * w, <<None|(g * h).sum(0)>>"),
+        with_a_function("h + w", "<<None|g>>, g.sum(0)"),
+        with_a_function("(h * w).round()", "<<None, None|g * w, (g * h).sum(0)>>"),
+    ],
+    "Pass each weight as an argument of `apply`": [
+        with_a_function("h + w", "g, <<None|g.sum(0)>>", f"<<{wrapped}|gain>>", f"<<w = {taken}|>>")
+        for wrapped, taken in [("[gain]", "w[0]"), ("net", "w.gain"), ("None", "gain")]
     ],
     "inputs far from zero saturate": [
         loop("x = x<< * 1e6|>>"),

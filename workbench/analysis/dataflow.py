@@ -28,8 +28,10 @@ class CutReason(IntEnum):
     DISCRETE = 3
     FLAT = 4
     FUNCTION = 5
-    DETACH = 6
-    GRAD_OFF = 7
+    NO_ARGUMENT = 6
+    NONE_RETURNED = 7
+    DETACH = 8
+    GRAD_OFF = 9
 
 
 class Dependency(NamedTuple):

@@ -17,6 +17,7 @@ from itertools import pairwise
 
 from workbench.analysis import cuts, history, naming
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow, requires_grad_bit
+from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.parameters import Histories, History, Series
 from workbench.analysis.paths import leaves_under, path_to, reachable_from
 from workbench.record.findings import Evidence, Finding, Table
@@ -36,7 +37,12 @@ VERDICT_OF_KIND = {
     "lost-update": "lost",
     "unapplied-gradient": "unapplied",
 }
-_CUTS = {CutReason.GRAD_OFF: "runs with gradients off", CutReason.FLAT: "has a derivative of zero"}
+_CUTS = {
+    CutReason.GRAD_OFF: "runs with gradients off",
+    CutReason.FLAT: "has a derivative of zero",
+    CutReason.NO_ARGUMENT: "does not get it as an argument",
+    CutReason.NONE_RETURNED: "has a backward that returns None on the way to it",
+}
 _MEASURE = "They are measured as a backward pass ends, unless a transform or a mode is on."
 _GAP = "Two threads ran backward at once, and no gradient or step was followed after that."
 _PASSES_READ, _LEAST_MISSED, _LEAST_TOGGLES, _ROWS_SHOWN, _NAMES_SHOWN = 4, 3, 3, 20, 4
@@ -68,7 +74,7 @@ class Verdicts:
                 self._findings_of[leaf].append(finding)
         self._reached = functools.cache(lambda roots: reachable_from(recording, roots))
         self._flow = functools.cache(lambda ends, moment: Dataflow(recording, ends, moment))
-        self._cuts = functools.cache(self._cuts_of_parameters)
+        self._cuts: dict[int, list[Cut]] = {}
 
     def unmeasured(self) -> list[str]:
         """What no verdict can rule out, for want of rows."""
@@ -220,11 +226,9 @@ class Verdicts:
         nodes = self._leaf_nodes.get(self._recording.as_used(tensor).key, ())
         return next((node for node in nodes if node in self._reached(backward.roots)), None)
 
-    def _cuts_of_parameters(self, ends: tuple[TensorState, ...], moment: int) -> list[Cut]:
-        """One walk serves them all."""
-        return cuts.blocking(
-            self._flow(ends, moment), [p.tensor for p in self.histories.parameters]
-        )
+    def _cuts_in(self, call: Backward, tensors: Sequence[TensorState]) -> list[Cut]:
+        flow = self._flow(call.outputs, call.id)
+        return [*cuts.blocking(flow, tensors), *cuts_by_functions(flow, [call], tensors)]
 
     @functools.cached_property
     def _bits(self) -> dict[TensorState, int]:
@@ -233,9 +237,13 @@ class Verdicts:
     def _cut_off(self, tensor: TensorState, passes: Sequence[Backward]) -> Finding | None:
         for call in reversed(passes) if any(self._uses(tensor)) else ():
             if bit := self._bits.get(tensor):
-                found = [c for c in self._cuts(call.outputs, call.id) if c.blocked_bits & bit]
+                # One walk serves all the parameters.
+                if call.id not in self._cuts:
+                    every = [each.tensor for each in self.histories.parameters]
+                    self._cuts[call.id] = self._cuts_in(call, every)
+                found = [cut for cut in self._cuts[call.id] if cut.blocked_bits & bit]
             else:
-                found = cuts.blocking(self._flow(call.outputs, call.id), [tensor])
+                found = self._cuts_in(call, [tensor])
             if found:
                 return self._detached(
                     "is cut off from the loss", found, Evidence("backward", call.place)
@@ -260,7 +268,7 @@ class Verdicts:
                 last = self._custom_function(backward, node)
                 cut = _evidence("cut", last, "its backward may return None for it", True)
                 claim = "is in the loss's graph, but no gradient arrives"
-                return _reason(
+                return self._cut_off(tensor, [backward]) or _reason(
                     "detached", claim, cut, _evidence("backward", backward), certain=False
                 )
             if _asks_for(backward, tensor):

@@ -1,7 +1,9 @@
 """`detached-graph`: an optimizer holds parameters that shape the loss, but get no gradient.
 
 The cause is the call that cut them off. A gradient that is always zero because of `round` or `sign`
-counts too. This is a warning, and is withdrawn if they get a gradient later in the cell or script.
+counts too. So does a custom Function whose `backward` returns None on their way, or whose `forward`
+uses them without their being arguments of `apply`. This is a warning, and is withdrawn if they get
+a gradient later in the cell or script.
 
 A cut can start at any step. Parameters that have trained are reported after two steps without a
 gradient, plus three times the longest such gap that they have come back from.
@@ -27,6 +29,7 @@ from workbench.analysis import cuts, naming
 from workbench.analysis.changes import Gaps, Routines
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow
 from workbench.analysis.edits import rewrites
+from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.op_facts import IN_PLACE
 from workbench.analysis.steps import WholeSteps, passes_since
 from workbench.analysis.weights import is_in_a_graph
@@ -237,7 +240,10 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
     copies = _copies_of_master_weights(recording, case.step) if untrained else {}
     untrained = [copies.get(tensor.storage, tensor) for tensor in untrained]
     losses = [output for backward in case.passes for output in backward.outputs]
-    found = _cuts_of(Dataflow(recording, losses, last.id), untrained) if untrained else []
+    if not untrained:
+        return None
+    flow = Dataflow(recording, losses, last.id)
+    found = _cuts_of(flow, untrained) or cuts_by_functions(flow, case.passes, untrained)
     in_eval = {named.tensor.storage for named in recording.names if named.in_eval}
     frozen = sum(1 << bit for bit, tensor in enumerate(untrained) if tensor.storage in in_eval)
     ranked = [

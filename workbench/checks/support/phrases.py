@@ -36,6 +36,8 @@ _DOES = {
     CutReason.DISCRETE: "has no derivative",
     CutReason.FLAT: "has a derivative of zero",
     CutReason.FUNCTION: "gives a result with no graph",
+    CutReason.NO_ARGUMENT: "uses a weight that is not one of its arguments",
+    CutReason.NONE_RETURNED: "has a backward that returns None for a tensor which requires grad",
     CutReason.DETACH: "leaves the graph behind",
     CutReason.GRAD_OFF: "runs with gradients off",
 }

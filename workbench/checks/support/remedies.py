@@ -195,6 +195,13 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
                 rewrites.not_reentrant(place),
             )
         return Fix("Pass each tensor that should get a gradient as an argument of `apply`.", place)
+    if cut.reason is CutReason.NO_ARGUMENT:
+        advice = (
+            "Pass each weight as an argument of `apply`, and return its gradient from `backward`."
+        )
+        return Fix(advice, place)
+    if cut.reason is CutReason.NONE_RETURNED:
+        return Fix("Return a gradient for each argument that `ctx.needs_input_grad` marks.", place)
     if cut.reason is CutReason.GRAD_OFF:
         switch = cuts.switch_before(recording, op)
         block = f"what {principal_place(switch.stack)} turns off" if switch else "`inference_mode`"
