@@ -1,6 +1,7 @@
 """What a program wraps around its model or its optimizer does not move the line."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -414,26 +415,71 @@ def test_adversaries_whose_optimizers_step_inside_backward(level):
     assert findings_of(program, level) == []
 
 
-@pytest.mark.parametrize("has_a_cut", [False, True])
-def test_master_weights_are_followed_to_their_copies(has_a_cut, level):
-    def program():
-        model = Net(cut) if has_a_cut else Net()
-        masters = {each: nn.Parameter(each.detach().double()) for each in model.parameters()}
-        optimizer = torch.optim.SGD(masters.values(), lr=0.01)
-        for _ in range(6):
+def with_master_weights(model, make, clears=""):
+    masters = {each: make(each.detach().double()) for each in model.parameters()}
+    optimizer = torch.optim.SGD(masters.values(), lr=0.01)
+    for _ in range(6):
+        model.zero_grad()
+        model().backward()
+        if clears == "the model's":
+            model.zero_grad()  # @cause
+        for weight, master in masters.items():
+            master.grad = None if weight.grad is None else weight.grad.double()
+        if clears == "the masters'":
+            optimizer.zero_grad()  # @cause
+        if clears == "what has been copied":
             model.zero_grad()
-            model().backward()
-            for weight, master in masters.items():
-                master.grad = None if weight.grad is None else weight.grad.double()
-            optimizer.step()
-            for weight, master in masters.items():
-                weight.data.copy_(master.data)
+        optimizer.step()
+        for weight, master in masters.items():
+            weight.data.copy_(master.data)
 
-    findings = findings_of(program, level)
+
+MASTERS = pytest.mark.parametrize("make", [nn.Parameter, lambda copy: copy.requires_grad_()])
+
+
+@MASTERS
+@pytest.mark.parametrize("clears", ["", "what has been copied"])
+@pytest.mark.parametrize("has_a_cut", [False, True])
+def test_master_weights_are_followed_to_their_copies(has_a_cut, clears, make, level):
+    model = partial(Net, cut) if has_a_cut else Net
+    findings = findings_of(lambda: with_master_weights(model(), make, clears), level)
     assert len(findings) == has_a_cut
     for finding in findings:
         assert_located(finding, "detached-graph")
         assert "body.weight" in finding.message
+
+
+@MASTERS
+@pytest.mark.parametrize("clears", ["the model's", "the masters'"])
+def test_gradients_that_are_cleared_on_their_way_through_master_weights(clears, make, level):
+    with workbench.trace(level) as trace:
+        with_master_weights(model := Net(), make, clears)
+    (finding,) = trace.findings
+    assert_located(finding, "unapplied-gradient")
+    assert finding.fix.rewrite is None
+    assert trace.why(model.body.weight).cause == finding.cause
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("clears_first", [False, True])
+def test_a_compiled_step_is_not_taken_for_a_missing_one(clears_first, backend, level):
+    torch._dynamo.reset()
+    with workbench.trace(level) as trace:
+        model = Net()
+        optimizer = torch.optim.Adam(model.parameters())
+        step = torch.compile(optimizer.step, backend=backend)
+        for _ in range(6):
+            model().backward()
+            if clears_first:
+                optimizer.zero_grad()  # @cause
+            step()
+            optimizer.zero_grad()
+    assert trace.why(model.body.weight).verdict == ("unapplied" if clears_first else "learning")
+    assert len(trace.findings) == clears_first
+    for finding in trace.findings:
+        assert "@cause" in finding.cause.source and "never steps" not in finding.message
+        assert not finding.certain
 
 
 def test_a_late_nan_that_reaches_only_the_weights_in_a_reentrant_checkpoint(level):

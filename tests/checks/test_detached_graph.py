@@ -412,6 +412,28 @@ def a_none_for_a_weight_that_trains_another_way():
 
 
 @correct
+def a_backward_that_leaves_a_gradient_where_its_optimizer_looks():
+    class Fused(Gain):
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.gain.main_grad = gradient.sum(0)
+            return gradient * ctx.gain, None
+
+    class FromMainGrad(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                each.sub_(getattr(each, "main_grad", each.grad), alpha=0.01)
+
+    _, first, second = layers()
+    optimizer = FromMainGrad([*first.parameters(), second.bias], {})
+    for _ in range(6):
+        optimizer.zero_grad()
+        Fused.apply(first(X), second.bias).sum().backward()
+        optimizer.step()
+
+
+@correct
 def a_function_beside_a_layer_that_nothing_uses():
     model, first, _ = layers()
     train(lambda: Gain.apply(first(X), X).sum(), model.parameters())

@@ -482,3 +482,31 @@ def test_an_optimizer_that_finds_its_own_rate():
                 parameter.data -= 0.01 * parameter.grad / parameter.grad.norm()
 
     assert not findings_of(lambda: Loop(optimizer=Polyak).run(40), "light")
+
+
+@pytest.mark.parametrize("is_logged", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("takes", ["itself", "a copy", "momentum"])
+def test_a_hand_written_update_after_the_clearing(takes, set_to_none, is_logged, level):
+    def program():
+        model = layers()
+        momenta = {each: torch.zeros_like(each) for each in model.parameters()}
+        take = {
+            "itself": lambda each: each.grad,
+            "a copy": lambda each: each.grad.clone(),
+            "momentum": lambda each: momenta[each].mul_(0.9).add_(each.grad),
+        }[takes]
+        for _ in range(6):
+            model(torch.ones(4)).square().sum().backward()
+            with torch.no_grad():
+                if is_logged:
+                    model[0].weight.grad.norm().item()
+                taken = {each: take(each) for each in model.parameters()}
+                model.zero_grad(set_to_none)  # @cause
+                for each, gradient in taken.items():
+                    each.sub_(0.01 * gradient)
+
+    findings = findings_of(program, level)
+    assert len(findings) == (takes == "itself" and not set_to_none)
+    for finding in findings:
+        assert_located(finding, KIND)

@@ -146,6 +146,14 @@ def among(optimizers: Iterable[Optimizer], identities: Iterable[int]) -> list[Te
     return list(held.values())
 
 
+def clear_between(
+    recording: Recording, start: int, end: int, leaves: Iterable[TensorState]
+) -> GradEvent | None:
+    identities = {each.identity for each in leaves}
+    clears = (e for e in recording.grad_events if e.action == "cleared" and start < e.id < end)
+    return next((each for each in clears if not identities.isdisjoint(each.leaves)), None)
+
+
 def is_watched(recording: Recording) -> bool:
     """A hook may be what a backward call was made for."""
     hooks = (op for op in recording.ops.values() if WATCHES_A_GRADIENT[op.name])

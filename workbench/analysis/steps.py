@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from workbench.analysis.op_facts import PASSES_GRADIENTS_ON, SCALE_NODES, SUM_NODES
 from workbench.common.clock import tick
+from workbench.record.frames import DYNAMO_FILE, OPTIMIZER_FILE, Event
 from workbench.record.graph import Backward
 from workbench.record.log import Log
 from workbench.record.ops import Op
@@ -30,6 +31,13 @@ def passes_since(log: Log, moment: int) -> list[Backward]:
         if backward.finished and not backward.is_nested:
             passes.insert(0, backward)
     return passes
+
+
+def is_in_a_compiled_step(event: Event) -> bool:
+    """Dynamo rewrites the frame that tells of a step, so such a step has no row."""
+    files = [place.label for place in event.stack]
+    is_compiled = DYNAMO_FILE in files and OPTIMIZER_FILE in files[files.index(DYNAMO_FILE) :]
+    return is_compiled and not event.frame.optimizer
 
 
 def adds_a_constant(log: Log, backward: Backward) -> bool:

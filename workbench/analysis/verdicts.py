@@ -20,6 +20,7 @@ from workbench.analysis.dataflow import Cut, CutReason, Dataflow, requires_grad_
 from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.parameters import Histories, History, Series
 from workbench.analysis.paths import leaves_under, path_to, reachable_from
+from workbench.analysis.steps import is_in_a_compiled_step
 from workbench.record.findings import Evidence, Finding, Table
 from workbench.record.frames import Event
 from workbench.record.graph import Backward, Node
@@ -339,6 +340,7 @@ class Verdicts:
         ops = [recording.ops[key] for key in recording.producers.get(leaf.tensor.storage, ())]
         if not recording.training_rows:  # A file of format 1 has a step's calls, but no steps.
             moves = [op.id for op in ops if op.optimizer]
+        moves = sorted([*moves, *(op.id for op in ops if op.writes and is_in_a_compiled_step(op))])
         since = moves[-1] if moves else 0
         pending = [fill for fill in fills if fill.id > since]
         clocks = [fill.id for fill in fills], [step.id for step in recording.steps]

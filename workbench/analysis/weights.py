@@ -10,7 +10,7 @@ from workbench.analysis.paths import leaves_under
 from workbench.record.ops import Op
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
-from workbench.record.training import Parameter
+from workbench.record.training import Optimizer, Parameter
 
 _INIT_FILE, _MODULE_FILE = "torch/nn/init.py", "torch/nn/modules/module.py"
 _MOST_OPS = 64
@@ -49,9 +49,29 @@ def written_from(ops: list[Op], sources: set[int]) -> set[int]:
     return written
 
 
-def is_in_a_graph(recording: Recording, tensor: TensorState) -> bool:
-    ops = (recording.ops[key] for key in recording.consumers.get(tensor.storage, ()))
-    return any(op.grad_enabled and any(each.requires_grad for each in op.outputs) for op in ops)
+def is_in_a_graph(recording: Recording, leaf: TensorState) -> bool:
+    """`requires_grad_` gives the leaf itself, and so starts none."""
+    ops = (recording.ops[key] for key in recording.consumers.get(leaf.storage, ()))
+    results = (each for op in ops if op.grad_enabled for each in op.outputs)
+    return any(each.requires_grad and not each.is_same_tensor(leaf) for each in results)
+
+
+def copies_of_masters(recording: Recording, optimizer: Optimizer) -> dict[int, TensorState]:
+    """By a master weight's storage, the module's weight that it is copied to after each step."""
+    in_modules = {
+        named.tensor.storage: named.tensor for named in recording.names if named.in_module
+    }
+    copies: dict[int, TensorState] = {}
+    for op in recording.op_rows:
+        if op.name in ("copy_", "_foreach_copy_"):
+            half = len(op.inputs) // 2
+            pairs = zip(op.inputs[:half], op.inputs[half:], strict=False)
+            copies |= {
+                of.storage: in_modules[to.storage] for to, of in pairs if to.storage in in_modules
+            }
+    # A weight that the loss uses itself is no master, and its copy is a target network's.
+    masters = [each for each in optimizer.parameters if each.storage in copies]
+    return {m.storage: copies[m.storage] for m in masters if not is_in_a_graph(recording, m)}
 
 
 def maker_of(recording: Recording, tensor: TensorState) -> Op | None:

@@ -1,31 +1,36 @@
 """`unapplied-gradient`: an optimizer's steps have nothing to apply, or have a rate of 0.
 
 If the gradients are cleared between backward and the step, the cause is the line that clears them.
-If backward is never called, or the rate of every group is 0, it is the `step()`. This is a warning,
-at both levels, from the third such step. It is withdrawn if that optimizer goes on to train.
+That holds too for gradients that the program assigns, as to master weights. If backward is never
+called, or the rate of every group is 0, it is the `step()`. This is a warning, at both levels, from
+the third such step. It is withdrawn if that optimizer goes on to train.
 
-These draw none: a warm-up from a rate of 0 or a decay to it, one group at a rate of 0, and steps
-that only move a schedule on while the model does not run.
+These draw none: a warm-up from a rate of 0 or a decay to it, one group at a rate of 0, steps that
+only move a schedule on while the model does not run, and a hand-written update that takes the
+gradients before they are cleared.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
 from workbench.analysis import naming, weights
 from workbench.analysis.edits import loop
-from workbench.analysis.gradient_history import GradientHistory
+from workbench.analysis.gradient_history import Accumulation, GradientHistory
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
 from workbench.record.log import Log
 from workbench.record.readings import CellStart
 from workbench.record.recording import Recording
+from workbench.record.tensors import TensorState
 from workbench.record.training import GradEvent, Optimizer, Step
 
 KIND = "unapplied-gradient"
 _LEAST_STEPS, _LEAST_SHARE = 3, 0.75
+_GIVES = ("filled", "replaced")
 
 
 @dataclass
@@ -85,23 +90,22 @@ class IdleStep(Check):
 def _explain_empty(log: Log, step: Step, previous: int, recording: Recording) -> Finding | None:
     name = step.optimizer.type_name
     trainable = tuple(each for each in step.optimizer.parameters if each.requires_grad)
-    identities = {each.identity for each in trainable}
     updated = (weights.is_written_since(recording, each, previous) for each in trainable)
     if not step.applied and any(updated):
         return None
-    history = GradientHistory(log, previous)
-    lost = [
-        each
-        for each in history.accumulations
-        if each.cleared and each.of("filled") and not identities.isdisjoint(each.leaves)
+    cleared = [each for each in GradientHistory(log, previous).accumulations if each.cleared]
+    copies = weights.copies_of_masters(recording, step.optimizer).values()
+    lost = _given_to(trainable, cleared) or [
+        each for each in _given_to(copies, cleared) if not each.is_used()
     ]
-    if any(each.is_applied for each in lost):
+    if any(each.is_applied or _is_kept_for(recording, each, step) for each in lost):
         return None
     if lost:
-        last = max(lost, key=lambda each: each.of("filled")[-1].id)
-        fill, clear = last.of("filled")[-1], last.cleared
+        last = max(lost, key=lambda each: each.of(*_GIVES)[-1].id)
+        fill, clear = (last.of("filled") or last.of("replaced"))[-1], last.cleared
         assert clear is not None
-        edit = loop.moving_the_clearing(recording, clear, step)
+        is_plain = fill.action == "filled" and not copies
+        edit = loop.moving_the_clearing(recording, clear, step) if is_plain else None
         # Right after the step is too early where another loss reaches the same weights.
         when = f"after the step {naming.at(step.place)}"
         if len({each.user_frame for gradient in lost for each in gradient.of("filled")}) > 1:
@@ -113,13 +117,13 @@ def _explain_empty(log: Log, step: Step, previous: int, recording: Recording) ->
             KIND,
             f"gradients are cleared between backward and the step, so {name} applies none",
             evidence=(
-                phrases.line("backward", fill.place),
+                phrases.line("backward" if fill.action == "filled" else "assigned", fill.place),
                 phrases.line("cleared", clear.place, "no step has used them", bool(clear.place)),
                 phrases.line("stepped", step.place, "there is nothing to apply", not clear.place),
             ),
             fix=Fix(f"{advice}.", clear.place or step.place, edit),
             severity="warning",
-            parameters=trainable,
+            parameters=(*trainable, *copies),
         )
     # A pass that misses them is the `detached-graph` checks' to explain.
     if any(not each.is_partial for each in recording.backwards.values()):
@@ -145,6 +149,25 @@ def _explain_empty(log: Log, step: Step, previous: int, recording: Recording) ->
         severity="warning",
         parameters=trainable,
     )
+
+
+def _given_to(leaves: Iterable[TensorState], among: list[Accumulation]) -> list[Accumulation]:
+    identities = {each.identity for each in leaves}
+    return [each for each in among if each.of(*_GIVES) and not identities.isdisjoint(each.leaves)]
+
+
+def _is_kept_for(recording: Recording, gradient: Accumulation, step: Step) -> bool:
+    """A hand-written update can take its values first, and apply them after the clearing."""
+    if not (step.optimizer.is_hand_written and gradient.cleared):
+        return False
+    if (zeroing := recording.ops.get(gradient.cleared.by or 0)) is None:
+        return True  # Setting `.grad` to None leaves the tensor as it is.
+    zeroed = {write.after.storage for write in zeroing.writes}
+    ops = [op for op in recording.op_rows if op.id > gradient.of(*_GIVES)[-1].id]
+    readers = (op for op in ops if any(each.storage in zeroed for each in op.inputs))
+    copies = {each.storage for op in readers if op.id < zeroing.id for each in op.outputs}
+    written = weights.written_from(ops, copies - zeroed)
+    return any(each.storage in written for each in step.optimizer.parameters)
 
 
 def _explain_rate(step: Step, recording: Recording) -> Finding | None:

@@ -11,6 +11,7 @@ from functools import partial
 
 from workbench.analysis import history
 from workbench.analysis.edits import holding
+from workbench.analysis.gradient_history import clear_between
 from workbench.analysis.paths import leaves_under
 from workbench.analysis.steps import LiveOptimizers, passes_since
 from workbench.checks.check import Check, on
@@ -106,6 +107,8 @@ def _explain(
         unheld = list(made)
     elif not (unheld and has_no_grads):
         return None
+    elif clear_between(recording, last.id, step.id, [*without_grad, *unheld]):
+        return None  # They may be master weights, whose gradients were lost on the way.
     maker = min(made.values(), key=lambda op: op.id) if made and optimizer.built else None
     built = optimizer.built.place if optimizer.built else None
     rows = (

@@ -15,7 +15,8 @@ These draw none: weights with `requires_grad=False` or in no optimizer, weights 
 not depend on, weights that another optimizer trains, a target network that is copied or averaged
 from trained weights, a module that runs in eval mode under `no_grad`, weights that stop training
 just as others start, as in a second stage, weights that a library's model uses only to choose
-indices, and a tensor of no module that a library both cuts and steps.
+indices, weights that a step updates from a gradient that a Function has left elsewhere than in
+`.grad`, and a tensor of no module that a library both cuts and steps.
 """
 
 from __future__ import annotations
@@ -25,14 +26,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from workbench.analysis import cuts, naming
+from workbench.analysis import cuts, naming, weights
 from workbench.analysis.changes import Gaps, Routines
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow
 from workbench.analysis.edits import rewrites
 from workbench.analysis.function_cuts import cuts_by_functions
+from workbench.analysis.gradient_history import clear_between
 from workbench.analysis.op_facts import IN_PLACE
 from workbench.analysis.steps import WholeSteps, passes_since
-from workbench.analysis.weights import is_in_a_graph
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases, remedies
 from workbench.common.backoff import Backoff
@@ -237,13 +238,18 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
         tensor for tensor in case.parameters if not _follows_others(recording, case, tensor)
     ]
     untrained = [t for t in untrained if _is_used_since(recording, t, case.step.optimizer.built_at)]
-    copies = _copies_of_master_weights(recording, case.step) if untrained else {}
-    untrained = [copies.get(tensor.storage, tensor) for tensor in untrained]
-    losses = [output for backward in case.passes for output in backward.outputs]
     if not untrained:
         return None
+    copies = weights.copies_of_masters(recording, case.step.optimizer)
+    masters = [each for each in case.step.optimizer.parameters if each.storage in copies]
+    if not any(each.identity in case.step.applied for each in masters):
+        if clear_between(recording, last.id, case.step.id, [*masters, *copies.values()]):
+            return None
+        copies = {}  # The program does not hand gradients back, so the copy is the cut.
+    untrained = [copies.get(tensor.storage, tensor) for tensor in untrained]
+    losses = [output for backward in case.passes for output in backward.outputs]
     flow = Dataflow(recording, losses, last.id)
-    found = _cuts_of(flow, untrained) or cuts_by_functions(flow, case.passes, untrained)
+    found = _cuts_of(flow, untrained) or _cuts_in_functions(flow, case, untrained)
     in_eval = {named.tensor.storage for named in recording.names if named.in_eval}
     frozen = sum(1 << bit for bit, tensor in enumerate(untrained) if tensor.storage in in_eval)
     ranked = [
@@ -301,30 +307,21 @@ def _cuts_of(flow: Dataflow, untrained: list[TensorState]) -> list[Cut]:
     ]
 
 
+def _cuts_in_functions(flow: Dataflow, case: _Case, untrained: list[TensorState]) -> list[Cut]:
+    """A `backward` can hand a gradient to the optimizer by other means than `.grad`."""
+    found = cuts_by_functions(flow, case.passes, untrained)
+    still = sum(
+        1 << bit
+        for bit, tensor in enumerate(untrained if found else ())
+        if not weights.is_written_since(flow.recording, tensor, case.passes[-1].id)
+    )
+    left = (cut._replace(blocked_bits=cut.blocked_bits & still) for cut in found)
+    return [cut for cut in left if cut.blocked_bits]
+
+
 def _takes_a_choice(flow: Dataflow, op: Op) -> bool:
     given = (each.tensor for each in flow.dependencies[op.id])
     return any(tensor and not tensor.is_floating for tensor in given)
-
-
-def _copies_of_master_weights(recording: Recording, step: Step) -> dict[int, TensorState]:
-    """By a master weight's storage, the module's weight that it is copied to after each step."""
-    in_modules = {
-        named.tensor.storage: named.tensor for named in recording.names if named.in_module
-    }
-    copies: dict[int, TensorState] = {}
-    for op in recording.op_rows:
-        if op.name in ("copy_", "_foreach_copy_"):
-            half = len(op.inputs) // 2
-            pairs = zip(op.inputs[:half], op.inputs[half:], strict=False)
-            copies |= {
-                of.storage: in_modules[to.storage] for to, of in pairs if to.storage in in_modules
-            }
-    # A weight that the loss uses itself is no master, and its copy is a target network's.
-    masters = [each for each in step.optimizer.parameters if each.storage in copies]
-    masters = [each for each in masters if not is_in_a_graph(recording, each)]
-    # If none of them trains, the program does not hand gradients back, and the copy is the cut.
-    trains = any(each.identity in step.applied for each in masters)
-    return {each.storage: copies[each.storage] for each in masters} if trains else {}
 
 
 def _fix(recording: Recording, cut: Cut, case: _Case) -> Fix:
