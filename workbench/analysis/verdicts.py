@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from workbench.analysis import cuts, history, naming
+from workbench.analysis import cuts, history, naming, weights
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow, requires_grad_bit
 from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.parameters import Histories, History, Series
@@ -161,7 +161,9 @@ class Verdicts:
         norms = leaf.gradient_norms
         fills = leaf.fills or self._passes_that_reach(leaf)
         if not (fills or norms or leaf.steps or leaf.updates):
-            return self._without_gradient(leaf)
+            reason = self._without_gradient(leaf)
+            writes = self._other_writes(leaf, self._passes[0].id) if self._passes else ()
+            return replace(reason, notes=(*reason.notes, *writes))
         chances = [step.id for step in self._recording.steps if step.optimizer.key in leaf.holders]
         if leaf.fills and (missed := _missed([each.id for each in fills], chances)):
             if not leaf.tensor.requires_grad:
@@ -340,7 +342,7 @@ class Verdicts:
         ops = [recording.ops[key] for key in recording.producers.get(leaf.tensor.storage, ())]
         if not recording.training_rows:  # A file of format 1 has a step's calls, but no steps.
             moves = [op.id for op in ops if op.optimizer]
-        moves = sorted([*moves, *(op.id for op in ops if op.writes and is_in_a_compiled_step(op))])
+        moves = sorted([*moves, *(op.id for op in ops if op.writes and self._is_a_step(op))])
         since = moves[-1] if moves else 0
         pending = [fill for fill in fills if fill.id > since]
         clocks = [fill.id for fill in fills], [step.id for step in recording.steps]
@@ -354,10 +356,39 @@ class Verdicts:
             return None if leaf.steps else _reason("unapplied", claim, certain=False)
         reason = self._not_stepped(leaf, pending)
         notes = ["Steps updated it at first, but the latest have not."] * bool(moves)
-        later = (op for op in reversed(ops) if op.id > pending[0].id and not op.optimizer)
-        if write := next((op for op in later if op.writes), None):
-            notes.append(f"It is written to {naming.at(write.place)}, by no optimizer.")
-        return replace(reason, notes=(*notes, *reason.notes))
+        writes = self._other_writes(leaf, pending[0].id)
+        # Such a write may be how the program applies the gradient.
+        is_certain = reason.certain and not writes
+        return replace(reason, notes=(*notes, *writes, *reason.notes), certain=is_certain)
+
+    def _is_a_step(self, write: Op) -> bool:
+        """Though it has no row of one: it is compiled, or copies a master weight that has one."""
+        if write.optimizer:
+            return False
+        is_a_copy = any(each.storage in self._masters for each in write.inputs)
+        return is_a_copy or is_in_a_compiled_step(write)
+
+    @functools.cached_property
+    def _masters(self) -> set[int]:
+        """The storages of those that train."""
+        rows = {
+            step.optimizer.key: step.optimizer for step in self._recording.steps if step.applied
+        }
+        held = (each for row in rows.values() if not row.is_hand_written for each in row.parameters)
+        return set(weights.copies_of_masters(self._recording, held))
+
+    def _other_writes(self, leaf: History, since: int) -> list[str]:
+        """A note of the latest that is no step of an optimizer which holds it."""
+        own = leaf.tensor
+        for op in reversed(weights.producers_of(self._recording, own)):
+            if op.id < since or (op.optimizer and leaf.holders):
+                continue
+            if any(write.after.storage == own.storage for write in op.writes):
+                by = (
+                    "through a tensor that shares its memory" if op.optimizer else "by no optimizer"
+                )
+                return [f"It is written to {naming.at(op.place)}, {by}."]
+        return []
 
     def _not_stepped(self, leaf: History, pending: Sequence[Event]) -> Finding:
         steps = [step for step in self._recording.steps if step.id > pending[0].id]
@@ -379,7 +410,8 @@ class Verdicts:
             cleared = _evidence("cleared", clear, is_cause=True)
             return _reason("unapplied", claim, filled, cleared, stepped)
         freed = {row.key for row in self._recording.optimizers if not row.groups}
-        if holder := next((row for row, _ in leaf.holders.values() if row.key not in freed), None):
+        holders = (row for row, _ in leaf.holders.values() if not row.is_hand_written)
+        if holder := next((row for row in holders if row.key not in freed), None):
             claim = f"gets gradients, but the {holder.type_name} that holds it does not step"
             return _reason("unapplied", claim, _evidence("built", holder.built, "", True), filled)
         late = [

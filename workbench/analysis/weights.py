@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from workbench.analysis import naming, op_facts
 from workbench.analysis.gradient_history import is_fsdps
@@ -10,7 +11,7 @@ from workbench.analysis.paths import leaves_under
 from workbench.record.ops import Op
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
-from workbench.record.training import Optimizer, Parameter
+from workbench.record.training import Parameter
 
 _INIT_FILE, _MODULE_FILE = "torch/nn/init.py", "torch/nn/modules/module.py"
 _MOST_OPS = 64
@@ -56,7 +57,7 @@ def is_in_a_graph(recording: Recording, leaf: TensorState) -> bool:
     return any(each.requires_grad and not each.is_same_tensor(leaf) for each in results)
 
 
-def copies_of_masters(recording: Recording, optimizer: Optimizer) -> dict[int, TensorState]:
+def copies_of_masters(recording: Recording, held: Iterable[TensorState]) -> dict[int, TensorState]:
     """By a master weight's storage, the module's weight that it is copied to after each step."""
     in_modules = {
         named.tensor.storage: named.tensor for named in recording.names if named.in_module
@@ -70,7 +71,7 @@ def copies_of_masters(recording: Recording, optimizer: Optimizer) -> dict[int, T
                 of.storage: in_modules[to.storage] for to, of in pairs if to.storage in in_modules
             }
     # A weight that the loss uses itself is no master, and its copy is a target network's.
-    masters = [each for each in optimizer.parameters if each.storage in copies]
+    masters = [each for each in held if each.storage in copies]
     return {m.storage: copies[m.storage] for m in masters if not is_in_a_graph(recording, m)}
 
 

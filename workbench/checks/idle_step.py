@@ -94,7 +94,7 @@ def _explain_empty(log: Log, step: Step, previous: int, recording: Recording) ->
     if not step.applied and any(updated):
         return None
     cleared = [each for each in GradientHistory(log, previous).accumulations if each.cleared]
-    copies = weights.copies_of_masters(recording, step.optimizer).values()
+    copies = weights.copies_of_masters(recording, trainable).values()
     lost = _given_to(trainable, cleared) or [
         each for each in _given_to(copies, cleared) if not each.is_used()
     ]
@@ -126,7 +126,8 @@ def _explain_empty(log: Log, step: Step, previous: int, recording: Recording) ->
             parameters=(*trainable, *copies),
         )
     # A pass that misses them is the `detached-graph` checks' to explain.
-    if any(not each.is_partial for each in recording.backwards.values()):
+    has_a_pass = any(not each.is_partial for each in recording.backwards.values())
+    if has_a_pass or step.optimizer.is_hand_written:
         return None
     used = [node for node in recording.nodes.values() if node.op and not node.derived_from]
     if not (used and any(map(partial(weights.is_in_a_graph, recording), trainable))):
@@ -162,12 +163,15 @@ def _is_kept_for(recording: Recording, gradient: Accumulation, step: Step) -> bo
         return False
     if (zeroing := recording.ops.get(gradient.cleared.by or 0)) is None:
         return True  # Setting `.grad` to None leaves the tensor as it is.
-    zeroed = {write.after.storage for write in zeroing.writes}
-    ops = [op for op in recording.op_rows if op.id > gradient.of(*_GIVES)[-1].id]
-    readers = (op for op in ops if any(each.storage in zeroed for each in op.inputs))
-    copies = {each.storage for op in readers if op.id < zeroing.id for each in op.outputs}
-    written = weights.written_from(ops, copies - zeroed)
-    return any(each.storage in written for each in step.optimizer.parameters)
+    zeroed, given_at = {w.after.storage for w in zeroing.writes}, gradient.of(*_GIVES)[-1].id
+    readers = (key for storage in zeroed for key in recording.consumers.get(storage, ()))
+    ops = (recording.ops[key] for key in readers if given_at < key < zeroing.id)
+    # A reduction to one number, as for a log, does not keep a gradient.
+    return bool(gradient.of("exported")) or any(
+        result.storage not in zeroed and (result.shape or not op.inputs[0].shape)
+        for op in ops
+        for result in op.outputs
+    )
 
 
 def _explain_rate(step: Step, recording: Recording) -> Finding | None:

@@ -240,7 +240,7 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
     untrained = [t for t in untrained if _is_used_since(recording, t, case.step.optimizer.built_at)]
     if not untrained:
         return None
-    copies = weights.copies_of_masters(recording, case.step.optimizer)
+    copies = weights.copies_of_masters(recording, case.step.optimizer.parameters)
     masters = [each for each in case.step.optimizer.parameters if each.storage in copies]
     if not any(each.identity in case.step.applied for each in masters):
         if clear_between(recording, last.id, case.step.id, [*masters, *copies.values()]):

@@ -1,0 +1,167 @@
+"""Correct programs that carry gradients to the update themselves."""
+
+import copy
+
+import pytest
+import torch
+from support import collected
+from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+import workbench
+
+FOLLOWED, followed = collected()
+UNFOLLOWED, unfollowed = collected()
+STEPS = range(8)
+
+
+def backward(model):
+    x = torch.randn(8, 4)
+    nn.functional.mse_loss(model(x), x.flip(1)).backward()
+
+
+def zeros_like(weights):
+    return [torch.zeros_like(each) for each in weights]
+
+
+def masters_of(weights):
+    masters = [each.detach().double().requires_grad_() for each in weights]
+    return masters, torch.optim.Adam(masters)
+
+
+def copy_to(weights, sources):
+    for weight, source in zip(weights, sources, strict=True):
+        weight.data.copy_(source.detach().view_as(weight))
+
+
+@followed
+def an_update_of_one_vector(model, weights):
+    for _ in STEPS:
+        backward(model)
+        gradient = parameters_to_vector(each.grad for each in weights)
+        model.zero_grad(set_to_none=False)
+        vector_to_parameters(parameters_to_vector(weights).detach() - 0.05 * gradient, weights)
+
+
+@followed
+def momentum_that_is_applied_through_data(model, weights):
+    momenta = zeros_like(weights)
+    for _ in STEPS:
+        backward(model)
+        momenta = [0.9 * old + each.grad for old, each in zip(momenta, weights, strict=True)]
+        model.zero_grad(set_to_none=False)
+        for weight, momentum in zip(weights, momenta, strict=True):
+            weight.data = weight.data - 0.01 * momentum
+
+
+@followed
+def a_worker_that_hands_its_gradients_to_a_shared_model(model, weights):
+    shared = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(shared.parameters(), 0.05)
+    for _ in STEPS:
+        model.load_state_dict(shared.state_dict())
+        backward(model)
+        for own, weight in zip(shared.parameters(), weights, strict=True):
+            own.grad = weight.grad
+        model.zero_grad()
+        optimizer.step()
+
+
+@followed
+def a_worker_that_shares_its_gradients_once(model, weights):
+    shared = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(shared.parameters(), 0.05)
+    for _ in STEPS:
+        model.load_state_dict(shared.state_dict())
+        optimizer.zero_grad(set_to_none=False)
+        backward(model)
+        for own, weight in zip(shared.parameters(), weights, strict=True):
+            if own.grad is None:
+                own._grad = weight.grad
+        optimizer.step()
+
+
+@followed
+def one_flat_master_weight(model, weights):
+    (master,), optimizer = masters_of([parameters_to_vector(weights)])
+    for _ in STEPS:
+        backward(model)
+        master.grad = parameters_to_vector(each.grad for each in weights).double()
+        model.zero_grad(set_to_none=False)
+        optimizer.step()
+        copy_to(weights, master.detach().split([each.numel() for each in weights]))
+
+
+@followed
+def gradients_copied_into_those_of_master_weights(model, weights):
+    masters, optimizer = masters_of(weights)
+    for master in masters:
+        master.grad = torch.zeros_like(master)
+    for _ in STEPS:
+        backward(model)
+        for master, weight in zip(masters, weights, strict=True):
+            master.grad.copy_(weight.grad)
+        model.zero_grad()
+        optimizer.step()
+        copy_to(weights, masters)
+
+
+@followed
+def hooks_that_move_gradients_to_master_weights(model, weights):
+    masters, optimizer = masters_of(weights)
+    master_of = dict(zip(weights, masters, strict=True))
+
+    def move(weight):
+        master_of[weight].grad, weight.grad = weight.grad.double(), None
+
+    for weight in weights:
+        weight.register_post_accumulate_grad_hook(move)
+    for _ in STEPS:
+        backward(model)
+        optimizer.step()
+        copy_to(weights, masters)
+
+
+@unfollowed
+def an_update_by_way_of_numpy(model, weights):
+    for _ in STEPS:
+        backward(model)
+        gradients = [each.grad.numpy().copy() for each in weights]
+        model.zero_grad(set_to_none=False)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.data -= 0.05 * torch.from_numpy(gradient)
+
+
+@unfollowed
+def weights_that_are_views_of_one_parameter(model, weights):
+    flat = nn.Parameter(parameters_to_vector(weights).detach())
+    flat.grad, sizes = torch.zeros_like(flat), [each.numel() for each in weights]
+    parts = zip(weights, flat.data.split(sizes), flat.grad.split(sizes), strict=True)
+    for weight, values, gradient in parts:
+        weight.data, weight.grad = values.view_as(weight), gradient.view_as(weight)
+    optimizer = torch.optim.SGD([flat], 0.05)
+    for _ in STEPS:
+        optimizer.zero_grad(set_to_none=False)
+        backward(model)
+        optimizer.step()
+
+
+def verdict_of(program, level):
+    with workbench.trace(level) as trace:
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+        before = model[0].weight.detach().clone()
+        program(model, list(model.parameters()))
+    assert not torch.equal(model[0].weight, before)
+    assert trace.findings == []
+    return trace.why(model[0].weight)
+
+
+@pytest.mark.parametrize("program", FOLLOWED)
+def test_it_draws_no_alarm_and_its_weights_learn(program, level):
+    assert verdict_of(program, level).verdict == "learning"
+
+
+@pytest.mark.parametrize("program", UNFOLLOWED)
+def test_an_update_that_is_not_followed_leaves_the_verdict_in_doubt(program, level):
+    answer = verdict_of(program, level)
+    assert not answer.certain and any("It is written to at" in note for note in answer.notes)
