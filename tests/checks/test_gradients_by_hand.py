@@ -122,6 +122,30 @@ def hooks_that_move_gradients_to_master_weights(model, weights):
         copy_to(weights, masters)
 
 
+@followed
+def an_optimizer_that_only_carries_a_schedule(model, weights):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 0.05)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    for _ in STEPS:
+        model.zero_grad()
+        backward(model)
+        for weight in weights:
+            weight.data -= schedule.get_last_lr()[0] * weight.grad
+        optimizer.step()
+        schedule.step()
+
+
+@followed
+def steps_of_which_most_are_compiled(model, weights):
+    torch._dynamo.reset()
+    optimizer = torch.optim.Adam(weights)
+    compiled = torch.compile(optimizer.step, backend="aot_eager")
+    for step in [optimizer.step, compiled, compiled] * 6:
+        model.zero_grad()
+        backward(model)
+        step()
+
+
 @unfollowed
 def an_update_by_way_of_numpy(model, weights):
     for _ in STEPS:

@@ -23,7 +23,7 @@ from workbench.analysis.gradient_history import (
     is_fsdps,
     is_watched,
 )
-from workbench.analysis.steps import LiveOptimizers, is_in_a_compiled_step
+from workbench.analysis.steps import LiveOptimizers, compiled_step_after
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Evidence, Finding, Fix
@@ -126,8 +126,7 @@ def _explain(
     assert optimizer.built is not None
     claim = f"the gradients of {phrases.names_of(recording, filled)} are never applied"
     built = phrases.line("built", optimizer.built.place, "this optimizer holds them")
-    switches = (each for each in recording.grad_switches.values() if each.id > fill.id)
-    if compiled := next(filter(is_in_a_compiled_step, switches), None):
+    if compiled := compiled_step_after(recording, fill.id):
         return _beside_a_compiled_step(claim, built, fill, compiled, filled, recording)
     return Finding(
         KIND,

@@ -1,7 +1,7 @@
 """`detached-graph`: an optimizer holds parameters that the model has since replaced.
 
 Its parameters take no part in the loss, while newer ones get gradients and are in no optimizer. The
-cause is the line that made the newer ones.
+cause is the line that made the newer ones. Weights that the program updates itself draw none.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from workbench.analysis.edits import holding
 from workbench.analysis.gradient_history import clear_between
 from workbench.analysis.paths import leaves_under
 from workbench.analysis.steps import LiveOptimizers, passes_since
+from workbench.analysis.weights import is_written_since
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.common.backoff import Backoff
@@ -97,6 +98,7 @@ def _explain(
     weights = {named.tensor.identity for named in recording.names if named.in_module}
     leaves = map(recording.as_registered, leaves_under(recording, last.roots))
     unheld = [leaf for leaf in leaves if leaf.identity in weights - held]
+    unheld = [leaf for leaf in unheld if not is_written_since(recording, leaf, last.id)]
     made = {leaf: op for leaf in unheld if (op := _made_after(recording, leaf, optimizer.built_at))}
     has_no_grads = len(without_grad) == len(optimizer.parameters)
     if (
