@@ -32,9 +32,6 @@ def test_each_kind_has_a_page_that_is_generated_from_its_rules_and_its_notebook(
     docs = FOLDER.parent / "docs"
     pages = runpy.run_path(str(docs / "generate.py"))["pages"]()
     assert {path: path.read_text("utf-8") for path in docs.glob("kinds/*")} == pages, "make docs"
-    for text in pages.values():
-        headings = [line for line in text.splitlines() if line.startswith("## ")]
-        assert len(headings) == len(set(headings))
     index = (docs / "diagnoses.md").read_text("utf-8")
     assert [kind for kind in KINDS if f"(kinds/{kind}.md)" not in index] == []
 

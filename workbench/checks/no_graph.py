@@ -28,6 +28,8 @@ KIND = "detached-graph"
 
 @on_failure(KIND)
 def explain(recording: Recording, failure: Failure) -> Finding | None:
+    if in_a_checkpoint := cuts.cuts_in_a_checkpoint(recording, failure):
+        return _in_a_checkpoint(recording, failure, cuts.ranked(recording, in_a_checkpoint))
     found = cuts.cuts_behind(recording, failure)
     if found is None or failure.op is None:
         return None
@@ -62,11 +64,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     )
 
 
-@on_failure(KIND)
-def explain_a_checkpoint(recording: Recording, failure: Failure) -> Finding | None:
-    found = cuts.cuts_in_a_checkpoint(recording, failure)
-    if not (ranked := cuts.ranked(recording, found)):
-        return None
+def _in_a_checkpoint(recording: Recording, failure: Failure, ranked: list[Cut]) -> Finding:
     fix = remedies.for_a_cut(recording, ranked[0], is_only_suspect=False)
     otherwise = "A function that is meant to give no gradient needs no checkpoint."
     return Finding(
