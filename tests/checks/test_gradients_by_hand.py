@@ -1,4 +1,4 @@
-"""Correct programs that carry gradients to the update themselves."""
+"""Programs that carry gradients to the update themselves."""
 
 import copy
 
@@ -189,3 +189,56 @@ def test_it_draws_no_alarm_and_its_weights_learn(program, level):
 def test_an_update_that_is_not_followed_leaves_the_verdict_in_doubt(program, level):
     answer = verdict_of(program, level)
     assert not answer.certain and any("It is written to at" in note for note in answer.notes)
+
+
+def in_an_accumulator(model, run):
+    weights = list(model.parameters())
+    sums = zeros_like(weights)
+    for step in range(30):
+        run(model)
+        for weight, total in zip(weights, sums, strict=True):
+            total += weight.grad
+            if step % 3 == 2:
+                weight.data -= 0.01 * total
+                total.zero_()
+        model.zero_grad(set_to_none=False)
+
+
+def from_clients(model, run):
+    clients = [copy.deepcopy(model) for _ in range(3)]
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(10):
+        for client in clients:
+            client.load_state_dict(model.state_dict())
+            client.zero_grad()
+            run(client)
+        for weight, *own in zip(*(each.parameters() for each in [model, *clients]), strict=True):
+            weight.grad = sum(each.grad for each in own)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("program", [in_an_accumulator, from_clients])
+def test_a_nan_that_reaches_the_weights_after_a_finite_pass_is_one_error(program, level):
+    factors = iter([1.0] * 13 + [0.0] + [1.0] * 16)
+
+    def run(model):
+        (model(torch.ones(4)).abs() * next(factors)).sqrt().sum().backward()  # @cause
+
+    with workbench.trace(level) as trace:
+        program(nn.Linear(4, 4), run)
+    error, note = trace.findings
+    assert error.severity == "error" and "@cause" in error.cause.source
+    assert note.severity == "note" and "earlier NaN" in note.fix.message
+
+
+def test_a_new_model_that_its_own_step_ruins_is_a_second_error(level):
+    with workbench.trace(level) as trace:
+        (nn.Linear(4, 4)(torch.ones(4)) * 0).abs().sqrt().sum().backward()
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.Adam(model.parameters(), eps=0)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.eye(4)[0]).square().sum().backward()
+            optimizer.step()  # @cause
+    assert [each.severity for each in trace.findings] == ["error", "error"]
+    assert "@cause" in trace.findings[1].cause.source

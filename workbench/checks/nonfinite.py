@@ -11,9 +11,10 @@ note if `.item()` returns it, or if the program tests for it and then stops or s
 is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1. But a
 skipped step is an error if it has spoiled a BatchNorm's running statistics.
 
-After one finding, no other is made until the gradients are finite again. Weights that an earlier
-run has left non-finite get a finding with no cause, which says to re-initialise them. Where the
-inputs are gone that a replay would need, the finding lists the calls that could have made it.
+After one finding, no other is made until the gradients are finite again. Weights that it may have
+spread to by then get a note. Weights that an earlier run has left non-finite get a finding with no
+cause, which says to re-initialise them. Where the inputs are gone that a replay would need, the
+finding lists the calls that could have made it.
 
 A sampler or a line search tries points that may be out of range, and rejects those. So what reaches
 only a library's call of `grad` waits for evidence, and becomes a note if that call is finite again.
@@ -26,7 +27,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from workbench.analysis import cuts, history, naming
+from workbench.analysis import cuts, history, naming, weights
 from workbench.analysis.dataflow import Dataflow
 from workbench.analysis.gradient_history import is_fsdps
 from workbench.analysis.nonfinite import Onset, Origin, Origins, may_leave_its_domain
@@ -90,6 +91,8 @@ class Nonfinite(Check):
         """The finding since which no pass has been finite. What follows from it is nothing new."""
         self._spoiled: dict[int, TensorState] = {}
         """The weights whose gradients a finding has spoiled. Each keeps its storage's id unique."""
+        self._began_at = self._spoiled_before = 0
+        """The passes of this cell's latest finding, and of the one before that."""
         self._replayed: Replayed | None = None
         self._interrupted: _Case | None = None
         """Of the latest pass, if it failed."""
@@ -106,6 +109,7 @@ class Nonfinite(Check):
     def on_cell_start(self, row: CellStart) -> None:
         self._ongoing, self._watched_since, self._has_diverged = None, row.id, False
         self._spoiled.clear()
+        self._began_at = 0
 
     @on(LossScale)
     def on_scale(self, row: LossScale) -> None:
@@ -230,12 +234,14 @@ class Nonfinite(Check):
         if not self._ongoing and _may_be_a_trial(backward):
             self.findings.report((self, "trial"), partial(self._explain_trial, backward, case))
             return
+        if not self._ongoing:
+            self._spoiled_before, self._began_at = self._began_at, backward.id
         self._ongoing = self._ongoing or key
         self._spoiled |= {t.storage: t for t in _with_nonfinite_gradients(self.log, backward)}
         while self._notes:
             self.findings.withdraw(self._notes.pop())
         if key == self._ongoing:
-            self.findings.report(key, partial(_explain, case))
+            self.findings.report(key, partial(_explain_after, self._spoiled_before, case))
 
     def _is_left_to_the_scaler(self, backward: Backward, in_loss: Origin) -> bool:
         """A scaler looks only at the gradients, and a NaN in the loss need not spoil those."""
@@ -290,6 +296,19 @@ def _may_be_a_trial(backward: Backward) -> bool:
     """A library asks for a gradient that fills no `.grad`, and that no loss can be built on."""
     is_grad = backward.op is not None and backward.op.name == "grad"
     return is_grad and not backward.create_graph and cuts.are_in_one_library_call(backward)
+
+
+def _explain_after(earlier: int, case: _Case, recording: Recording) -> Finding:
+    """A gradient that the program keeps or hands on can spoil weights some passes later."""
+    finding, tensor = _explain(case, recording), case.origin.arrived_in if case.origin else None
+    if not (earlier and tensor):
+        return finding
+    ops = weights.producers_of(recording, naming.leaf_behind(recording, tensor) or tensor)
+    is_trained = _is_trained(recording, tensor) or any(op.optimizer for op in ops)
+    if not is_trained or (ops and ops[0].id > earlier and not ops[0].writes):
+        return finding
+    fix = Fix("Mend the earlier NaN first: it has most likely spread to here.", None)
+    return replace(finding, fix=fix, notes=(), severity="note", certain=False)
 
 
 def _explain(case: _Case, recording: Recording) -> Finding:
