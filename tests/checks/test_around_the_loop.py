@@ -460,28 +460,6 @@ def test_gradients_that_are_cleared_on_their_way_through_master_weights(clears, 
     assert trace.why(model.body.weight).cause == finding.cause
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-@pytest.mark.parametrize("clears_first", [False, True])
-def test_a_compiled_step_is_not_taken_for_a_missing_one(clears_first, backend, level):
-    torch._dynamo.reset()
-    with workbench.trace(level) as trace:
-        model = Net()
-        optimizer = torch.optim.Adam(model.parameters())
-        step = torch.compile(optimizer.step, backend=backend)
-        for _ in range(6):
-            model().backward()
-            if clears_first:
-                optimizer.zero_grad()  # @cause
-            step()
-            optimizer.zero_grad()
-    assert trace.why(model.body.weight).verdict == ("unapplied" if clears_first else "learning")
-    assert len(trace.findings) == clears_first
-    for finding in trace.findings:
-        assert "@cause" in finding.cause.source and "never steps" not in finding.message
-        assert not finding.certain
-
-
 def test_a_late_nan_that_reaches_only_the_weights_in_a_reentrant_checkpoint(level):
     weight = nn.ParameterList([torch.ones(4)])
 

@@ -440,6 +440,18 @@ def a_function_beside_a_layer_that_nothing_uses():
 
 
 @silent
+def a_cut_before_weights_that_are_clipped_at_every_step():
+    model, first, second = layers()
+
+    def loss():
+        for each in model.parameters():
+            each.data.clamp_(-1, 1)
+        return second(first(X).detach()).sum()  # @cause
+
+    train(loss, model.parameters())
+
+
+@silent
 def a_penalty_as_a_number():
     model, first, _ = layers()
 

@@ -12,11 +12,9 @@ from msgspec.structs import replace
 
 from workbench.analysis.op_facts import PASSES_GRADIENTS_ON, SCALE_NODES, SUM_NODES
 from workbench.common.clock import tick
-from workbench.record.frames import DYNAMO_FILE, OPTIMIZER_FILE, Event
 from workbench.record.graph import Backward
 from workbench.record.log import Log
 from workbench.record.ops import Op
-from workbench.record.recording import Recording
 from workbench.record.training import Optimizer, Step
 
 _PASSES_READ, _NODES_READ = 4, 64
@@ -32,19 +30,6 @@ def passes_since(log: Log, moment: int) -> list[Backward]:
         if backward.finished and not backward.is_nested:
             passes.insert(0, backward)
     return passes
-
-
-def is_in_a_compiled_step(event: Event) -> bool:
-    """Dynamo rewrites the frame that tells of a step, so such a step has no row."""
-    files = [place.label for place in event.stack]
-    is_compiled = DYNAMO_FILE in files and OPTIMIZER_FILE in files[files.index(DYNAMO_FILE) :]
-    return is_compiled and not event.frame.optimizer
-
-
-def compiled_step_after(recording: Recording, moment: int) -> Event | None:
-    """Even one that has nothing to apply turns gradients off."""
-    switches = (each for each in recording.grad_switches.values() if each.id > moment)
-    return next(filter(is_in_a_compiled_step, switches), None)
 
 
 def adds_a_constant(log: Log, backward: Backward) -> bool:

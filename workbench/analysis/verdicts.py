@@ -20,7 +20,6 @@ from workbench.analysis.dataflow import Cut, CutReason, Dataflow, requires_grad_
 from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.parameters import Histories, History, Series
 from workbench.analysis.paths import leaves_under, path_to, reachable_from
-from workbench.analysis.steps import is_in_a_compiled_step
 from workbench.record.findings import Evidence, Finding, Table
 from workbench.record.frames import Event
 from workbench.record.graph import Backward, Node
@@ -342,7 +341,7 @@ class Verdicts:
         ops = [recording.ops[key] for key in recording.producers.get(leaf.tensor.storage, ())]
         if not recording.training_rows:  # A file of format 1 has a step's calls, but no steps.
             moves = [op.id for op in ops if op.optimizer]
-        moves = sorted([*moves, *(op.id for op in ops if op.writes and self._is_a_step(op))])
+        moves = sorted([*moves, *(op.id for op in ops if op.writes and self._copies_a_master(op))])
         since = moves[-1] if moves else 0
         pending = [fill for fill in fills if fill.id > since]
         clocks = [fill.id for fill in fills], [step.id for step in recording.steps]
@@ -361,12 +360,8 @@ class Verdicts:
         is_certain = reason.certain and not writes
         return replace(reason, notes=(*notes, *writes, *reason.notes), certain=is_certain)
 
-    def _is_a_step(self, write: Op) -> bool:
-        """Though it has no row of one: it is compiled, or copies a master weight that has one."""
-        if write.optimizer:
-            return False
-        is_a_copy = any(each.storage in self._masters for each in write.inputs)
-        return is_a_copy or is_in_a_compiled_step(write)
+    def _copies_a_master(self, write: Op) -> bool:
+        return not write.optimizer and any(each.storage in self._masters for each in write.inputs)
 
     @functools.cached_property
     def _masters(self) -> set[int]:

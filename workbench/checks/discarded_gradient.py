@@ -22,7 +22,6 @@ from workbench.analysis.gradient_history import (
     is_in_a_closure,
     is_watched,
 )
-from workbench.analysis.steps import compiled_step_after
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
@@ -86,8 +85,6 @@ def _dropped_before_each_step(history: GradientHistory, step: Step) -> list[Accu
 def _explain(dropped: list[Accumulation], step: Step, recording: Recording) -> Finding | None:
     fill, clear = dropped[0].of("filled")[0], dropped[0].cleared
     if clear is None or clear.place is None or is_watched(recording):
-        return None
-    if (compiled := compiled_step_after(recording, fill.id)) and compiled.id < clear.id:
         return None
     # With two losses, the one that is dropped may never have been meant to train.
     lines = {each.user_frame for each in recording.grad_events if each.action == "filled"}

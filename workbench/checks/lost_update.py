@@ -22,7 +22,8 @@ from workbench.analysis.steps import scaling_of
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Evidence, Finding, Fix
-from workbench.record.ops import UPDATE
+from workbench.record.frames import OPTIMIZER_FILE
+from workbench.record.ops import UPDATE, Op
 from workbench.record.readings import CellStart
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
@@ -114,9 +115,15 @@ def _keeps_the_rest(recording: Recording, tensor: TensorState, step: Step, since
     return any(
         not (op_facts.ADDS_IN_PLACE[op.name] and op.inputs[0].storage == tensor.storage)
         for op in own
-        if op.name != UPDATE and not (op.frame.library_file or "").startswith("torch/optim/")
+        if op.name != UPDATE and not _is_torchs(op)
         if not (op.module or op_facts.TAKES_ONLY_A_SHAPE[op.name])
     )
+
+
+def _is_torchs(op: Op) -> bool:
+    """Compiled, it is called from generated code. The base class only calls the program's step."""
+    files = (place.label for place in op.stack if place.label != OPTIMIZER_FILE)
+    return any(each.startswith("torch/optim/") for each in (op.frame.library_file or "", *files))
 
 
 def _rounded_away(

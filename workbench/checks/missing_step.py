@@ -1,8 +1,7 @@
 """`unapplied-gradient`: a loop fills the gradients of an optimizer that never steps.
 
 The cause is the backward call. This is a warning, at both levels, once the loop has gone round
-twice, and is withdrawn if their optimizer does step. A step under `torch.compile` does not show
-whose it is, so the finding is then not certain, and names any line that clears them before it.
+twice, and is withdrawn if their optimizer does step.
 
 These draw none: passes that add up with no clearing, a model in eval mode, a pass that a hook
 watches, and weights that something else updates. Nor do gradients that the program reads, unless
@@ -19,18 +18,16 @@ from workbench.analysis.gradient_history import (
     GradientHistory,
     Looks,
     among,
-    clear_between,
     is_fsdps,
     is_watched,
 )
-from workbench.analysis.steps import LiveOptimizers, compiled_step_after
+from workbench.analysis.steps import LiveOptimizers
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
-from workbench.record.findings import Evidence, Finding, Fix
-from workbench.record.frames import OPTIMIZER_FILE, Event
+from workbench.record.findings import Finding, Fix
+from workbench.record.frames import OPTIMIZER_FILE
 from workbench.record.readings import CellStart
 from workbench.record.recording import Recording
-from workbench.record.tensors import TensorState
 from workbench.record.training import GradEvent, Optimizer, Step
 
 KIND = "unapplied-gradient"
@@ -124,15 +121,12 @@ def _explain(
     if modes and not any(modes):
         return None
     assert optimizer.built is not None
-    claim = f"the gradients of {phrases.names_of(recording, filled)} are never applied"
-    built = phrases.line("built", optimizer.built.place, "this optimizer holds them")
-    if compiled := compiled_step_after(recording, fill.id):
-        return _beside_a_compiled_step(claim, built, fill, compiled, filled, recording)
     return Finding(
         KIND,
-        f"{optimizer.type_name} never steps, so {claim}",
+        f"{optimizer.type_name} never steps, so the gradients of "
+        f"{phrases.names_of(recording, filled)} are never applied",
         evidence=(
-            built,
+            phrases.line("built", optimizer.built.place, "this optimizer holds them"),
             phrases.line("backward", fill.place, "no step of it follows", is_cause=True),
         ),
         fix=Fix(
@@ -142,32 +136,5 @@ def _explain(
             loop.calling_step(recording, optimizer, fill),
         ),
         severity="warning",
-        parameters=tuple(filled),
-    )
-
-
-def _beside_a_compiled_step(
-    claim: str,
-    built: Evidence,
-    fill: GradEvent,
-    compiled: Event,
-    filled: list[TensorState],
-    recording: Recording,
-) -> Finding:
-    clear = clear_between(recording, fill.id, compiled.id, filled)
-    cleared = [phrases.line("cleared", clear.place, "no step has used them", True)] if clear else []
-    advice = "If they are meant to train, call this optimizer's `step()` after the backward call"
-    return Finding(
-        KIND,
-        claim,
-        evidence=(
-            built,
-            phrases.line("backward", fill.place, "gives them their gradients", not clear),
-            *cleared,
-            phrases.line("stepped", compiled.place, "a compiled step, which changes none of them"),
-        ),
-        fix=Fix(f"{advice}, and clear the gradients only after that.", (clear or fill).place),
-        severity="warning",
-        certain=False,
         parameters=tuple(filled),
     )

@@ -32,7 +32,7 @@ from workbench.analysis.dataflow import Cut, CutReason, Dataflow
 from workbench.analysis.edits import rewrites
 from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.gradient_history import clear_between
-from workbench.analysis.op_facts import IN_PLACE
+from workbench.analysis.op_facts import CLAMPS, IN_PLACE
 from workbench.analysis.steps import WholeSteps, passes_since
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases, remedies
@@ -371,6 +371,7 @@ def _follows_others(recording: Recording, case: _Case, tensor: TensorState) -> b
         if op.name in _COPIES and any(source.storage in trained for source in op.inputs):
             return True
         is_a_step = op.optimizer or op.user_frame == case.step.user_frame
-        if (op.writes or op.name == "set_data") and not is_a_step and op.id > first_pass:
+        is_an_update = (op.writes and not CLAMPS[op.name]) or op.name == "set_data"
+        if is_an_update and not is_a_step and op.id > first_pass:
             return True
     return False

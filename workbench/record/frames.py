@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from workbench.record.source import Place, Stack, principal_place
 
-OPTIMIZER_FILE, DYNAMO_FILE = "torch/optim/optimizer.py", "torch/_dynamo/eval_frame.py"
+OPTIMIZER_FILE = "torch/optim/optimizer.py"
 SCALER_FILES = ("torch/amp/grad_scaler.py", "torch/distributed/fsdp/sharded_grad_scaler.py")
 """A product that they make scales a loss, and they read a `.grad` only to unscale it."""
 

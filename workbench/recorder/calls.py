@@ -22,6 +22,7 @@ from workbench.record.data import without_data
 from workbench.record.messages import is_device_fault, is_out_of_memory
 from workbench.record.ops import UPDATE, Op, states_in
 from workbench.record.tensors import TensorState
+from workbench.recorder import compiled_steps
 from workbench.recorder.backward import BackwardPasses
 from workbench.recorder.custom import CustomFunctions
 from workbench.recorder.failures import RecentErrors
@@ -378,6 +379,8 @@ class CallWriter:
         if name == "_set_grad_enabled":
             if args and not self._passes.running:
                 self._grad_mode.before_switch(caller, args[0], self.frame_of)
+                if (around := caller.f_back) and around.f_code is frames.AROUND_A_STEP:
+                    compiled_steps.note_switch(self._probes, around, self.frame_of(around))
         elif name == "grad":
             tensor, frame, offset = args[0], self.frame_of(caller), caller.f_lasti
             if is_plain_leaf(tensor):

@@ -24,7 +24,7 @@ from workbench.common.faults import contained
 from workbench.record.frames import Event
 from workbench.record.ops import BROADCAST, DECLARED_WRITE, TORCHSCRIPT, UPDATE, Op, states_in
 from workbench.record.readings import InferenceEntered
-from workbench.recorder import threads
+from workbench.recorder import compiled_steps, threads
 from workbench.recorder.calls import starting_backward
 from workbench.recorder.mode import Recorder, recorder_in_use
 from workbench.recorder.scratch import Scratch
@@ -444,6 +444,8 @@ def _note_step(optimizer: Any, step: FrameType) -> None:
         return
     with contained():
         frame = recorder.frame_of(step)
+        if not frame.optimizer and compiled_steps.SEEN.get(optimizer):
+            return
         # An optimizer that wraps another, or calls `super().step()`, takes one step and not two.
         if frame.caller is not None and not frame.caller.optimizer:
             with DisableTorchFunction():

@@ -17,6 +17,7 @@ from types import CodeType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _use_grad_for_differentiable
 from torch.overrides import handle_torch_function
 
 from workbench.common import cpython
@@ -53,7 +54,9 @@ class Purpose(Enum):
 
 # Looking a member up in its enum is slow for the hot path.
 _MODULE_CALL, _LAUNCHER = Purpose.MODULE_CALL, Purpose.LAUNCHER
+AROUND_A_STEP = _use_grad_for_differentiable(lambda: None).__code__
 _PURPOSES = {
+    id(AROUND_A_STEP): Purpose.OPTIMIZER_STEP,
     id(torch.nn.Module._wrapped_call_impl.__code__): Purpose.MODULE_CALL,
     id(torch.optim.Optimizer.profile_hook_step(lambda: None).__code__): Purpose.OPTIMIZER_STEP,
 }
@@ -255,6 +258,12 @@ def frame_of(
             on_function_method(current, code)
     assert frame is not None
     return frame
+
+
+def optimizer_if_finished(around_a_step: FrameType) -> Any:
+    """None before its step, and if that has raised."""
+    names = around_a_step.f_locals
+    return names["args"][0] if "ret" in names else None
 
 
 def _code_behind(function: Any) -> FrameCode | None:

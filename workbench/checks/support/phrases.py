@@ -10,7 +10,6 @@ from workbench.analysis.dataflow import Cut, CutReason
 from workbench.common.advice import Advice
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding
-from workbench.record.frames import DYNAMO_FILE
 from workbench.record.graph import Node
 from workbench.record.messages import without_script_traceback
 from workbench.record.ops import TORCHSCRIPT, Op
@@ -42,6 +41,7 @@ _DOES = {
     CutReason.DETACH: "leaves the graph behind",
     CutReason.GRAD_OFF: "runs with gradients off",
 }
+_ENTRY_FILE = "torch/_dynamo/eval_frame.py"
 
 
 def error_summary(failure: Failure) -> str:
@@ -185,6 +185,6 @@ def with_compiled_note(recording: Recording, finding: Finding) -> Finding:
 
 
 def _caller(op: Op) -> str:
-    depth = next((i for i, place in enumerate(op.stack) if place.label == DYNAMO_FILE), 0)
+    depth = next((i for i, place in enumerate(op.stack) if place.label == _ENTRY_FILE), 0)
     call = principal_place(op.stack[:depth])
     return f", which {call} called" if call and str(call) != str(op.place) else ""
