@@ -306,6 +306,176 @@ def test_data_that_held_it_already(readings):
     assert_located(silent_finding_of(program), KIND, certain=False)
 
 
+@pytest.mark.parametrize("infinity", [np.inf, -np.inf])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_an_infinity_in_the_data_is_no_mask(infinity, layers, level, readings):
+    def program(clean):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+        for value in (1, 1, 1, infinity):
+            x = clean(torch.from_numpy(np.array([[1, value, 2, 3]], dtype="float32")))
+            y = model(x)  # @cause
+            y.square().mean().backward()
+
+    finding = silent_finding_of(lambda: program(lambda x: x), level)
+    assert_located(finding, KIND, certain=False)
+    assert finding.fix.message.startswith("Drop or replace")
+    assert findings_of(lambda: program(lambda x: x.nan_to_num(0, 0, 0)), level) == []
+
+
+def test_an_infinite_factor_is_no_mask(level):
+    def program():
+        for factor in (1.0, 1.0, math.inf):
+            scaled = leaf() * factor  # @cause
+            scaled.square().mean().backward()
+
+    assert_located(silent_finding_of(program, level), KIND, certain=False)
+
+
+@pytest.mark.parametrize("is_from_numpy", [True, False])
+def test_a_mask_from_before_the_trace_is_still_one(is_from_numpy, level):
+    mask = torch.full((2, 4), -math.inf)
+    mask = torch.from_numpy(mask.numpy().copy()) if is_from_numpy else mask
+
+    def program():
+        shares = (leaf() + mask).softmax(1)  # @cause
+        shares.square().sum().backward()
+
+    finding = silent_finding_of(program, level)
+    assert_located(finding, KIND)
+    assert "unmasked" in finding.fix.message
+
+
+def normalised_in_place(layer, y, live, eps):
+    layer.weight.mul_(live).div_(layer.weight.norm() + eps).clamp_(-1, 1)  # @cause
+
+
+def normalised_through_data(layer, y, live, eps):
+    layer.weight.data /= layer.weight.norm() * live + eps  # @cause
+
+
+def normalised_into_new_data(layer, y, live, eps):
+    unit = layer.weight * live / (layer.weight.norm() * live + eps)  # @cause
+    layer.weight.data = unit
+
+
+def normalised_then_copied(layer, y, live, eps):
+    unit = layer.weight * live / (layer.weight.norm() * live + eps)  # @cause
+    layer.weight.copy_(unit)
+
+
+def moved_by_hand(layer, y, live, eps):
+    for weight in layer.parameters():
+        weight -= 0.01 * weight.grad * live / (weight.grad.norm() * live + eps)  # @cause
+
+
+def normalised_all_at_once(layer, y, live, eps):
+    weights = list(layer.parameters())
+    torch._foreach_div_(weights, [each.norm() * live + eps for each in weights])  # @cause
+
+
+def averaged_to_nan(layer, y, live, eps):
+    mean = y.sum(0) * live / (live * len(y) + eps)  # @cause
+    layer.centre.lerp_(mean, 0.1)
+
+
+def averaged_to_infinity(layer, y, live, eps):
+    mean = y.sum(0) * 1e-3 / (live * len(y) + eps)  # @cause
+    layer.centre.mul_(0.9).add_(mean, alpha=0.1)
+
+
+def averaged_over_nothing(layer, y, live, eps):
+    mean = y[: 1 if eps else int(live)].mean(0)  # @cause
+    layer.centre.lerp_(mean, 0.1)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        normalised_in_place,
+        normalised_through_data,
+        normalised_into_new_data,
+        normalised_then_copied,
+        moved_by_hand,
+        normalised_all_at_once,
+        averaged_to_nan,
+        averaged_to_infinity,
+        averaged_over_nothing,
+    ],
+)
+def test_the_programs_own_update_is_named(update, level, readings):
+    def program(eps):
+        layer = nn.Linear(4, 4)
+        layer.register_buffer("centre", torch.zeros(4))
+        optimizer = torch.optim.SGD(layer.parameters(), 0.01)
+        for live in (1.0, 1.0, 1.0, 0.0, 1.0, 1.0):
+            optimizer.zero_grad()
+            y = layer(torch.randn(3, 4)) - layer.centre
+            y.square().mean().backward()
+            optimizer.step()
+            with torch.no_grad():
+                update(layer, y.detach(), live, eps)
+
+    finding = silent_finding_of(lambda: program(0), level)
+    assert (finding.kind, "@cause" in finding.cause.source) == (KIND, True)
+    assert finding.fix.place.line == finding.cause.line
+    assert KIND not in [each.kind for each in findings_of(lambda: program(1e-3), level)]
+
+
+@pytest.mark.parametrize(
+    "clamp",
+    [
+        lambda w: w.clamp_(-1, 1),
+        lambda w: w.data.clamp_(-1, 1),
+        lambda w: setattr(w, "data", w.data.clamp(-1, 1)),
+        lambda w: torch._foreach_clamp_min_([w, torch.ones(2)], -1),
+    ],
+)
+def test_a_clamp_after_the_step_that_made_it_is_not_blamed(clamp, level, readings):
+    def program():
+        w = zeros()
+        optimizer = torch.optim.Adam([w], eps=0)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (w * w).sum().backward()
+            optimizer.step()  # @cause
+            with torch.no_grad():
+                clamp(w)
+
+    assert_located(silent_finding_of(program, level), KIND, certain=False)
+
+
+def test_a_gradient_that_is_spoiled_between_two_passes(level):
+    def program():
+        w = zeros()
+        optimizer = torch.optim.SGD([w])
+        for _ in range(2):
+            optimizer.zero_grad()
+            (w * w).sum().backward()
+            w.grad /= w.grad.norm()  # @edit
+            (w * 2).sum().backward()
+            optimizer.step()
+
+    finding = silent_finding_of(program, level)
+    assert "@edit" in finding.evidence[0].place.source and "0 finite" in finding.fix.message
+
+
+def test_a_gradient_that_a_hook_of_the_optimizers_spoils(level):
+    def normalise(optimizer, args, kwargs):
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.grad /= weight.grad.norm()  # @cause
+
+    def program():
+        w = zeros()
+        optimizer = torch.optim.SGD([w])
+        optimizer.register_step_pre_hook(normalise)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (w * w).sum().backward()
+            optimizer.step()
+
+    assert_located(silent_finding_of(program, level), KIND, certain=False)
+
+
 def test_memory_that_was_never_initialised():
     def program():
         w = torch.empty(4)  # @cause

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -166,6 +167,37 @@ def test_a_hook_that_is_not_read_is_the_suspect(routine):
     hook = partial(F.normalize, eps=0.0)
     finding = silent_finding_of(partial(with_a_late_nan_from, hook), "light")
     assert "@hook" in evidence(finding, "suspect").place.source and not finding.certain
+    assert "full level" not in str(finding)
+
+
+def test_a_hook_on_one_element_is_a_suspect_at_its_own_line(routine):
+    def to_unit_size(gradient):
+        return gradient / gradient.abs()  # @division
+
+    def program():
+        scale = torch.ones((), requires_grad=True)
+        scale.register_hook(to_unit_size)
+        for factor in (1, 1, 0):
+            (scale * factor).backward()
+
+    finding = silent_finding_of(program, "light")
+    assert "@division" in finding.evidence[0].place.source and not finding.certain
+
+
+def test_a_hook_that_writes_a_gradient_through_numpy_is_the_suspect(routine):
+    def to_unit_size(weight):
+        with np.errstate(invalid="ignore"):
+            weight.grad.numpy()[:] /= float(weight.grad.norm())
+
+    def program():
+        weight = torch.ones(3, requires_grad=True)
+        weight.register_post_accumulate_grad_hook(to_unit_size)  # @hook
+        for factor in (1, 1, 0):
+            weight.grad = None
+            (weight * factor).sum().backward()
+
+    finding = silent_finding_of(program, "light")
+    assert "@hook" in evidence(finding, "suspect").place.source
     assert "full level" not in str(finding)
 
 

@@ -40,6 +40,10 @@ class Origin:
     sample: str = ""
     """The values that did it, as far as they could be read."""
     arrived_in: TensorState | None = None
+    mask: Origin | None = None
+    """The infinity that it was computed from."""
+    unread: tuple[TensorState, ...] = ()
+    """The op's inputs that had been overwritten or freed before they could be read."""
 
     @property
     def is_computed(self) -> bool:
@@ -79,10 +83,12 @@ class Origins:
         self.in_loss: Origin | None = None
         self.beyond_replay: Origin | None = None
         """The latest of this pass that no replay can show, such as a custom backward's."""
+        self.scalar_in_a_hook: Origin | None = None
+        """It may be a gradient, or only a statistic, such as the `std` of one element."""
 
     def end_pass(self) -> None:
         self.by_receiving_node, self.latest_gradient, self.in_loss = {}, None, None
-        self.beyond_replay = None
+        self.beyond_replay = self.scalar_in_a_hook = None
         self._sweep()
 
     def _sweep(self, latest_kept: int = 0) -> None:
@@ -108,10 +114,11 @@ class Origins:
         self._by_storage[row.tensor.storage] = _Known(origin, row.value, row.tensor)
         if len(self._by_storage) > _STORAGES_KEPT:
             self._sweep(_STORAGES_KEPT // 4)
-        # A hook's statistic, such as the `std` of one element, need not go into any gradient.
-        is_a_gradient = row.op.is_in_a_hook and math.prod(row.tensor.shape or ()) > 1
-        if is_a_gradient and origin.onset is Onset.COMPUTED and origin.op.is_in_a_hook:  # type: ignore[union-attr]
-            self.beyond_replay = origin
+        if row.op.is_in_a_hook and origin.onset is Onset.COMPUTED and origin.op.is_in_a_hook:  # type: ignore[union-attr]
+            if math.prod(row.tensor.shape or ()) > 1:
+                self.beyond_replay = origin
+            else:
+                self.scalar_in_a_hook = origin
         if origin.onset is not Onset.MASK:
             self._by_op[row.op.id] = origin
             if len(self._by_op) > _OPS_KEPT:
@@ -130,7 +137,8 @@ class Origins:
         if not sources and (unread := next(filter(_is_never_read, row.operands), None)):
             return Origin(Onset.ARRIVED, value, op, arrived_in=unread.tensor)
         if not sources:
-            return Origin(Onset.COMPUTED, value, op, sample=_sample(row))
+            lost = (each.tensor for each in row.operands if each.tensor and each.extremes is None)
+            return Origin(Onset.COMPUTED, value, op, sample=_sample(row), unread=tuple(lost))
         origin, own = min(sources, key=lambda source: (source[1] != value, source[0].onset.value))
         if own == "nan":
             return origin
@@ -141,7 +149,7 @@ class Origins:
         passes_on = own == value or op_facts.KEEPS_INFINITIES[op.name]
         if value != "nan" and passes_on and not is_a_total:
             return origin
-        return Origin(Onset.COMPUTED_FROM_MASK, value, op, sample=_sample(row))
+        return Origin(Onset.COMPUTED_FROM_MASK, value, op, sample=_sample(row), mask=origin)
 
     def _source_of(self, op: Op, operand: Operand) -> tuple[Origin, str] | None:
         tensor, value = operand.tensor, operand.value

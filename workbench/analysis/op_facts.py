@@ -264,7 +264,7 @@ KEEPS_INFINITIES = Names("_*[ri]?(neg|mul|div|sub|truediv|true_divide|abs)_*")
 """They pass an infinite mask on, though perhaps with the other sign."""
 HAS_A_LIMITED_DOMAIN = _with_any_underscores("""
     [ri]?(true)?div true_divide reciprocal r?sqrt log(2|10|1p)? exp acos asin atanh std var
-    (linalg_)?(inv|inverse|solve|logdet)
+    (linalg_)?(inv|inverse|solve|logdet) addcdiv foreach_((addc)?div|reciprocal|r?sqrt)
 """)
 """These are the usual ways to make a NaN or an infinity of finite values."""
 INFINITE_ONLY_BY_OVERFLOW = Names("""

@@ -6,15 +6,17 @@ where it was born, in the call itself or in its backward, or a line of one of yo
 finding gives the inputs at the first bad element.
 
 An infinity that the program asks for, as in `masked_fill(mask, -inf)`, is a mask and no cause: the
-call that turns it into NaN is. A bad value that reaches no loss and no gradient is no finding, or a
-note if `.item()` returns it, or if the program tests for it and then stops or skips the step. Nor
-is a step that `GradScaler` skips, until it has skipped ten in a row with a scale below 1. But a
-skipped step is an error if it has spoiled a BatchNorm's running statistics.
+call that turns it into NaN is. One that came with the data is a cause. A bad value that reaches no
+loss and no gradient is no finding, or a note if `.item()` returns it, or if the program tests for
+it and then stops or skips the step. Nor is a step that `GradScaler` skips, until it has skipped ten
+in a row with a scale below 1. But a skipped step is an error if it has spoiled a BatchNorm's
+running statistics.
 
 After one finding, no other is made until the gradients are finite again. Weights that it may have
 spread to by then get a note. Weights that an earlier run has left non-finite get a finding with no
 cause, which says to re-initialise them. Where the inputs are gone that a replay would need, the
-finding lists the calls that could have made it.
+finding lists the calls that could have made it, such as those that last updated a weight or a
+running average.
 
 A sampler or a line search tries points that may be out of range, and rejects those. So what reaches
 only a library's call of `grad` waits for evidence, and becomes a note if that call is finite again.
@@ -27,10 +29,16 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from workbench.analysis import cuts, history, naming, weights
+from workbench.analysis import cuts, history, naming, op_facts, weights
 from workbench.analysis.dataflow import Dataflow
 from workbench.analysis.gradient_history import is_fsdps
-from workbench.analysis.nonfinite import Onset, Origin, Origins, may_leave_its_domain
+from workbench.analysis.nonfinite import (
+    Onset,
+    Origin,
+    Origins,
+    may_leave_its_domain,
+    nonfinite_literals,
+)
 from workbench.analysis.paths import leaves_under, reachable_from
 from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
@@ -212,7 +220,8 @@ class Nonfinite(Check):
         elif scale is None and self._replayed and self._replayed.leaves:
             self._ongoing = self._ongoing or (self, "unexplained")
             if self._ongoing == (self, "unexplained"):
-                self.findings.report(self._ongoing, partial(_unexplained, backward, self._replayed))
+                known = backward, self._replayed, self._origins.scalar_in_a_hook
+                self.findings.report(self._ongoing, partial(_unexplained, *known))
         else:
             self._after_a_finite_pass(backward)
 
@@ -329,22 +338,36 @@ def _explain(case: _Case, recording: Recording) -> Finding:
     return replace(finding, severity="note") if is_a_note else finding
 
 
-def _unexplained(backward: Backward, replayed: Replayed, recording: Recording) -> Finding:
+def _unexplained(
+    backward: Backward, replayed: Replayed, scalar: Origin | None, recording: Recording
+) -> Finding:
     problem = replayed.problem or (
         "it was finite, so a hook, another rank or an earlier pass's gradient brought that in"
     )
-    rows, fix = [], f"To watch every step as it runs, {phrases.RERUN}."
+    suspects: list[tuple[Evidence, str]] = []
     if (region := _compiled_before(recording, backward, replayed.leaves)) and region.op:
-        rows = [Evidence("suspect", region.place, "the backward of compiled code", event=region.id)]
-        fix = f"Check that code first. {remedy_for(region.op, 'nan', is_in_backward=True)}"
-    elif hooks := _hooks_on(recording, backward):
-        rows = [Evidence("suspect", op.place, "adds a hook", event=op.id) for op in hooks]
-        fix = "Check that each such hook gives a finite gradient, also when it is given zeros."
+        row = Evidence("suspect", region.place, "the backward of compiled code", event=region.id)
+        suspects.append((row, f"Check that code first. {remedy_for(region.op, 'nan', True)}"))
+    if edit := _edit_of_gradient(recording, replayed.leaves[0], backward.id):
+        row = Evidence("suspect", edit.place, "changes that gradient between two passes")
+        suspects.append((row, _KEEP_ZERO_FINITE))
+    if scalar and (op := scalar.op):
+        made = f"{naming.op_name(op)} in a hook made {scalar.value}"
+        advice = f"Check whether that goes into a gradient. {remedy_for(op, scalar.value, False)}"
+        suspects.append((Evidence("suspect", op.place, made, event=op.id), advice))
+    advice = "Check that each such hook gives a finite gradient, also when it is given zeros."
+    for hook in _hooks_on(recording, backward):
+        if all(str(row.place) != str(hook.place) for row, _ in suspects):
+            suspects.append((Evidence("suspect", hook.place, "adds a hook", event=hook.id), advice))
+    no_suspect = (
+        "Check the hooks that run in this pass, and any that pack its saved tensors. To watch "
+        f"every step as it runs, {phrases.RERUN}."
+    )
     return Finding(
         KIND,
         f"the gradient of {phrases.names_of(recording, replayed.leaves)} is not finite",
-        evidence=(*rows, Evidence("backward", backward.place)),
-        fix=Fix(fix, None),
+        evidence=(*(row for row, _ in suspects), Evidence("backward", backward.place)),
+        fix=Fix(suspects[0][1] if suspects else no_suspect, None),
         notes=(f"A replay of this step did not show where that began: {problem}.",),
         certain=False,
         follows_a_peer=True,
@@ -355,7 +378,7 @@ def _hooks_on(recording: Recording, backward: Backward) -> list[Op]:
     """The user's calls that put a hook on a tensor of this graph, one for each line."""
     nodes = filter(None, map(recording.nodes.get, reachable_from(recording, backward.roots)))
     storages = {tensor.storage for node in nodes for tensor in node.outputs}
-    added = (op for op in recording.op_rows if op.name == "register_hook" and not is_fsdps(op))
+    added = (op for op in recording.op_rows if op.name in _ADDS_A_HOOK and not is_fsdps(op))
     by_line = {str(op.place): op for op in added if op.inputs[0].storage in storages}
     return list(by_line.values())[-_SUSPECTS_SHOWN:]
 
@@ -385,6 +408,10 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         return replace(finding, notes=(*finding.notes, note), certain=False)
     if origin.onset is Onset.ARRIVED:
         return _arrived(recording, case, origin)
+    if weight := _stepped_and_unread(recording, origin):
+        return _arrived(recording, case, replace(origin, arrived_in=weight))
+    if (mask := origin.mask) and not _is_a_mask(recording, mask, origin):
+        return _arrived_as_infinity(recording, case, mask, origin)
     op, node, value = origin.op, origin.node, origin.value
     stage = "the backward of " if node else ""
     while node and node.derived_from:
@@ -421,6 +448,57 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         notes=(*notes, *_scaler_note(case)),
         certain=op is not None and not is_handed,
     )
+
+
+def _stepped_and_unread(recording: Recording, origin: Origin) -> TensorState | None:
+    """What an optimizer writes is not read, so a call such as `clamp` may only pass that on."""
+    op = origin.op
+    if op is None or may_leave_its_domain(op):
+        return None
+    for tensor in origin.unread:
+        writers = [w for w, _ in history.writes_to(recording, tensor.storage) if w.id < op.id]
+        if writers and writers[-1].optimizer:
+            return tensor
+    return None
+
+
+def _is_a_mask(recording: Recording, infinity: Origin, spoiled: Origin) -> bool:
+    """The program wrote the infinity out, or it is used as masks are: as -inf, in a softmax."""
+    first, last, tensor = infinity.op, spoiled.op, infinity.arrived_in
+    assert first is not None and last is not None
+    makers = [first]
+    if tensor is not None:
+        makers = Dataflow(recording, [tensor], first.id, only_constants=True).ops()
+        makers += weights.producers_of(recording, tensor)
+    written_out = (op for op in makers if nonfinite_literals(op) and not _scales_a_graph(op))
+    if infinity.onset is not Onset.MASK or any(written_out):
+        return True
+    users = (*Dataflow(recording, last.inputs, last.id).ops(), last)
+    is_normalised = any(op.id >= first.id and op_facts.NORMALISES[op.name] for op in users)
+    return is_normalised and infinity.value == "-inf"
+
+
+def _scales_a_graph(op: Op) -> bool:
+    """By an infinite factor, which the program has computed outside torch."""
+    return "mul" in op.name and any(each.requires_grad for each in op.inputs)
+
+
+def _arrived_as_infinity(
+    recording: Recording, case: _Case, infinity: Origin, spoiled: Origin
+) -> Finding:
+    op, tensor = spoiled.op, infinity.arrived_in
+    assert op is not None
+    if tensor is not None:  # A replay may have given today's values to an earlier step's call.
+        uses = [use.op for use in history.uses_of(recording, tensor.storage) if use.op.id <= op.id]
+        infinity = replace(infinity, op=uses[-1] if uses else infinity.op)
+    finding = _arrived(recording, case, infinity)
+    if finding.fix is None or finding.fix.message != _CLEAN_THE_DATA:
+        return finding
+    note = (
+        f"If it is meant as a mask, look at {naming.op_name(op)} at {op.place}, where it stops "
+        "being one."
+    )
+    return replace(finding, notes=(*finding.notes, note), certain=False)
 
 
 def _before_unread_calls(recording: Recording, case: _Case, arrival: Origin) -> Origin | None:
@@ -512,8 +590,9 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
             certain=False,
             follows_a_peer=True,
         )
-    if writers and writers[-1].optimizer and not is_old:
-        step = writers[-1]
+    step, updates = _updates_before(recording, tensor, op)
+    suspects = _suspects_behind(recording, tensor, op.id, updates)
+    if step and not is_old and (tensor.dtype == "float16" or not (updates and suspects)):
         rows = [Evidence("written", step.place, f"{step.optimizer}.step", True, step.id)]
         advice = "Check the learning rate, and that any `eps` of the optimizer's is above 0."
         if tensor.dtype == "float16":
@@ -526,12 +605,12 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
             False,
             ["Its gradient or the optimizer's state may have had it already."],
         )
-        if tensor.dtype != "float16" and (edit := _edit_of_gradient(recording, tensor, step)):
+        if tensor.dtype != "float16" and (edit := _edit_of_gradient(recording, tensor, step.id)):
             rows = [
                 phrases.line("changed", edit.place, "its gradient, after backward", True),
                 replace(rows[0], is_cause=False),
             ]
-            fix = Fix(f"Check that this line keeps a gradient of 0 finite. {_DIVISOR}", edit.place)
+            fix = Fix(_KEEP_ZERO_FINITE, edit.place)
             notes = ["Too high a rate, or an `eps` of 0 in the optimizer, could also have made it."]
     elif maker and is_uninitialised and (apply := history.function_around(recording, maker)):
         function = naming.op_name(apply).removesuffix(".apply")
@@ -548,6 +627,12 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
     elif maker and is_uninitialised:
         rows = [Evidence("made", maker.place, "never initialised", True, maker.id), seen]
         fix = Fix("Initialise it: `torch.empty` leaves whatever was in the memory.", maker.place)
+    elif updates and not is_old:
+        rows, fix = _from_updates(updates[-1], suspects)
+        rows.append(seen)
+        is_certain, notes = False, ["Its values were not read as it was written."]
+        if step:
+            notes.append(f"{step.optimizer}.step, at {step.place}, could also have made it.")
     else:
         rows, fix = (
             [Evidence(seen.label, seen.place, seen.detail, True, op.id)],
@@ -558,11 +643,9 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
         if tensor.requires_grad and not _is_trained(recording, tensor):
             fix = Fix("Check the code that computed it, and what that code was given.", None)
             notes = ["It has a graph, but its values were not read as it was computed."]
-        if suspects := _suspects_behind(recording, tensor, op.id):
+        if suspects:
             rows[:0] = [Evidence("suspect", s.place, _call_text(s), event=s.id) for s in suspects]
-            own = remedy_for(suspects[0], "nan", is_in_backward=False)
-            call = naming.op_name(suspects[0])
-            fix = Fix(f"Check {call} first. {own} Otherwise it came with the data.", None)
+            fix = Fix(_checking_first(suspects[0], may_be_data=True), None)
             notes = ["Its values were not read as it was computed, and its inputs are gone."]
     return Finding(
         KIND,
@@ -575,23 +658,73 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
     )
 
 
-def _edit_of_gradient(recording: Recording, weight: TensorState, step: Op) -> Event | None:
-    """A line that changed a weight's gradient between the last backward pass and its step."""
-    since = max((key for key in recording.backwards if key < step.id), default=step.id)
-    events = (event for event in recording.grad_events if since < event.id < step.id)
-    edits = [each for each in events if each.action in _EDITS and weight.identity in each.leaves]
-    for edit in edits:
-        ops = (op for op in recording.op_rows if since < op.id < step.id and op.frame is edit.frame)
-        if not edit.frame.optimizer and any(map(may_leave_its_domain, ops)):
+def _updates_before(
+    recording: Recording, tensor: TensorState, use: Op
+) -> tuple[Op | None, list[Op]]:
+    """Since that line used it in an earlier pass: its latest step, and the changes after that."""
+    last_pass = history.last_full_pass(recording, use.id)
+    uses = (each.op for each in history.uses_of(recording, tensor.storage))
+    earlier = (op.id for op in uses if op.id < last_pass and op.place == use.place)
+    since = max(earlier, default=0)
+    writers = [op for op, _ in history.writes_to(recording, tensor.storage, since)]
+    for op in weights.producers_of(recording, tensor):
+        if op.name == "set_data":  # The step went to the memory that this call replaced.
+            writers += [op, *(w for w, _ in history.writes_to(recording, op.inputs[0].storage))]
+    writers.sort(key=lambda op: op.id)
+    step = next((op for op in reversed(writers) if op.optimizer and op.id <= use.id), None)
+    since = step.id if step else since
+    return step, [op for op in dict.fromkeys(writers) if since < op.id < use.id]
+
+
+def _from_updates(latest: Op, suspects: list[Op]) -> tuple[list[Evidence], Fix]:
+    written = Evidence("written", latest.place, naming.op_name(latest), not suspects, latest.id)
+    is_data = not any(each.requires_grad for each in latest.outputs)
+    if not suspects:
+        advice = "Check what this line writes, and where that came from."
+        return [written], Fix(f"{advice} {_CLEAN_THE_DATA}" if is_data else advice, latest.place)
+    first = suspects[0]
+    rows = [Evidence("suspect", op.place, _call_text(op), op is first, op.id) for op in suspects]
+    if all(str(op.place) != str(latest.place) for op in suspects):
+        rows.append(written)
+    return rows, Fix(_checking_first(first, is_data), first.place)
+
+
+def _checking_first(suspect: Op, may_be_data: bool) -> str:
+    remedy = remedy_for(suspect, "nan", is_in_backward=False)
+    otherwise = " Otherwise it came with the data." if may_be_data else ""
+    return f"Check {naming.op_name(suspect)} first. {remedy}{otherwise}"
+
+
+def _edit_of_gradient(recording: Recording, weight: TensorState, moment: int) -> Event | None:
+    """A line that has changed a weight's gradient since that was last cleared or applied."""
+    identity = (naming.leaf_behind(recording, weight) or weight).identity
+    events = [e for e in recording.grad_events if e.id < moment and identity in e.leaves]
+    since = max((each.id for each in events if each.action in ("cleared", "applied")), default=0)
+    risky = [op for op in recording.op_rows if since < op.id < moment and may_leave_its_domain(op)]
+    for edit in (each for each in events if each.id > since and each.action in _EDITS):
+        is_the_steps_own = edit.frame.optimizer and edit.frame.library_file
+        if not is_the_steps_own and any(op.frame is edit.frame for op in risky):
             return edit
     return None
 
 
-def _suspects_behind(recording: Recording, tensor: TensorState, moment: int) -> list[Op]:
+def _suspects_behind(
+    recording: Recording, tensor: TensorState, moment: int, updates: list[Op]
+) -> list[Op]:
     """One for each line, latest first."""
     ops = Dataflow(recording, [tensor], moment, only_constants=not tensor.requires_grad).ops()
-    by_line = {str(op.place): op for op in ops if may_leave_its_domain(op)}
+    if updates:
+        ops = list(updates)
+        for update in updates[-_SUSPECTS_SHOWN:]:
+            given = [each for each in update.inputs if not each.is_same_tensor(update.inputs[0])]
+            ops += Dataflow(recording, given, update.id, only_constants=True).ops()
+        ops.sort(key=lambda op: op.id)
+    by_line = {str(op.place): op for op in ops if may_leave_its_domain(op) or _is_empty_mean(op)}
     return sorted(by_line.values(), key=lambda op: -op.id)[:_SUSPECTS_SHOWN]
+
+
+def _is_empty_mean(op: Op) -> bool:
+    return op.name == "mean" and 0 in (op.inputs[0].shape or ())
 
 
 def _is_trained(recording: Recording, tensor: TensorState) -> bool:
@@ -602,7 +735,11 @@ def _is_trained(recording: Recording, tensor: TensorState) -> bool:
 
 
 _EDITS = ("scaled", "changed", "replaced")
-_DIVISOR = "If it divides by a norm, add a small number to that."
+_ADDS_A_HOOK = ("register_hook", "register_post_accumulate_grad_hook")
+_KEEP_ZERO_FINITE = (
+    "Check that this line keeps a gradient of 0 finite. If it divides by a norm, add a small "
+    "number to that."
+)
 _CLEAN_THE_DATA = (
     "Drop or replace the bad values before they are used, as with `torch.nan_to_num`. Masking the "
     "result is too late, since 0 times NaN is NaN."

@@ -34,7 +34,7 @@ _BY_OP = (
     ),
     (r"sqrt|rsqrt|[ri]?pow|float_power", _AT_ZERO),
     (
-        r"r?(true)?div|true_divide|reciprocal",
+        r"r?(true)?div|true_divide|reciprocal|addcdiv",
         "Keep the divisor away from 0, as by adding a small number to it.",
     ),
     (
@@ -89,7 +89,7 @@ def remedy_for(op: Op | None, value: str, is_in_backward: bool, is_from_mask: bo
         return _FROM_A_MASK
     if op and value != "nan" and _has_overflowed(op, is_in_backward):
         return _TOO_LARGE
-    name = op.name.strip("_") if op else ""
+    name = op.name.strip("_").removeprefix("foreach_") if op else ""
     advice = next((text for names, text in _BY_OP if re.fullmatch(names, name)), _IN_GENERAL)
     return advice + (_MASKING_IS_TOO_LATE if is_in_backward else "")
 

@@ -106,8 +106,9 @@ class FinitenessProbe(Probe):
     # The forward pass.
 
     def before_write(self, op: Op, targets: list[Tensor]) -> None:
-        """A tensor with a graph was read when it was made. Another may have come from anywhere."""
-        is_single = len(targets) == 1 and not targets[0].requires_grad
+        """A tensor with a graph was read when it was made. A leaf may have come from anywhere."""
+        takes_other_memory = op.name in ("set_data", "set_")
+        is_single = len(targets) == 1 and targets[0].is_leaf and not takes_other_memory
         if is_single and not self.probes.running and _is_read(op) and may_compute():
             self._overwritten[op.id] = self.values.extremes(targets[0])
 
@@ -205,6 +206,10 @@ class FinitenessProbe(Probe):
             return []
         names = [name or f"argument {i}" for i, name in enumerate(op.callee.names(op.args))]
         named = [*zip(names, op.args, strict=True), *(op.kwargs or {}).items()]
+        if op.name.startswith("_foreach_") and result in op.outputs:
+            # Each result is computed from one item of each list.
+            at = op.outputs.index(result)
+            named = [(n, each[at : at + 1] if type(each) is tuple else each) for n, each in named]
         states = [(name, s) for name, each in named if name != "out" for s in states_in([each])]
         # Masks come at every step, and reading their operands again would wait for the device.
         is_nan = math.isnan(own[0])
