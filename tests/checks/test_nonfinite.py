@@ -444,6 +444,20 @@ def test_a_clamp_after_the_step_that_made_it_is_not_blamed(clamp, level, reading
     assert_located(silent_finding_of(program, level), KIND, certain=False)
 
 
+def test_running_statistics_that_a_batch_with_no_loss_has_spoiled(level, readings):
+    def program(eps):
+        norm = nn.BatchNorm1d(4)
+        for spread in (*[1.0] * 8, 0.0):
+            x = torch.from_numpy(np.eye(4, dtype="float32") * spread)
+            x = x / (x.std(0) + eps)  # @cause
+            with torch.no_grad():
+                norm.train()(x)
+            norm.eval()(torch.randn(3, 4)).square().mean().backward()
+
+    assert "@cause" in silent_finding_of(lambda: program(0), level).cause.source
+    assert findings_of(lambda: program(1e-3), level) == []
+
+
 def test_a_gradient_that_is_spoiled_between_two_passes(level):
     def program():
         w = zeros()

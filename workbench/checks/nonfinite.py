@@ -663,13 +663,16 @@ def _updates_before(
 ) -> tuple[Op | None, list[Op]]:
     """Since that line used it in an earlier pass: its latest step, and the changes after that."""
     last_pass = history.last_full_pass(recording, use.id)
-    uses = (each.op for each in history.uses_of(recording, tensor.storage))
+    uses = [each.op for each in history.uses_of(recording, tensor.storage)]
     earlier = (op.id for op in uses if op.id < last_pass and op.place == use.place)
     since = max(earlier, default=0)
     writers = [op for op, _ in history.writes_to(recording, tensor.storage, since)]
     for op in weights.producers_of(recording, tensor):
         if op.name == "set_data":  # The step went to the memory that this call replaced.
             writers += [op, *(w for w, _ in history.writes_to(recording, op.inputs[0].storage))]
+    for op in uses:  # A norm layer writes its running statistics, and moves no version.
+        if any(each.storage == tensor.storage for each in history.statistics_updated_by(op)):
+            writers.append(op)
     writers.sort(key=lambda op: op.id)
     step = next((op for op in reversed(writers) if op.optimizer and op.id <= use.id), None)
     since = step.id if step else since
@@ -716,7 +719,8 @@ def _suspects_behind(
     if updates:
         ops = list(updates)
         for update in updates[-_SUSPECTS_SHOWN:]:
-            given = [each for each in update.inputs if not each.is_same_tensor(update.inputs[0])]
+            is_in_place = update.inputs[0].storage == tensor.storage
+            given = update.inputs[1:] if is_in_place else update.inputs
             ops += Dataflow(recording, given, update.id, only_constants=True).ops()
         ops.sort(key=lambda op: op.id)
     by_line = {str(op.place): op for op in ops if may_leave_its_domain(op) or _is_empty_mean(op)}
