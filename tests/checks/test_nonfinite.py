@@ -313,7 +313,7 @@ def test_an_infinity_in_the_data_is_no_mask(infinity, layers, level, readings):
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
         for value in (1, 1, 1, infinity):
             x = clean(torch.from_numpy(np.array([[1, value, 2, 3]], dtype="float32")))
-            y = model(x)  # @cause
+            y = model(x.to(torch.get_default_device()))  # @cause
             y.square().mean().backward()
 
     finding = silent_finding_of(lambda: program(lambda x: x), level)
@@ -332,11 +332,11 @@ def test_an_infinite_factor_is_no_mask(level):
 
 
 @pytest.mark.parametrize("is_from_numpy", [True, False])
-def test_a_mask_from_before_the_trace_is_still_one(is_from_numpy, level):
-    mask = torch.full((2, 4), -math.inf)
-    mask = torch.from_numpy(mask.numpy().copy()) if is_from_numpy else mask
+def test_a_mask_that_no_recorded_call_wrote_out_is_still_one(is_from_numpy, level):
+    earlier = torch.full((2, 4), -math.inf)
 
     def program():
+        mask = torch.tensor(np.full((2, 4), -np.inf)) if is_from_numpy else earlier
         shares = (leaf() + mask).softmax(1)  # @cause
         shares.square().sum().backward()
 
@@ -448,7 +448,7 @@ def test_running_statistics_that_a_batch_with_no_loss_has_spoiled(level, reading
     def program(eps):
         norm = nn.BatchNorm1d(4)
         for spread in (*[1.0] * 8, 0.0):
-            x = torch.from_numpy(np.eye(4, dtype="float32") * spread)
+            x = torch.from_numpy(np.eye(4, dtype="float32") * spread).to(norm.weight.device)
             x = x / (x.std(0) + eps)  # @cause
             with torch.no_grad():
                 norm.train()(x)
