@@ -65,6 +65,10 @@ UPDATES_RUNNING_STATISTICS = Names(".*(batch|instance)_norm")
 WRITES_A_PART = Names("__setitem__ (index_|scatter|masked_|put_|fill_diagonal).*")
 OVERWRITES = Names("(_foreach_)?(copy|zero)_ fill_ __setitem__ set_data")
 """They do not read their first argument."""
+TAKES_OTHER_MEMORY = Names("set_data set_")
+"""They point their first argument at another storage, and leave its old one as it was."""
+FOREACH = Names("_foreach_.*")
+"""Each of their results is computed from one item of each list."""
 ZEROES = Names("(_foreach_)?zero_")
 ZEROES_IF_GIVEN_0 = Names("(_foreach_)?mul_ __imul__ fill_")
 ACCUMULATES = Names("add_ __iadd__ addmm_ addcmul_")
@@ -222,6 +226,7 @@ ADDS_IN_PLACE = Names("(_foreach_)?(add|sub|mul|addcdiv|addcmul)_ __i(add|sub|mu
 """An update made of only these keeps no part of it that the parameter's dtype cannot hold."""
 PASSES_GRADIENTS_ON = Names(r"(BackwardHookFunction|_DDPSink|RegisterPostBackwardFunction)\.apply")
 """Torch's own Functions that only give a module's hooks, DDP or FSDP a place in the graph."""
+ADDS_A_HOOK = Names("register_hook register_post_accumulate_grad_hook")
 WATCHES_A_GRADIENT = Names("register_hook retain_grad BackwardHookFunction.apply")
 NARROW_DTYPES = ("float16", "bfloat16")
 TESTS_FINITENESS = Names("isnan isinf isfinite")

@@ -347,13 +347,15 @@ def _unexplained(
     suspects: list[tuple[Evidence, str]] = []
     if (region := _compiled_before(recording, backward, replayed.leaves)) and region.op:
         row = Evidence("suspect", region.place, "the backward of compiled code", event=region.id)
-        suspects.append((row, f"Check that code first. {remedy_for(region.op, 'nan', True)}"))
+        remedy = remedy_for(region.op, "nan", is_in_backward=True)
+        suspects.append((row, f"Check that code first. {remedy}"))
     if edit := _edit_of_gradient(recording, replayed.leaves[0], backward.id):
         row = Evidence("suspect", edit.place, "changes that gradient between two passes")
         suspects.append((row, _KEEP_ZERO_FINITE))
     if scalar and (op := scalar.op):
         made = f"{naming.op_name(op)} in a hook made {scalar.value}"
-        advice = f"Check whether that goes into a gradient. {remedy_for(op, scalar.value, False)}"
+        remedy = remedy_for(op, scalar.value, is_in_backward=False)
+        advice = f"Check whether that goes into a gradient. {remedy}"
         suspects.append((Evidence("suspect", op.place, made, event=op.id), advice))
     advice = "Check that each such hook gives a finite gradient, also when it is given zeros."
     for hook in _hooks_on(recording, backward):
@@ -378,7 +380,7 @@ def _hooks_on(recording: Recording, backward: Backward) -> list[Op]:
     """The user's calls that put a hook on a tensor of this graph, one for each line."""
     nodes = filter(None, map(recording.nodes.get, reachable_from(recording, backward.roots)))
     storages = {tensor.storage for node in nodes for tensor in node.outputs}
-    added = (op for op in recording.op_rows if op.name in _ADDS_A_HOOK and not is_fsdps(op))
+    added = (op for op in recording.op_rows if op_facts.ADDS_A_HOOK[op.name] and not is_fsdps(op))
     by_line = {str(op.place): op for op in added if op.inputs[0].storage in storages}
     return list(by_line.values())[-_SUSPECTS_SHOWN:]
 
@@ -466,16 +468,18 @@ def _is_a_mask(recording: Recording, infinity: Origin, spoiled: Origin) -> bool:
     """The program wrote the infinity out, or it is used as masks are: as -inf, in a softmax."""
     first, last, tensor = infinity.op, spoiled.op, infinity.arrived_in
     assert first is not None and last is not None
+    if infinity.onset is not Onset.MASK:
+        return True
     makers = [first]
     if tensor is not None:
         makers = Dataflow(recording, [tensor], first.id, only_constants=True).ops()
         makers += weights.producers_of(recording, tensor)
-    written_out = (op for op in makers if nonfinite_literals(op) and not _scales_a_graph(op))
-    if infinity.onset is not Onset.MASK or any(written_out):
+    if any(nonfinite_literals(op) and not _scales_a_graph(op) for op in makers):
         return True
+    if infinity.value != "-inf":
+        return False
     users = (*Dataflow(recording, last.inputs, last.id).ops(), last)
-    is_normalised = any(op.id >= first.id and op_facts.NORMALISES[op.name] for op in users)
-    return is_normalised and infinity.value == "-inf"
+    return any(op.id >= first.id and op_facts.NORMALISES[op.name] for op in users)
 
 
 def _scales_a_graph(op: Op) -> bool:
@@ -591,8 +595,8 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
             follows_a_peer=True,
         )
     step, updates = _updates_before(recording, tensor, op)
-    suspects = _suspects_behind(recording, tensor, op.id, updates)
-    if step and not is_old and (tensor.dtype == "float16" or not (updates and suspects)):
+    suspects = _suspects_in_updates(recording, tensor, updates)
+    if step and not is_old and (tensor.dtype == "float16" or not suspects):
         rows = [Evidence("written", step.place, f"{step.optimizer}.step", True, step.id)]
         advice = "Check the learning rate, and that any `eps` of the optimizer's is above 0."
         if tensor.dtype == "float16":
@@ -643,6 +647,8 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
         if tensor.requires_grad and not _is_trained(recording, tensor):
             fix = Fix("Check the code that computed it, and what that code was given.", None)
             notes = ["It has a graph, but its values were not read as it was computed."]
+        if not updates:
+            suspects = _suspects_behind(recording, tensor, op.id)
         if suspects:
             rows[:0] = [Evidence("suspect", s.place, _call_text(s), event=s.id) for s in suspects]
             fix = Fix(_checking_first(suspects[0], may_be_data=True), None)
@@ -711,18 +717,23 @@ def _edit_of_gradient(recording: Recording, weight: TensorState, moment: int) ->
     return None
 
 
-def _suspects_behind(
-    recording: Recording, tensor: TensorState, moment: int, updates: list[Op]
-) -> list[Op]:
-    """One for each line, latest first."""
-    ops = Dataflow(recording, [tensor], moment, only_constants=not tensor.requires_grad).ops()
-    if updates:
-        ops = list(updates)
-        for update in updates[-_SUSPECTS_SHOWN:]:
-            is_in_place = update.inputs[0].storage == tensor.storage
-            given = update.inputs[1:] if is_in_place else update.inputs
-            ops += Dataflow(recording, given, update.id, only_constants=True).ops()
-        ops.sort(key=lambda op: op.id)
+def _suspects_behind(recording: Recording, tensor: TensorState, moment: int) -> list[Op]:
+    flow = Dataflow(recording, [tensor], moment, only_constants=not tensor.requires_grad)
+    return _suspects_among(flow.ops())
+
+
+def _suspects_in_updates(recording: Recording, tensor: TensorState, updates: list[Op]) -> list[Op]:
+    """Among those calls themselves, and the ones that computed what the latest of them wrote."""
+    ops = list(updates)
+    for update in updates[-_SUSPECTS_SHOWN:]:
+        is_in_place = update.inputs[0].storage == tensor.storage
+        given = update.inputs[1:] if is_in_place else update.inputs
+        ops += Dataflow(recording, given, update.id, only_constants=True).ops()
+    return _suspects_among(sorted(ops, key=lambda op: op.id))
+
+
+def _suspects_among(ops: list[Op]) -> list[Op]:
+    """One for each line, latest first. The ops come earliest first."""
     by_line = {str(op.place): op for op in ops if may_leave_its_domain(op) or _is_empty_mean(op)}
     return sorted(by_line.values(), key=lambda op: -op.id)[:_SUSPECTS_SHOWN]
 
@@ -739,7 +750,6 @@ def _is_trained(recording: Recording, tensor: TensorState) -> bool:
 
 
 _EDITS = ("scaled", "changed", "replaced")
-_ADDS_A_HOOK = ("register_hook", "register_post_accumulate_grad_hook")
 _KEEP_ZERO_FINITE = (
     "Check that this line keeps a gradient of 0 finite. If it divides by a norm, add a small "
     "number to that."

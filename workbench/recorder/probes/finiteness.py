@@ -107,7 +107,7 @@ class FinitenessProbe(Probe):
 
     def before_write(self, op: Op, targets: list[Tensor]) -> None:
         """A tensor with a graph was read when it was made. A leaf may have come from anywhere."""
-        takes_other_memory = op.name in ("set_data", "set_")
+        takes_other_memory = op_facts.TAKES_OTHER_MEMORY[op.name]
         is_single = len(targets) == 1 and targets[0].is_leaf and not takes_other_memory
         if is_single and not self.probes.running and _is_read(op) and may_compute():
             self._overwritten[op.id] = self.values.extremes(targets[0])
@@ -206,8 +206,7 @@ class FinitenessProbe(Probe):
             return []
         names = [name or f"argument {i}" for i, name in enumerate(op.callee.names(op.args))]
         named = [*zip(names, op.args, strict=True), *(op.kwargs or {}).items()]
-        if op.name.startswith("_foreach_") and result in op.outputs:
-            # Each result is computed from one item of each list.
+        if op_facts.FOREACH[op.name] and result in op.outputs:
             at = op.outputs.index(result)
             named = [(n, each[at : at + 1] if type(each) is tuple else each) for n, each in named]
         states = [(name, s) for name, each in named if name != "out" for s in states_in([each])]
