@@ -35,8 +35,8 @@ ON_STAND_IN = PYTHONPATH="$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}" \
 	$(BIN)/pytest -p python_device --workbench-device python_device
 STAND_IN_TESTS = tests/recorder/test_replay.py $(patsubst %,tests/checks/test_%.py,freed_graph \
 	noncontiguous_view nonfinite silent_mutation stale_gradient zero_and_lost)
-# These need the host's memory or an LSTM. Every reading on a device is deferred already.
-NOT_ON_STAND_IN = deferred or numpy or lstm or never_sees or a_debugger or save_on_cpu or program5 \
+# These need the host's memory, a sparse tensor or an LSTM. Every reading on a device is deferred already.
+NOT_ON_STAND_IN = deferred or numpy or lstm or sparse_gradient or never_sees or a_debugger or save_on_cpu or program5 \
 	or held_it_already or values_that_did_it or gives_other_values
 STAND_IN_NOTEBOOKS = tour checkpoint-mismatch memory-leak nonfinite out-of-memory
 

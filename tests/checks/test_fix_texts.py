@@ -98,7 +98,12 @@ NONFINITE = {
     "Check the hooks on its result": [
         "h = w.exp()\nh.register_hook(lambda g: g<< + torch.inf|>>)\ny = h * 2",
         "h = w @ x\nh.register_hook(lambda g: g<< * torch.nan|>>)\ny = h.tanh()",
+        "h = w.sin()\nh.register_hook(lambda g: g<< - torch.inf|>>)\ny = h.exp()",
+    ],
+    "computed the Python number": [
         "w.exp().backward(x * <<torch.inf|0>>)\ny = w.sin()",
+        "y = w * <<float('nan')|0.5>>",
+        "k = 1e200 * <<1e200|1e-200>>\ny = (w * k).sin()",
     ],
     "in the range where it is finite": [
         "y = (w.<<half|double>>() * 300).square()",

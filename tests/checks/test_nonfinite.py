@@ -14,6 +14,7 @@ from support import (
     in_forward,
     leaf,
     silent_finding_of,
+    train,
 )
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
@@ -204,6 +205,50 @@ def in_a_modules_hook():
 
 
 @bug
+def in_a_callback_at_the_end_of_the_pass():
+    def rescale():
+        weight.grad.div_(weight.grad.min())  # @cause
+
+    weight = torch.ones(3, requires_grad=True)
+    hidden = weight * torch.arange(3)
+    hidden.register_hook(
+        lambda _: torch.autograd.Variable._execution_engine.queue_callback(rescale)
+    )
+    hidden.sum().backward()
+
+
+def guidance(x):
+    with torch.no_grad():
+        error = (x + torch.randn_like(x)) * 0
+        error = error / error.std()  # @cause
+        return error * 0.1
+
+
+@bug
+def in_the_starting_gradient():
+    x = leaf().tanh()
+    x.backward(guidance(x))
+
+
+@bug
+def in_one_of_several_starting_gradients():
+    x = leaf().tanh()
+    torch.autograd.backward([x.sum(), x], [None, guidance(x)])
+
+
+@bug
+def in_the_starting_gradient_of_grad():
+    x = leaf()
+    torch.autograd.grad(x.tanh(), x, grad_outputs=guidance(x))
+
+
+@bug
+def on_the_way_to_a_sparse_gradient():
+    rows = nn.Embedding(5, 2, sparse=True)(torch.arange(3))
+    (rows * 0).sqrt().sum().backward()  # @cause
+
+
+@bug
 def before_a_hook_that_passes_it_on():
     hidden = zeros() * 1
     hidden.register_hook(lambda gradient: gradient / gradient.norm())
@@ -262,6 +307,93 @@ def test_the_birth_is_named(program, readings):
 @pytest.mark.parametrize("program", BUGS)
 def test_a_routine_step_names_the_same_birth(program, readings, routine):
     assert_located(silent_finding_of(program, "light"), KIND)
+
+
+def through_numpy(gradient):
+    with np.errstate(invalid="ignore"):
+        values = gradient.cpu().numpy()  # @suspect
+        return torch.from_numpy(values / np.abs(values)).to(gradient.device)
+
+
+def to_unit_size(gradient):
+    return gradient / gradient.abs()  # @suspect
+
+
+def by_a_python_factor(gradient):
+    return gradient * (1.0 if gradient.any() else math.nan)  # @suspect
+
+
+@pytest.mark.parametrize(
+    ("hook", "size"), [(through_numpy, 3), (to_unit_size, 1), (by_a_python_factor, 3)]
+)
+def test_a_leafs_hook_is_suspected_before_the_step_that_follows(hook, size, level):
+    weight = leaf(size)
+    weight.register_hook(hook)
+    factors = iter([1, 1, 0, 1, 1])
+    finding = silent_finding_of(
+        lambda: train(lambda: (weight * next(factors)).sum(), [weight], steps=5), level
+    )
+    assert "@suspect" in finding.evidence[0].place.source and not finding.certain
+    assert "full level" not in str(finding) and "learning rate" not in str(finding)
+
+
+def test_a_hook_on_the_loss_is_named():
+    def program():
+        loss = leaf().sum()
+        loss.register_hook(lambda gradient: gradient / 0)  # @cause
+        loss.backward()
+
+    assert_located(silent_finding_of(program), KIND)
+
+
+def in_half(tensor):  # @pack
+    return tensor.detach().half(), 1
+
+
+def in_a_byte(tensor):  # @pack
+    scale = tensor.detach().half().abs().max() / 127
+    return (tensor.detach() / scale).to(torch.int8), scale
+
+
+@pytest.mark.parametrize("pack", [in_half, in_a_byte])
+def test_a_pack_hook_that_overflows(pack, level, readings):
+    def program(pack):
+        weight, sizes = leaf(4, 4), iter([1, 1, 1e6, 1])
+
+        def loss():
+            x = torch.ones(2, 4) * next(sizes)
+            with torch.autograd.graph.saved_tensors_hooks(
+                pack, lambda kept: kept[0].float() * kept[1]
+            ):
+                return (x @ weight).mean() * 1e-6
+
+        train(loss, [weight], steps=4)
+
+    finding = silent_finding_of(lambda: program(pack), level)
+    assert "@pack" in finding.evidence[0].place.source and not finding.certain
+    assert "bfloat16" in finding.fix.message and "full level" not in str(finding)
+    assert findings_of(lambda: program(lambda x: (x.detach().bfloat16(), 1)), level) == []
+
+
+@pytest.mark.parametrize("hooks", [(torch.clone, torch.clone), (lambda x: x.detach(), lambda x: x)])
+def test_a_pack_hook_that_changes_nothing_is_not_the_cause(hooks, level):
+    def program():
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
+            root = (zeros() * 1).sqrt()  # @cause
+        root.sum().backward()
+
+    assert_located(silent_finding_of(program, level), KIND)
+
+
+def test_a_sum_of_gradients_that_overflows_float16(level):
+    def program(dtype):
+        weight = torch.ones(2, dtype=dtype, requires_grad=True)
+        for _ in range(2):
+            (weight.float() * 4e4).sum().backward()
+
+    finding = silent_finding_of(lambda: program(torch.float16), level)
+    assert "in float32" in finding.fix.message
+    assert findings_of(lambda: program(torch.float32), level) == []
 
 
 def test_the_values_that_did_it_are_given():

@@ -197,7 +197,8 @@ def test_a_hook_that_writes_a_gradient_through_numpy_is_the_suspect(routine):
             (weight * factor).sum().backward()
 
     finding = silent_finding_of(program, "light")
-    assert "@hook" in evidence(finding, "suspect").place.source
+    in_the_hook, added = (row.place.source for row in finding.evidence if row.label == "suspect")
+    assert ".numpy()" in in_the_hook and "@hook" in added
     assert "full level" not in str(finding)
 
 

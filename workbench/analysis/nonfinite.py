@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 from workbench.analysis import op_facts
+from workbench.record.frames import Event
 from workbench.record.graph import Node
 from workbench.record.ops import Op
-from workbench.record.readings import NonfiniteGradient, NonfiniteResult, Operand
+from workbench.record.readings import NonfiniteEndpoint, NonfiniteGradient, NonfiniteResult, Operand
 from workbench.record.tensors import TensorState
 
 _STORAGES_KEPT, _OPS_KEPT, _MOST_OPERANDS = 4096, 2000, 4
@@ -23,7 +24,9 @@ class Onset(Enum):
     COMPUTED_FROM_MASK = auto()
     IN_BACKWARD = auto()
     HANDED_TO_BACKWARD = auto()
-    """By a tensor hook, as the starting gradient, or as a sum that overflowed."""
+    """By a tensor hook, or as a sum that overflowed."""
+    PACKED = auto()
+    """A saved tensor came back from its hooks with it."""
     ARRIVED = auto()
     """It was in an op's input already, and no op that was read had put it there."""
     MASK = auto()
@@ -44,6 +47,8 @@ class Origin:
     """The infinity that it was computed from."""
     unread: tuple[TensorState, ...] = ()
     """The op's inputs that had been overwritten or freed before they could be read."""
+    pack_hook: Event | None = None
+    """The one that the node's saved tensors went through."""
 
     @property
     def is_computed(self) -> bool:
@@ -83,12 +88,14 @@ class Origins:
         self.in_loss: Origin | None = None
         self.beyond_replay: Origin | None = None
         """The latest of this pass that no replay can show, such as a custom backward's."""
-        self.scalar_in_a_hook: Origin | None = None
-        """It may be a gradient, or only a statistic, such as the `std` of one element."""
+        self.in_a_hook: Origin | None = None
+        """It need not be a gradient: it may be a mask, or a statistic such as one `std`."""
+        self.pack_hook: Event | None = None
+        """The latest that is not torch's own."""
 
     def end_pass(self) -> None:
         self.by_receiving_node, self.latest_gradient, self.in_loss = {}, None, None
-        self.beyond_replay = self.scalar_in_a_hook = None
+        self.beyond_replay = self.in_a_hook = None
         self._sweep()
 
     def _sweep(self, latest_kept: int = 0) -> None:
@@ -114,11 +121,14 @@ class Origins:
         self._by_storage[row.tensor.storage] = _Known(origin, row.value, row.tensor)
         if len(self._by_storage) > _STORAGES_KEPT:
             self._sweep(_STORAGES_KEPT // 4)
-        if row.op.is_in_a_hook and origin.onset is Onset.COMPUTED and origin.op.is_in_a_hook:  # type: ignore[union-attr]
-            if math.prod(row.tensor.shape or ()) > 1:
+        if row.op.is_in_a_hook and origin.op and origin.op.is_in_a_hook:
+            # What a pack hook made was never read, and on a device it is gone by now.
+            may_unpack = self.pack_hook and origin.unread and not may_leave_its_domain(origin.op)
+            is_many = math.prod(row.tensor.shape or ()) > 1
+            if origin.onset is Onset.COMPUTED and is_many and not may_unpack:
                 self.beyond_replay = origin
             else:
-                self.scalar_in_a_hook = origin
+                self.in_a_hook = origin
         if origin.onset is not Onset.MASK:
             self._by_op[row.op.id] = origin
             if len(self._by_op) > _OPS_KEPT:
@@ -167,6 +177,15 @@ class Origins:
             self._by_storage[tensor.storage] = _Known(origin, value, tensor)
         return origin, value
 
+    def add_starting_gradient(self, row: NonfiniteEndpoint) -> None:
+        assert row.tensor is not None
+        origin = self.of_tensor(row.tensor)
+        if origin is None:
+            origin = Origin(Onset.ARRIVED, row.value, row.op, arrived_in=row.tensor)
+        # An infinity masks nothing in a gradient.
+        is_mask = origin.onset is Onset.MASK
+        self.beyond_replay = replace(origin, onset=Onset.ARRIVED) if is_mask else origin
+
     def add_gradient(self, row: NonfiniteGradient) -> Origin:
         node = row.node
         if row.received_finite:
@@ -177,10 +196,17 @@ class Origins:
         else:
             known = self.by_receiving_node.get(node.id) or self.latest_gradient or self.in_loss
             handed = Origin(Onset.HANDED_TO_BACKWARD, row.value, node.op, node)
-            origin = known or self.beyond_replay or handed
+            origin = known or self.beyond_replay or self._made_by_a_hook(node) or handed
         self.by_receiving_node.setdefault(row.parent, origin)
         self.latest_gradient = origin
         return origin
+
+    def _made_by_a_hook(self, node: Node) -> Origin | None:
+        """One element is no mere statistic if that is all that the node was given."""
+        received = filter(None, node.run.received if node.run else ())
+        is_scalar = any(math.prod(each.shape or ()) == 1 for each in received)
+        made = self.in_a_hook
+        return made if is_scalar and made and made.is_computed else None
 
     def _behind_backward(self, row: NonfiniteGradient) -> Origin:
         """Its incoming gradient was finite, but what it saved need not have been."""
@@ -196,7 +222,25 @@ class Origins:
             is_own = origin.is_computed and origin.op is not None and origin.op.id == node.op_id
             if origin.onset is not Onset.MASK and not is_own:
                 return origin
-        return Origin(Onset.IN_BACKWARD, row.value, node.op, node, _sample(row))
+        origin = Origin(Onset.IN_BACKWARD, row.value, node.op, node, _sample(row))
+        if not (self.pack_hook and _has_packed_tensors(node)):
+            return origin
+        onset = Onset.PACKED if self._was_spoiled_when_packed(row) else origin.onset
+        return replace(origin, onset=onset, pack_hook=self.pack_hook)
+
+    def _was_spoiled_when_packed(self, row: NonfiniteGradient) -> bool:
+        op, run = row.node.op, row.node.run
+        if op is None or any(map(self.of_tensor, (*op.inputs, *op.outputs))):
+            return False
+        unpacking = self.in_a_hook.op if self.in_a_hook else None
+        is_in_unpacking = unpacking is not None and run is not None and unpacking.id > run.id
+        return is_in_unpacking or any(each.value for each in row.operands)
+
+
+def _has_packed_tensors(node: Node) -> bool:
+    """A checkpoint packs them too, with hooks of torch's."""
+    is_checkpointed = node.op is not None and getattr(node.op.frame, "region", None) is not None
+    return not is_checkpointed and any(each.tensor is None for each in node.saved or ())
 
 
 def _is_never_read(operand: Operand) -> bool:

@@ -2,8 +2,9 @@
 
 It follows a bad value back through the calls that passed it on. At the light level, a step that was
 not watched closely is replayed for that, before the optimizer runs. The cause is the forward line
-where it was born, in the call itself or in its backward, or a line of one of your hooks. The
-finding gives the inputs at the first bad element.
+where it was born, in the call itself or in its backward, a line of one of your hooks, or one that
+computed the `gradient` given to `backward`. The finding gives the inputs at the first bad element.
+What a hook does in NumPy, and all that a pack hook does, is not recorded, so those are suspects.
 
 An infinity that the program asks for, as in `masked_fill(mask, -inf)`, is a mask and no cause: the
 call that turns it into NaN is. One that came with the data is a cause. A bad value that reaches no
@@ -58,6 +59,7 @@ from workbench.record.readings import (
     NonfiniteNumber,
     NonfiniteResult,
     Replayed,
+    SavedTensorsHooksEntered,
     Spike,
 )
 from workbench.record.recording import Recording
@@ -85,6 +87,16 @@ class _Case(NamedTuple):
     """The call that made a Python number of it, if that is all that it has reached."""
     normalisation: Op | None = None
     """The first call that took it into running statistics."""
+
+
+class _Unexplained(NamedTuple):
+    """Some gradients are not finite, and no node was seen to send that."""
+
+    backward: Backward
+    leaves: tuple[TensorState, ...]
+    problem: str
+    in_a_hook: Origin | None
+    pack_hook: Event | None
 
 
 class Nonfinite(Check):
@@ -117,7 +129,11 @@ class Nonfinite(Check):
     def on_cell_start(self, row: CellStart) -> None:
         self._ongoing, self._watched_since, self._has_diverged = None, row.id, False
         self._spoiled.clear()
-        self._began_at = 0
+        self._began_at, self._origins.pack_hook = 0, None
+
+    @on(SavedTensorsHooksEntered)
+    def on_hooks_entered(self, row: SavedTensorsHooksEntered) -> None:
+        self._origins.pack_hook = row.pack_hook
 
     @on(LossScale)
     def on_scale(self, row: LossScale) -> None:
@@ -170,6 +186,8 @@ class Nonfinite(Check):
             origin = origins.of_tensor(row.tensor) or unknown
             # A masked tensor whose gradient is asked for is no loss.
             origins.in_loss = origins.in_loss or (None if origin.onset is Onset.MASK else origin)
+        elif row.where == "given":
+            origins.add_starting_gradient(row)
         elif row.where == "leaf":
             self._endpoints.append((row, origins.by_receiving_node.get(row.node or 0)))
         else:
@@ -217,13 +235,18 @@ class Nonfinite(Check):
                 facts = bool(in_loss), leaves, self._skipped, problem, self._has_diverged
                 by_op = self._origins.by_op()
                 self._report(backward, _Case(origin, self._watched_since, backward, *facts, by_op))
-        elif scale is None and self._replayed and self._replayed.leaves:
-            self._ongoing = self._ongoing or (self, "unexplained")
-            if self._ongoing == (self, "unexplained"):
-                known = backward, self._replayed, self._origins.scalar_in_a_hook
-                self.findings.report(self._ongoing, partial(_unexplained, *known))
+        elif scale is None and (spoiled := self._spoiled_unseen()):
+            key, origins = (self, "unexplained"), self._origins
+            self._begin(key, backward)
+            if self._ongoing == key:
+                known = backward, spoiled, problem, origins.in_a_hook, origins.pack_hook
+                self.findings.report(key, partial(_unexplained, _Unexplained(*known)))
         else:
             self._after_a_finite_pass(backward)
+
+    def _spoiled_unseen(self) -> tuple[TensorState, ...]:
+        filled = (row.tensor for row, _ in self._endpoints if row.where == "filled")
+        return self._replayed.leaves if self._replayed else tuple(filter(None, filled))
 
     def _after_a_finite_pass(self, backward: Backward) -> None:
         # Where passes add up, a finite one leaves the gradients as bad as they were.
@@ -243,14 +266,16 @@ class Nonfinite(Check):
         if not self._ongoing and _may_be_a_trial(backward):
             self.findings.report((self, "trial"), partial(self._explain_trial, backward, case))
             return
-        if not self._ongoing:
-            self._spoiled_before, self._began_at = self._began_at, backward.id
-        self._ongoing = self._ongoing or key
-        self._spoiled |= {t.storage: t for t in _with_nonfinite_gradients(self.log, backward)}
+        self._begin(key, backward)
         while self._notes:
             self.findings.withdraw(self._notes.pop())
         if key == self._ongoing:
             self.findings.report(key, partial(_explain_after, self._spoiled_before, case))
+
+    def _begin(self, key: Hashable, backward: Backward) -> None:
+        if not self._ongoing:
+            self._ongoing, self._spoiled_before, self._began_at = key, self._began_at, backward.id
+        self._spoiled |= {t.storage: t for t in _with_nonfinite_gradients(self.log, backward)}
 
     def _is_left_to_the_scaler(self, backward: Backward, in_loss: Origin) -> bool:
         """A scaler looks only at the gradients, and a NaN in the loss need not spoil those."""
@@ -309,7 +334,8 @@ def _may_be_a_trial(backward: Backward) -> bool:
 
 def _explain_after(earlier: int, case: _Case, recording: Recording) -> Finding:
     """A gradient that the program keeps or hands on can spoil weights some passes later."""
-    finding, tensor = _explain(case, recording), case.origin.arrived_in if case.origin else None
+    finding, origin = _explain(case, recording), case.origin
+    tensor = (origin.mask or origin).arrived_in if origin else None
     if not (earlier and tensor):
         return finding
     ops = weights.producers_of(recording, naming.leaf_behind(recording, tensor) or tensor)
@@ -338,42 +364,61 @@ def _explain(case: _Case, recording: Recording) -> Finding:
     return replace(finding, severity="note") if is_a_note else finding
 
 
-def _unexplained(
-    backward: Backward, replayed: Replayed, scalar: Origin | None, recording: Recording
-) -> Finding:
-    problem = replayed.problem or (
-        "it was finite, so a hook, another rank or an earlier pass's gradient brought that in"
-    )
-    suspects: list[tuple[Evidence, str]] = []
-    if (region := _compiled_before(recording, backward, replayed.leaves)) and region.op:
-        row = Evidence("suspect", region.place, "the backward of compiled code", event=region.id)
-        remedy = remedy_for(region.op, "nan", is_in_backward=True)
-        suspects.append((row, f"Check that code first. {remedy}"))
-    if edit := _edit_of_gradient(recording, replayed.leaves[0], backward.id):
-        row = Evidence("suspect", edit.place, "changes that gradient between two passes")
-        suspects.append((row, _KEEP_ZERO_FINITE))
-    if scalar and (op := scalar.op):
-        made = f"{naming.op_name(op)} in a hook made {scalar.value}"
-        remedy = remedy_for(op, scalar.value, is_in_backward=False)
-        advice = f"Check whether that goes into a gradient. {remedy}"
-        suspects.append((Evidence("suspect", op.place, made, event=op.id), advice))
-    advice = "Check that each such hook gives a finite gradient, also when it is given zeros."
-    for hook in _hooks_on(recording, backward):
-        if all(str(row.place) != str(hook.place) for row, _ in suspects):
-            suspects.append((Evidence("suspect", hook.place, "adds a hook", event=hook.id), advice))
-    no_suspect = (
-        "Check the hooks that run in this pass, and any that pack its saved tensors. To watch "
-        f"every step as it runs, {phrases.RERUN}."
-    )
+def _unexplained(case: _Unexplained, recording: Recording) -> Finding:
+    suspects: dict[str, tuple[Evidence, str]] = {}
+    for row, advice in _suspects_in_a_pass(recording, case):
+        suspects.setdefault(str(row.place), (row, advice))
+    rows = [row for row, _ in suspects.values()]
+    if case.problem:
+        note = f"A replay of this step did not show where that began: {case.problem}."
+        advice = f"To watch every step as it runs, {phrases.RERUN}."
+    else:
+        note = "No node was seen to send that, so a hook or an earlier pass most likely did."
+        advice = "Check what has written to that gradient since it was last cleared."
     return Finding(
         KIND,
-        f"the gradient of {phrases.names_of(recording, replayed.leaves)} is not finite",
-        evidence=(*(row for row, _ in suspects), Evidence("backward", backward.place)),
-        fix=Fix(suspects[0][1] if suspects else no_suspect, None),
-        notes=(f"A replay of this step did not show where that began: {problem}.",),
+        f"the gradient of {phrases.names_of(recording, case.leaves)} is not finite",
+        evidence=(*rows, Evidence("backward", case.backward.place)),
+        fix=Fix(next((own for _, own in suspects.values()), advice), None),
+        notes=(note,),
         certain=False,
         follows_a_peer=True,
     )
+
+
+def _suspects_in_a_pass(recording: Recording, case: _Unexplained) -> Iterator[tuple[Evidence, str]]:
+    """Each with its advice, likeliest first."""
+    backward, leaf = case.backward, case.leaves[0]
+    if (region := _compiled_before(recording, backward, case.leaves)) and region.op:
+        row = Evidence("suspect", region.place, "the backward of compiled code", event=region.id)
+        yield row, f"Check that code first. {remedy_for(region.op, 'nan', is_in_backward=True)}"
+    if edit := _edit_of_gradient(recording, leaf, backward.id):
+        row = Evidence("suspect", edit.place, "changes that gradient between two passes")
+        yield row, _KEEP_ZERO_FINITE
+    made, pack_hook = case.in_a_hook, case.pack_hook
+    if made and made.op and (may_leave_its_domain(made.op) or not pack_hook):
+        detail = f"{naming.op_name(made.op)} in a hook gave {made.value}"
+        remedy = remedy_for(made.op, made.value, is_in_backward=False) if made.is_computed else ""
+        row = Evidence("suspect", made.op.place, detail, event=made.op.id)
+        yield row, f"Check whether that goes into a gradient. {remedy}".strip()
+    if pack_hook:
+        yield Evidence("suspect", pack_hook.place, "packs saved tensors"), _PACK_FINITE
+    advice = "Check that each such hook gives a finite gradient, also when it is given zeros."
+    for op in _calls_in_hooks(recording, backward):
+        yield Evidence("suspect", op.place, f"{naming.op_name(op)} in a hook", event=op.id), advice
+    for hook in _hooks_on(recording, backward):
+        yield Evidence("suspect", hook.place, "adds a hook", event=hook.id), advice
+    if leaf.dtype == "float16":
+        row = Evidence("suspect", backward.place, "adds up that gradient in float16")
+        yield row, "Keep the weight in float32, or divide the loss by the number of passes."
+
+
+def _calls_in_hooks(recording: Recording, backward: Backward) -> list[Op]:
+    """One for each line. The call that added it may have left the buffer long ago."""
+    ran = [op for op in recording.op_rows if op.id > backward.id and op.is_in_a_hook]
+    changing = (op for op in ran if op_facts.EXPORTS[op.name] or may_leave_its_domain(op))
+    by_line = {str(op.place): op for op in changing if op.user_frame != backward.user_frame}
+    return list(by_line.values())[-_SUSPECTS_SHOWN:]
 
 
 def _hooks_on(recording: Recording, backward: Backward) -> list[Op]:
@@ -412,6 +457,8 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         return _arrived(recording, case, origin)
     if weight := _stepped_and_unread(recording, origin):
         return _arrived(recording, case, replace(origin, arrived_in=weight))
+    if origin.onset is Onset.PACKED:
+        return _packed(recording, case, origin)
     if (mask := origin.mask) and not _is_a_mask(recording, mask, origin):
         return _arrived_as_infinity(recording, case, mask, origin)
     op, node, value = origin.op, origin.node, origin.value
@@ -422,7 +469,9 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
     place, is_handed = op.place if op else None, origin.onset is Onset.HANDED_TO_BACKWARD
     if is_handed:
         message = f"the gradient that came to {call} was {value} already"
-        fix = Fix("Check the hooks on its result, and any `gradient` given to `backward`.", place)
+        fix = Fix(
+            "Check the hooks on its result, and that its gradients' sum fits the dtype.", place
+        )
     else:
         where = " in a hook" if op and op.is_in_a_hook else naming.in_module(op)
         message = f"{stage}{call}{where} made {value}"
@@ -438,6 +487,8 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
     )
     if (node or (op and op.is_in_a_hook)) and not case.is_in_loss:
         notes.append("The loss itself was finite.")
+    if hook := origin.pack_hook:
+        notes.append(f"The pack hook at {hook.place} may have changed the tensors that it saved.")
     return Finding(
         KIND,
         f"{message}, which reached {_destination(recording, case)}",
@@ -449,6 +500,25 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         fix=fix,
         notes=(*notes, *_scaler_note(case)),
         certain=op is not None and not is_handed,
+    )
+
+
+def _packed(recording: Recording, case: _Case, origin: Origin) -> Finding:
+    node, hook = origin.node, origin.pack_hook
+    assert node is not None and hook is not None
+    return Finding(
+        KIND,
+        f"what {naming.node_in_module(node)} saved was not finite when it was unpacked, which "
+        f"reached {_destination(recording, case)}",
+        evidence=(
+            Evidence("packed", hook.place, "the pack hook", True),
+            Evidence("saved", node.place, node.name, event=node.id),
+            *_end(recording, case),
+        ),
+        node=node,
+        fix=Fix(_PACK_FINITE, hook.place),
+        notes=("Its calls are not recorded, and the forward pass was finite.", *_scaler_note(case)),
+        certain=False,
     )
 
 
@@ -496,7 +566,7 @@ def _arrived_as_infinity(
         uses = [use.op for use in history.uses_of(recording, tensor.storage) if use.op.id <= op.id]
         infinity = replace(infinity, op=uses[-1] if uses else infinity.op)
     finding = _arrived(recording, case, infinity)
-    if finding.fix is None or finding.fix.message != _CLEAN_THE_DATA:
+    if finding.fix is None or finding.fix.message not in (_CLEAN_THE_DATA, _CHECK_THE_NUMBER):
         return finding
     note = (
         f"If it is meant as a mask, look at {naming.op_name(op)} at {op.place}, where it stops "
@@ -556,25 +626,33 @@ def _call_text(op: Op | None) -> str:
     )
 
 
+class _Source(NamedTuple):
+    """What most likely put a bad value into a tensor."""
+
+    rows: list[Evidence]
+    fix: Fix
+    doubts: tuple[str, ...] = ()
+    is_certain: bool = False
+
+
 def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
     """No watched call computed it."""
     op, tensor, value = origin.op, origin.arrived_in, origin.value
     assert op is not None
     reached, end = _destination(recording, case), _end(recording, case)
     if tensor is None:
+        is_a_number = op.inputs and nonfinite_literals(op)
         return Finding(
             KIND,
             f"{naming.op_name(op)} brought in {value}, which reached {reached}",
             evidence=(Evidence("born", op.place, _call_text(op), True, op.id), *end),
-            fix=Fix(_CLEAN_THE_DATA, op.place),
+            fix=Fix(_CHECK_THE_NUMBER if is_a_number else _CLEAN_THE_DATA, op.place),
             notes=tuple(_scaler_note(case)),
         )
     name = naming.tensor_name(recording, tensor, op.id)
     writers = [each for each, _ in history.writes_to(recording, tensor.storage) if each.id <= op.id]
     chain = history.view_chain(recording, tensor, op.id)
     maker = chain[-1].op if chain else None
-    seen = Evidence("first seen", op.place, f"given to {naming.op_name(op)}", event=op.id)
-    is_certain, notes = True, []
     is_uninitialised = maker is not None and "empty" in maker.name and not writers
     touched_at = max((each.id for each in (*writers, maker) if each), default=0)
     since = case.watched_since
@@ -585,7 +663,7 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
         return Finding(
             KIND,
             f"{name} held {value} before this cell or trace first used it",
-            evidence=(seen, *end),
+            evidence=(_first_seen(op), *end),
             fix=Fix(
                 "Re-initialise the model and its optimizer, or load a finite checkpoint of both.",
                 None,
@@ -597,71 +675,95 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
     step, updates = _updates_before(recording, tensor, op)
     suspects = _suspects_in_updates(recording, tensor, updates)
     if step and not is_old and (tensor.dtype == "float16" or not suspects):
-        rows = [Evidence("written", step.place, f"{step.optimizer}.step", True, step.id)]
-        advice = "Check the learning rate, and that any `eps` of the optimizer's is above 0."
-        if tensor.dtype == "float16":
-            advice = (
-                "Keep what the optimizer trains in float32, and cast it where it is used, or use "
-                "autocast. In float16 an `eps` of 1e-8 is 0, as is the square of a small gradient."
-            )
-        fix = Fix(advice, step.place)
-        is_certain, notes = (
-            False,
-            ["Its gradient or the optimizer's state may have had it already."],
-        )
-        if tensor.dtype != "float16" and (edit := _edit_of_gradient(recording, tensor, step.id)):
-            rows = [
-                phrases.line("changed", edit.place, "its gradient, after backward", True),
-                replace(rows[0], is_cause=False),
-            ]
-            fix = Fix(_KEEP_ZERO_FINITE, edit.place)
-            notes = ["Too high a rate, or an `eps` of 0 in the optimizer, could also have made it."]
-    elif maker and is_uninitialised and (apply := history.function_around(recording, maker)):
-        function = naming.op_name(apply).removesuffix(".apply")
-        rows = [
-            Evidence("born", apply.place, f"{function}'s forward", True, apply.id),
-            Evidence("made", maker.place, "no torch call fills it", event=maker.id),
-        ]
-        fix = Fix(
-            f"Check that {function}'s kernel writes every element of it, and that its inputs are "
-            "finite and in the range where it is.",
-            apply.place,
-        )
-        is_certain = False
+        source = _from_a_step(recording, tensor, step)
     elif maker and is_uninitialised:
-        rows = [Evidence("made", maker.place, "never initialised", True, maker.id), seen]
-        fix = Fix("Initialise it: `torch.empty` leaves whatever was in the memory.", maker.place)
+        source = _from_empty(recording, maker, op)
     elif updates and not is_old:
-        rows, fix = _from_updates(updates[-1], suspects)
-        rows.append(seen)
-        is_certain, notes = False, ["Its values were not read as it was written."]
-        if step:
-            notes.append(f"{step.optimizer}.step, at {step.place}, could also have made it.")
+        source = _from_updates(updates[-1], suspects, step, op)
     else:
-        rows, fix = (
-            [Evidence(seen.label, seen.place, seen.detail, True, op.id)],
-            Fix(_CLEAN_THE_DATA, None),
-        )
-        is_certain = False
-        notes = ["No watched call put it there: it came from outside torch, or before this step."]
-        if tensor.requires_grad and not _is_trained(recording, tensor):
-            fix = Fix("Check the code that computed it, and what that code was given.", None)
-            notes = ["It has a graph, but its values were not read as it was computed."]
-        if not updates:
-            suspects = _suspects_behind(recording, tensor, op.id)
-        if suspects:
-            rows[:0] = [Evidence("suspect", s.place, _call_text(s), event=s.id) for s in suspects]
-            fix = Fix(_checking_first(suspects[0], may_be_data=True), None)
-            notes = ["Its values were not read as it was computed, and its inputs are gone."]
+        suspects = suspects if updates else _suspects_behind(recording, tensor, op.id)
+        source = _from_unread_calls(recording, tensor, suspects, op)
     return Finding(
         KIND,
         f"{name} holds {value}, which reached {reached}",
-        evidence=(*rows, *end),
-        fix=fix,
-        notes=(*notes, *_scaler_note(case)),
-        certain=is_certain,
-        follows_a_peer=tensor.requires_grad and not is_certain,
+        evidence=(*source.rows, *end),
+        fix=source.fix,
+        notes=(*source.doubts, *_scaler_note(case)),
+        certain=source.is_certain,
+        follows_a_peer=tensor.requires_grad and not source.is_certain,
     )
+
+
+def _first_seen(use: Op, is_cause: bool = False) -> Evidence:
+    return Evidence("first seen", use.place, f"given to {naming.op_name(use)}", is_cause, use.id)
+
+
+def _from_a_step(recording: Recording, weight: TensorState, step: Op) -> _Source:
+    written = Evidence("written", step.place, f"{step.optimizer}.step", True, step.id)
+    advice = "Check the learning rate, and that any `eps` of the optimizer's is above 0."
+    if weight.dtype == "float16":
+        advice = (
+            "Keep what the optimizer trains in float32, and cast it where it is used, or use "
+            "autocast. In float16 an `eps` of 1e-8 is 0, as is the square of a small gradient."
+        )
+    elif edit := _edit_of_gradient(recording, weight, step.id):
+        changed = phrases.line("changed", edit.place, "its gradient, after backward", True)
+        doubt = "Too high a rate, or an `eps` of 0 in the optimizer, could also have made it."
+        rows = [changed, replace(written, is_cause=False)]
+        return _Source(rows, Fix(_KEEP_ZERO_FINITE, edit.place), (doubt,))
+    doubt = "Its gradient or the optimizer's state may have had it already."
+    return _Source([written], Fix(advice, step.place), (doubt,))
+
+
+def _from_empty(recording: Recording, maker: Op, use: Op) -> _Source:
+    if (apply := history.function_around(recording, maker)) is None:
+        made = Evidence("made", maker.place, "never initialised", True, maker.id)
+        fix = Fix("Initialise it: `torch.empty` leaves whatever was in the memory.", maker.place)
+        return _Source([made, _first_seen(use)], fix, is_certain=True)
+    function = naming.op_name(apply).removesuffix(".apply")
+    rows = [
+        Evidence("born", apply.place, f"{function}'s forward", True, apply.id),
+        Evidence("made", maker.place, "no torch call fills it", event=maker.id),
+    ]
+    advice = (
+        f"Check that {function}'s kernel writes every element of it, and that its inputs are "
+        "finite and in the range where it is."
+    )
+    return _Source(rows, Fix(advice, apply.place))
+
+
+def _from_updates(latest: Op, suspects: list[Op], step: Op | None, use: Op) -> _Source:
+    written = Evidence("written", latest.place, naming.op_name(latest), not suspects, latest.id)
+    is_data = not any(each.requires_grad for each in latest.outputs)
+    doubts = ["Its values were not read as it was written."]
+    if step:
+        doubts.append(f"{step.optimizer}.step, at {step.place}, could also have made it.")
+    if not suspects:
+        advice = "Check what this line writes, and where that came from."
+        fix = Fix(f"{advice} {_CLEAN_THE_DATA}" if is_data else advice, latest.place)
+        return _Source([written, _first_seen(use)], fix, tuple(doubts))
+    first = suspects[0]
+    rows = [Evidence("suspect", op.place, _call_text(op), op is first, op.id) for op in suspects]
+    if all(str(op.place) != str(latest.place) for op in suspects):
+        rows.append(written)
+    fix = Fix(_checking_first(first, is_data), first.place)
+    return _Source([*rows, _first_seen(use)], fix, tuple(doubts))
+
+
+def _from_unread_calls(
+    recording: Recording, tensor: TensorState, suspects: list[Op], use: Op
+) -> _Source:
+    rows = [Evidence("suspect", op.place, _call_text(op), event=op.id) for op in suspects]
+    if suspects:
+        advice = _checking_first(suspects[0], may_be_data=True)
+        doubt = "Its values were not read as it was computed, and its inputs are gone."
+    elif tensor.requires_grad and not _is_trained(recording, tensor):
+        advice = "Check the code that computed it, and what that code was given."
+        doubt = "It has a graph, but its values were not read as it was computed."
+    else:
+        advice = _CLEAN_THE_DATA
+        doubt = "No watched call put it there: it came from outside torch, or before this step."
+    return _Source([*rows, _first_seen(use, is_cause=True)], Fix(advice, None), (doubt,))
 
 
 def _updates_before(
@@ -683,19 +785,6 @@ def _updates_before(
     step = next((op for op in reversed(writers) if op.optimizer and op.id <= use.id), None)
     since = step.id if step else since
     return step, [op for op in dict.fromkeys(writers) if since < op.id < use.id]
-
-
-def _from_updates(latest: Op, suspects: list[Op]) -> tuple[list[Evidence], Fix]:
-    written = Evidence("written", latest.place, naming.op_name(latest), not suspects, latest.id)
-    is_data = not any(each.requires_grad for each in latest.outputs)
-    if not suspects:
-        advice = "Check what this line writes, and where that came from."
-        return [written], Fix(f"{advice} {_CLEAN_THE_DATA}" if is_data else advice, latest.place)
-    first = suspects[0]
-    rows = [Evidence("suspect", op.place, _call_text(op), op is first, op.id) for op in suspects]
-    if all(str(op.place) != str(latest.place) for op in suspects):
-        rows.append(written)
-    return rows, Fix(_checking_first(first, is_data), first.place)
 
 
 def _checking_first(suspect: Op, may_be_data: bool) -> str:
@@ -754,6 +843,11 @@ _KEEP_ZERO_FINITE = (
     "Check that this line keeps a gradient of 0 finite. If it divides by a norm, add a small "
     "number to that."
 )
+_PACK_FINITE = (
+    "Check that the pack hook keeps every tensor finite. float16 ends at 65,504, where bfloat16 "
+    "has float32's range, and a scale that is taken from a tensor of zeros is 0."
+)
+_CHECK_THE_NUMBER = "Check the code that computed the Python number which this call was given."
 _CLEAN_THE_DATA = (
     "Drop or replace the bad values before they are used, as with `torch.nan_to_num`. Masking the "
     "result is too late, since 0 times NaN is NaN."

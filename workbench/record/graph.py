@@ -137,6 +137,16 @@ class Backward(Event, frozen=True, gc=False):
     is_concurrent: bool = False
     """Two threads' passes had overlapped by then, so its gradients were not followed."""
 
+    @property
+    def starting_gradients(self) -> tuple[TensorState | None, ...]:
+        """One for each output, or none at all if the call was given none."""
+        names = ("gradient", "grad_tensors", "grad_outputs")
+        for name, given in self.op.arguments if self.op else ():
+            if name in names and given is not None:
+                listed = given if isinstance(given, tuple) else (given,)
+                return tuple(each if isinstance(each, TensorState) else None for each in listed)
+        return ()
+
 
 class GradSwitch(Event, frozen=True, gc=False):
     """A call that turned gradients off."""

@@ -102,8 +102,9 @@ class NonfiniteGradient(Reading, frozen=True, gc=False):
 class NonfiniteEndpoint(Reading, frozen=True, gc=False):
     """A NaN or an infinity at either end of a backward pass."""
 
-    where: Literal["loss", "leaf", "returned", "reduced"]
-    """`returned` is by `torch.autograd.grad`, and `reduced` is in `.grad` among several ranks."""
+    where: Literal["loss", "given", "leaf", "returned", "filled", "reduced"]
+    """`given` is a starting gradient, and `returned` is by `torch.autograd.grad`. `filled` is in
+    `.grad` after a pass whose nodes were all read, and `reduced` is there among several ranks."""
     value: str
     tensor: TensorState | None = None
     node: int | None = None
@@ -302,6 +303,13 @@ class InferenceEntered(Reading, frozen=True, gc=False):
     """`inference_mode` was off, and a block or a decorator has turned it on."""
 
     call: Event
+
+
+class SavedTensorsHooksEntered(Reading, frozen=True, gc=False):
+    """A block with other hooks than torch's own has begun."""
+
+    pack_hook: Event
+    """Its definition, as if the block had called it. The block itself, if it is no Python."""
 
 
 class CellStart(Reading, frozen=True, gc=False):

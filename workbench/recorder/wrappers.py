@@ -23,7 +23,7 @@ from workbench.common.clock import tick
 from workbench.common.faults import contained
 from workbench.record.frames import Event
 from workbench.record.ops import BROADCAST, DECLARED_WRITE, TORCHSCRIPT, UPDATE, Op, states_in
-from workbench.record.readings import InferenceEntered
+from workbench.record.readings import InferenceEntered, SavedTensorsHooksEntered
 from workbench.recorder import compiled_steps, threads
 from workbench.recorder.calls import starting_backward
 from workbench.recorder.mode import Recorder, recorder_in_use
@@ -210,6 +210,19 @@ def _enter_inference_mode(recorder: Recorder, enter: Function, block: Any, /) ->
     with contained(), DisableTorchFunction():
         if torch.is_inference_mode_enabled() and not was_on:
             recorder.log.add(InferenceEntered(tick(), _event_at(recorder, sys._getframe(2))))
+
+
+@never_compiled
+def _enter_saved_tensors_hooks(recorder: Recorder, enter: Function, block: Any, /) -> None:
+    """A pack hook runs inside a call that the mode is handling, so none of its own are seen."""
+    enter(block)
+    with contained():
+        code = frames.code_behind(block.pack_hook)
+        if code is None or not (code.in_torch or code.is_ours):
+            at = _event_at(recorder, sys._getframe(2))
+            if code is not None:
+                at = Event(at.id, frames.called_by(at.frame, at.offset, code), 0)  # type: ignore[arg-type]
+            recorder.probes.write(SavedTensorsHooksEntered(tick(), at))
 
 
 @not_compiled_itself
@@ -473,6 +486,7 @@ _AROUND: list[tuple[list[wrapping.Target], Function]] = [
     ([wrapping.INCREMENT_VERSION], _increment_version),
     ([wrapping.GRAPH_REPLAY], _replay_graph),
     ([wrapping.INFERENCE_ENTER], _enter_inference_mode),
+    ([wrapping.SAVED_TENSORS_HOOKS_ENTER], _enter_saved_tensors_hooks),
 ]
 _PATCHES = [
     Patch(wrapping.ENGINE, _run_engine, _recorder_of_backward),

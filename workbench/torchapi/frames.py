@@ -252,7 +252,7 @@ def frame_of(
             args, kwargs = current.f_locals["args"], current.f_locals["kwargs"]
             frame.optimizer = type(args[0]).__name__
             closure = args[1] if len(args) > 1 else kwargs.get("closure")
-            frame.closure = _code_behind(closure) or frame.closure
+            frame.closure = code_behind(closure) or frame.closure
         elif purpose is Purpose.FUNCTION_METHOD:
             frame.in_function = True
             on_function_method(current, code)
@@ -266,7 +266,7 @@ def optimizer_if_finished(around_a_step: FrameType) -> Any:
     return names["args"][0] if "ret" in names else None
 
 
-def _code_behind(function: Any) -> FrameCode | None:
+def code_behind(function: Any) -> FrameCode | None:
     """Past partials, bound methods and decorators, whose own code other functions share."""
     while type(function) in (functools.partial, MethodType):
         function = function.__func__ if type(function) is MethodType else function.func

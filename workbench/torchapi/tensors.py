@@ -335,6 +335,11 @@ def without_subclass(tensor: Any) -> Any:
         return TensorBase.detach(tensor)
 
 
+def stored_values(tensor: Any) -> Any:
+    """Of a sparse tensor, the elements that it has stored. Any other is given back."""
+    return tensor._values() if type(tensor) is Tensor and tensor.is_sparse else tensor
+
+
 def is_readable(tensor: Any) -> bool:
     """Whether its values lie in memory that plain ops can read."""
     if type(tensor) not in PLAIN_TENSORS:
@@ -378,8 +383,12 @@ def tensor_over(state: TensorState) -> Tensor | None:
     if storage.device.type in LAZY_DEVICES or needed > storage.nbytes():
         return None
     try:
-        empty = torch.empty(0, dtype=getattr(torch, state.dtype), device=storage.device)
-        tensor = empty.set_(storage, state.offset, state.shape, state.strides)
+        dtype = getattr(torch, state.dtype)
+        # Making a tensor of complex halves warns, and viewing one as such does not.
+        like = torch.int32 if dtype is torch.complex32 else dtype
+        tensor = torch.empty(0, dtype=like, device=storage.device)
+        tensor.set_(storage, state.offset, state.shape, state.strides)
+        tensor = tensor if like is dtype else tensor.view(dtype)
     except RuntimeError:  # The stand-in storage of a subclass.
         return None
     return tensor if is_readable(tensor) else None

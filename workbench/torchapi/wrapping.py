@@ -52,6 +52,7 @@ DDP_REDUCER_INIT = Target(nn.parallel.DistributedDataParallel, "_ddp_init_helper
 STORAGE_RESIZE = Target(torch.UntypedStorage, "resize_")
 INCREMENT_VERSION = Target(torch._C, "_increment_version")
 INFERENCE_ENTER = Target(torch.inference_mode, "__enter__")
+SAVED_TENSORS_HOOKS_ENTER = Target(torch.autograd.graph.saved_tensors_hooks, "__enter__")
 THREAD_STARTS = [
     Target(threading, name) for name in ("_start_new_thread", "_start_joinable_thread")
 ]

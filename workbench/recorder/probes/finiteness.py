@@ -39,7 +39,13 @@ from workbench.torchapi.modes import (
     is_in_a_transform,
     may_compute,
 )
-from workbench.torchapi.tensors import is_readable, read_state, tensor_over, unwrapped
+from workbench.torchapi.tensors import (
+    is_readable,
+    read_state,
+    stored_values,
+    tensor_over,
+    unwrapped,
+)
 
 _MOST_WAITING, _LEAST_SWEPT = 200_000, 256
 Wholes = dict[int, TensorState]
@@ -248,11 +254,16 @@ class FinitenessProbe(Probe):
     # The backward pass.
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
-        for output in () if backward.is_nested else outputs:
-            beneath_modes(partial(self._read_endpoint, op=backward.op), "loss", unwrapped(output))
+        if backward.is_nested:
+            return
+        read = partial(self._read_endpoint, op=backward.op)
+        for output in outputs:
+            beneath_modes(read, "loss", unwrapped(output))
+        for state in filter(None, backward.starting_gradients):
+            beneath_modes(lambda given: read("given", self.tensor_of(given), given), state)
 
     def _read_endpoint(self, where: Any, tensor: Any, state: Any = None, **facts: Any) -> None:
-        if (extremes := self.values.extremes(tensor)) is None:
+        if (extremes := self.values.extremes(stored_values(tensor))) is None:
             return
         state = state or (read_state(tensor) if where == "loss" else None)
 
@@ -292,6 +303,8 @@ class FinitenessProbe(Probe):
                 last, extremes = gradient, None
                 if gradient is not None:
                     extremes = self.values.finiteness(gradient, states[edge])
+                    if extremes is None:
+                        extremes = self.values.extremes(stored_values(gradient))
                     if extremes is not FINITE:
                         is_news = is_news or extremes == [] or has_nonfinite(extremes)
             read.append(extremes)
@@ -322,7 +335,7 @@ class FinitenessProbe(Probe):
                 tensors = [(f"saved {name}", tensor) for name, _, tensor in tensors_saved_by(node)]
                 tensors += [(incoming, gradient) for gradient in got]  # type: ignore[misc]
                 read = [(n, self._extremes_now(t), t) for n, t in tensors if is_readable(t)]
-                result = gradients[edge]
+                result = gradients[edge] if is_readable(gradients[edge]) else None
             else:
                 read = [(incoming, each, None) for each in received if each and is_finite]  # type: ignore[misc]
             operands = [(Operand(n, None, tuple(own or ()) or None), t) for n, own, t in read]

@@ -36,6 +36,7 @@ from workbench.recorder.probes.step_numbers import StepNumbers
 from workbench.recorder.probes.training import Training
 from workbench.recorder.values import LEAST_FLOAT32_ROOT, Numbers
 from workbench.torchapi import module_calls, modules, tensors
+from workbench.torchapi.frames import LiveFrame
 from workbench.torchapi.graph import ACCUMULATE_GRAD, HeldLeaf, LiveNode, reachable, weak_leaf
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import (
@@ -164,6 +165,13 @@ class GradientNormProbe(Probe):
             is_all = leaf.is_leaf and leaf.grad is None
             summary = _norm_and_extremes(got[0]) if is_all else None
             self._before_hooks[id(leaf)] = [] if summary is None else self.values.of(summary)
+
+    def grad_read(self, leaf: Tensor, frame: LiveFrame, offset: int) -> None:
+        """Another leaf's hook or a callback may go on to change it before the pass is over."""
+        self._norms.pop(id(leaf), None)
+
+    def grad_set(self, leaf: Tensor, grad: Any, frame: LiveFrame, offset: int) -> None:
+        self._norms.pop(id(leaf), None)
 
     def backward_returned(self, backward: Backward, result: object) -> None:
         """Also lists the parameters that got nothing, in the models that took part."""

@@ -148,6 +148,8 @@ class ReplayProbe(Probe):
         is_unwatched = not (is_finite or is_skipped or self.probes.reads_finiteness)
         if is_scaled and (is_unwatched or self.probes.reads_finiteness):
             self.probes.write(LossScale(tick(), norms.loss_scale))
+        for leaf in bad if self.probes.reads_finiteness else ():
+            self.probes.write(NonfiniteEndpoint(tick(), "filled", "nan or inf", leaf.tensor))
         was_read, read = self._magnitudes.has_read, self._magnitudes.take(norms.loss_scale)
         # A line search tries points that are far out, and takes none of them.
         frame: Any = backward.frame
@@ -194,10 +196,15 @@ class ReplayProbe(Probe):
         with apart_from_the_program():
             step, finiteness, magnitudes = self._step_before(backward.id)
             probes: list[Probe] = [finiteness] * is_unwatched + [magnitudes] * bool(history)
-            roots = step.forward(backward.outputs, probes, backward.roots)
+            given = self._nonfinite_starts(backward) if is_unwatched else {}
+            roots = step.forward([*backward.outputs, *given], probes, backward.roots)
+            del roots[len(backward.outputs) :]
             problem_in_forward = step.problem
             if is_unwatched:
                 self._write_losses(backward)
+                for state, name in given.items():
+                    row = NonfiniteEndpoint(tick(), "given", name, state, op=backward.op)
+                    self.probes.write(row)
                 self.probes.get(BeyondReplayProbe).write_rows()
             if roots:
                 step.backward(
@@ -217,6 +224,12 @@ class ReplayProbe(Probe):
             is_in_loss = any(map(has_nonfinite, self._losses))
             problem = problem_in_forward if is_in_loss else step.problem
             self.probes.write(Replayed(tick(), problem, tuple(bad)))
+
+    def _nonfinite_starts(self, backward: Backward) -> dict[TensorState, str]:
+        given = filter(None, backward.starting_gradients)
+        read = {state: self.values.extremes(tensor_over(state)) for state in given}
+        self.values.fetch()
+        return {s: name for s, own in read.items() if own and (name := nonfinite_name(*own))}
 
     def _usual_size(self, node: Node, edge: int) -> float:
         size = self._healthy.get(key_of(node.op, (node.name, edge)), 0.0) if node.op else 0.0

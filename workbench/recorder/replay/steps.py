@@ -154,7 +154,8 @@ class ReplayedStep:
                     handles.append(node.register_prehook(partial(_at_leaf, probes, node, row)))
                 else:
                     handles.append(node.register_hook(partial(_after_node, probes, node, row)))
-            gradients = self.starting_gradients(backward) or [None] * len(roots)
+            given = backward.starting_gradients or [None] * len(roots)
+            gradients = [self.replay.tensor_of(s, backward.op) if s else None for s in given]
             gradients += starmap(_noise_like, behind)
             starts = [*roots, *(tensor for tensor, _ in behind)]
             torch.autograd.backward(starts, gradients, inputs=self._inputs_of(backward))
@@ -195,17 +196,6 @@ class ReplayedStep:
                     return self.replay.failed[op.id]
             return f"the graph behind a {state} tensor could not be made again"
         return ""
-
-    def starting_gradients(self, backward: Backward) -> list[Tensor | None] | None:
-        op = backward.op
-        names = ("gradient", "grad_tensors", "grad_outputs")
-        given = next((each for name, each in op.arguments if name in names), None) if op else None
-        if given is None:
-            return None
-        listed = given if isinstance(given, tuple) else (given,)
-        return [
-            self.replay.tensor_of(s, op) if isinstance(s, TensorState) else None for s in listed
-        ]
 
     def _inputs_of(self, backward: Backward) -> list[Tensor] | None:
         if not (backward.is_partial and backward.op):
