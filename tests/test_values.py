@@ -142,6 +142,27 @@ def test_a_real_resnet_and_transformer(routine):
     assert_exact(gpt2, "light", every=13)
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_recomputed_op_stands_for_its_first_run(level, use_reentrant):
+    def region(h):
+        for _ in range(2):
+            h = (h * 3).tanh()
+        return h.sin()
+
+    x = leaf()
+    with workbench.trace(level) as trace:
+        twice = checkpoint(region, x * 1, use_reentrant=use_reentrant)
+        checkpoint(region, twice, use_reentrant=use_reentrant).sum().backward()
+    with Retaining() as reference:
+        region(region(x * 1)).sum().backward()
+    expected = [call for call in reference.calls if call[0] == "tanh"]
+    again = [op for op in trace.ops if op.name == "tanh" and op.is_in_backward]
+    # The later region is recomputed first.
+    for op, (_, values, gradients) in zip(again, expected[2:] + expected[:2], strict=True):
+        assert torch.equal(trace.value(op), values[0])
+        assert torch.equal(trace.gradient(op), gradients[0])
+
+
 def test_inside_a_reentrant_checkpoint(level):
     def region(h):
         inner = F.dropout(h @ w.t(), 0.5)  # @inner

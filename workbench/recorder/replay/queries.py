@@ -60,6 +60,7 @@ class Queries:
 
     def _step_of(self, op: Op) -> tuple[Recomputation, Op]:
         step = Recomputation(self._log, self._tape, op.id)
+        op = step.first_run_of(op) or op
         own = step.record.ops.get(op.id)
         if op.is_in_backward:
             raise Gone("it ran inside a backward pass, and only forward calls are replayed")
@@ -81,8 +82,8 @@ class Queries:
         with _answering(f"the gradient of {naming.op_name(op)} {naming.at(op.place)}"):
             found, obstacles, doubts = self._gradients([op], recording)
             if obstacles:
-                raise Gone(obstacles[op.id])
-            own = found.get(op.id) or [None] * len(op.outputs)
+                raise Gone(*obstacles.values())
+            own = next(iter(found.values()), None) or [None] * len(op.outputs)
             return [None if each is None else each.clone() for each in own], doubts
 
     def gradient_norms(

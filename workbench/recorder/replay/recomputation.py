@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from workbench.analysis.paths import reachable_from
 from workbench.common.collector import objects_but_tuples
 from workbench.record.graph import Backward, Node
 from workbench.record.log import Log
-from workbench.record.ops import CHECKPOINT, Op, states_in
+from workbench.record.ops import CHECKPOINT, Op
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.recorder.probes.tape import Tape
@@ -23,8 +24,6 @@ from workbench.recorder.replay.calls import Call, Replay
 from workbench.recorder.replay.functions import calls_inside, has_its_own_backward
 from workbench.recorder.replay.steps import recent_rows
 from workbench.torchapi.tensors import PLAIN_TENSORS, read_state
-
-_STARTING_GRADIENTS = ("gradient", "grad_tensors", "grad_outputs")
 
 
 class Recomputation:
@@ -41,11 +40,27 @@ class Recomputation:
         self._calls: list[Op] = []
         self._differs = False
 
+    def first_run_of(self, op: Op) -> Op | None:
+        """For a call that a checkpoint has made again in backward."""
+        again = getattr(op.frame, "region", None)
+        if again is None or not again.is_recomputation:
+            return None
+        runs: dict[object, list[Op]] = defaultdict(list)
+        for each in self.ops:
+            frame: Any = each.frame
+            is_alike = each.offset == op.offset and frame.code is op.frame.code  # type: ignore[attr-defined]
+            if is_alike and frame.region and frame.region.owner is again.owner:
+                runs[frame.region if frame.region.is_recomputation else None].append(each)
+        pairs = zip(runs[None], runs[again], strict=False)
+        first = next((first for first, later in pairs if later.id == op.id), None)
+        shapes = [state.shape for state in op.outputs]
+        return first if first and [state.shape for state in first.outputs] == shapes else None
+
     def forward(self, wanted: Sequence[Op], passes: Sequence[Backward]) -> Iterator[Call]:
         """Gives each call as it is made, since a later one may write to its results."""
         replay, own = self.replay, {op.id for op in wanted}
         states = [state for op in wanted for state in op.outputs]
-        states += [s for each in passes for s in (*each.outputs, *states_in(_starts_of(each)))]
+        states += [s for each in passes for s in (*each.outputs, *each.starting_gradients) if s]
         ends = [(self._end_of(op), op) for op in wanted] + [(each.id, each) for each in passes]
         self._calls = replay.plan(states, max(moment for moment, _ in ends), None)
         steps: list[tuple[int, bool, Any]] = [(op.id, False, op) for op in self._calls]
@@ -70,10 +85,10 @@ class Recomputation:
         return inside[-1].id if inside else op.id
 
     def _roots_of(self, backward: Backward) -> Iterator[tuple[Tensor, Tensor]]:
-        starts = [*_starts_of(backward), *[None] * len(backward.outputs)]
+        starts = [*backward.starting_gradients, *[None] * len(backward.outputs)]
         for state, start in zip(backward.outputs, starts, strict=False):
             root = self.replay.tensor_of(state)
-            if isinstance(start, TensorState):
+            if start is not None:
                 yield root, self.replay.tensor_of(start, backward.op).detach()
             else:
                 yield root, torch.ones_like(root)
@@ -222,9 +237,3 @@ class Recomputation:
                     around = around[-1:]
                 if not around or any(node.id in way for node in around):
                     yield op
-
-
-def _starts_of(backward: Backward) -> tuple[Any, ...]:
-    arguments = backward.op.arguments if backward.op else ()
-    given = next((each for name, each in arguments if name in _STARTING_GRADIENTS), None)
-    return given if isinstance(given, tuple) else (given,)
