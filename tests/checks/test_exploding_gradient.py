@@ -1,7 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Loop, assert_located, findings_of
+from support import Loop, assert_located, evidence, findings_of
 from torch import nn
 
 KIND = "exploding-gradient"
@@ -55,16 +57,104 @@ def test_steady_growth_and_the_advice():
 
 
 @pytest.mark.parametrize("level", ["light", "full"])
-def test_weights_that_are_replaced_through_data(level):
+@pytest.mark.parametrize("keeps_the_loss", [False, True])
+def test_weights_that_are_replaced_through_data(level, keeps_the_loss):
     def program():
-        model = nn.Linear(1, 1)
+        model, kept = nn.Linear(1, 1), {}
         for _ in range(200):
             model.zero_grad()
-            model(torch.ones(1)).square().backward()
+            loss = model(torch.ones(1)).square()
+            loss.backward()
+            # The leaves' nodes then last from step to step, as they do in most loops.
+            kept["loss"] = loss if keeps_the_loss else None
+            del loss
             for weight in model.parameters():
                 weight.data = weight.data - 0.55 * weight.grad  # @cause
 
-    assert_located(findings_of(program, level)[0], KIND)
+    finding = findings_of(program, level)[0]
+    assert_located(finding, KIND)
+    assert finding.fix.message.startswith("Lower the learning rate")
+
+
+def late_step(loss_of, after_backward=lambda model, size: None, steps=22):
+    """`size` is 1, but a millionth in one late step."""
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(steps):
+        size = 1e-6 if step == 20 else 1.0
+        optimizer.zero_grad()
+        loss_of(model, size)
+        after_backward(model, size)
+        optimizer.step()
+
+
+def normalised_rewards(model, size, eps=0.0):
+    rewards = torch.randn(8) * size + 1
+    advantages = rewards / (rewards.std() + eps)  # @cause
+    (model(torch.randn(8, 4)).log_softmax(1)[:, 0] * advantages).mean().backward()
+
+
+def an_inverse(model, size, eps=0.0):
+    whitening = torch.linalg.inv(torch.eye(2) * (size + eps))  # @cause
+    (model(torch.randn(8, 4)) @ whitening).square().mean().backward()
+
+
+def a_starting_gradient(model, size, eps=0.0):
+    scores = model(torch.randn(8, 4))
+    gradient = scores.detach() / (size + eps)  # @cause
+    scores.backward(gradient / 8)
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("loss_of", [normalised_rewards, an_inverse, a_starting_gradient])
+def test_a_call_with_no_graph_that_magnifies(loss_of, level, readings):
+    first, *others = findings_of(lambda: late_step(loss_of, steps=21), level)
+    assert_located(first, KIND, certain=False)
+    assert "`eps`" in first.fix.message and not others
+    assert not findings_of(lambda: late_step(partial(loss_of, eps=0.5)), level)
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_an_outlier_and_what_follows_from_it(level, readings):
+    def program():
+        deviation = torch.randn(99, 4).std(0)
+
+        def loss_of(model, size):
+            x = torch.randn(8, 4) * (1 / size) / deviation
+            model(x).square().mean().backward()  # @cause
+
+        late_step(loss_of, steps=30)
+
+    first, *others = findings_of(program, level)
+    assert_located(first, KIND)
+    assert [each.severity for each in others] == ["note", "note"]
+    assert others[0].fix.message.startswith("Mend the earlier spike")
+
+
+def squares(model, size):
+    model(torch.randn(8, 4)).square().mean().backward()
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_a_line_that_magnifies_the_gradient_before_the_step(level):
+    def rescale(model, size):
+        model[2].weight.grad.div_(size**2)  # @cause
+
+    first = findings_of(lambda: late_step(squares, rescale), level)[0]
+    assert_located(first, KIND, certain=False)
+    assert "learning rate" not in first.fix.message
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_a_hook_is_suspected_if_the_replay_is_healthy(level):
+    def loss_of(model, size):
+        scores = model(torch.randn(8, 4))
+        scores.register_hook(lambda gradient: gradient / size)  # @hook
+        scores.square().mean().backward()
+
+    (finding,) = findings_of(lambda: late_step(loss_of, steps=21), level)
+    assert "@hook" in evidence(finding, "suspect").place.source and not finding.certain
+    assert "learning rate" not in finding.fix.message
 
 
 @pytest.mark.parametrize("level", ["light", "full"])

@@ -272,6 +272,10 @@ HAS_A_LIMITED_DOMAIN = _with_any_underscores("""
     (linalg_)?(inv|inverse|solve|logdet) addcdiv foreach_((addc)?div|reciprocal|r?sqrt)
 """)
 """These are the usual ways to make a NaN or an infinity of finite values."""
+DIVIDES = _with_any_underscores("i?(true)?div true_divide foreach_div")
+MAKES_SMALL_VALUES_LARGE = _with_any_underscores("""
+    r(true)?div reciprocal rsqrt exp expm1 (linalg_)?(inv|inverse|pinv|solve)
+""")
 INFINITE_ONLY_BY_OVERFLOW = Names("""
     (std|var)(_mean)? (nan)?mean hypot (linalg_(vector_)?)?norm cdist (linalg_)?det cross_entropy
     nll_loss

@@ -6,7 +6,10 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
+from workbench.analysis import history, op_facts
+from workbench.record.ops import Op, states_in
 from workbench.record.readings import Leap, Magnitude
+from workbench.record.recording import Recording
 
 LEAP = 1000
 _ABOVE_ALL, _LARGE_NORM, _LOSS_LEAP, _WEIGHT_LEAP, _FIRST_PASSES = 10, 100, 100, 10, 2
@@ -81,6 +84,22 @@ class HealthyStep(dict[Hashable, float]):
         # Some values swing widely from batch to batch, so a small leap beside a huge one is none.
         least = max(_LEAST_LEAP, greatest**0.25)
         return next((leap for leap in leaps if leap.ratio >= least), None)
+
+
+def may_magnify(recording: Recording, op: Op) -> bool:
+    """Whether its result can be far larger than what it was given."""
+    if not op_facts.DIVIDES[op.name] or len(op.given) < 2:
+        return op_facts.MAKES_SMALL_VALUES_LARGE[op.name]
+    divisor = op.given[1]
+    if isinstance(divisor, int | float):
+        return abs(divisor) * _LEAST_LEAP < 1
+    # A data set's own mean and deviation are constants, and as large at every step.
+    since = history.last_full_pass(recording, op.id)
+    makers = (history.producer(recording, each, op.id) for each in states_in([divisor]))
+    made = next(filter(None, makers), None)
+    while made and made.op.id > since and op_facts.SELECTS[made.op.name]:
+        made = history.producer(recording, made.op.inputs[0], made.op.id)
+    return bool(made and made.op.id > since and made.op.inputs)
 
 
 def _leaps(

@@ -7,10 +7,13 @@ tensor.
 
 | What leapt first | The cause is |
 |---|---|
-| the weights | the optimizer's `step()` that grew them |
+| the weights | the `step()` that grew them, or a line that may have magnified their gradient |
 | a tensor with no graph, such as the batch | the call that takes it into the graph |
+| the same, after a call such as `/ x.std()` or `exp` | most likely that call |
 | an op's result, or the gradient that it sends back | that op |
-| nothing on this rank | most likely another rank's batch |
+| nothing | most likely a hook, or another rank's batch |
+
+Weights that leap soon after such a spike, and the NaN that they end in, get a note.
 
 This is a warning, at both levels. These draw none: a model that leaves a plateau, a norm that
 returns to what it was at the start, a sample that a trained model gets wrong, a step that a
@@ -21,20 +24,29 @@ in a library that takes no optimizer's step.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from workbench.analysis import cuts, history, naming
+from workbench.analysis.dataflow import Dataflow
+from workbench.analysis.gradient_edits import edit_before, suspect_hooks
+from workbench.analysis.spikes import may_magnify
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.common.ranks import current_rank
 from workbench.record.findings import Evidence, Finding, Fix
-from workbench.record.readings import Leap, Spike
+from workbench.record.ops import Op
+from workbench.record.readings import CellStart, Leap, Spike
 from workbench.record.recording import Recording
+from workbench.record.tensors import TensorState
 from workbench.record.training import Step
 
 KIND = "exploding-gradient"
 _ROWS_WITHOUT_A_STEP = 2 * 256
 """A backward pass has two rows, and few programs accumulate more passes than that."""
+_STEPS_OF_AN_AFTERMATH, _OPS_SEARCHED = 32, 64
+_BOUND = "Bound what it is given, as by an `eps` in a divisor or a limit on an exponent."
 _FSDP_FOLDER = "torch/distributed/fsdp/"
 _CLIP = "`clip_grad_norm_` limits the harm, and does not remove the cause."
 
@@ -44,20 +56,32 @@ class ExplodingGradient(Check):
 
     def start(self) -> None:
         self._stepped_at = 0
+        self._steps_since: int | None = None
+        """Since a recent spike that the weights had no part in."""
+
+    @on(CellStart)
+    def on_cell_start(self, row: CellStart) -> None:
+        self._steps_since = None
 
     @on(Step)
     def on_step(self, step: Step) -> None:
         self._stepped_at = step.id
+        if self._steps_since is not None:
+            is_over = self._steps_since >= _STEPS_OF_AN_AFTERMATH
+            self._steps_since = None if is_over else self._steps_since + 1
 
     @on(Spike)
     def on_spike(self, spike: Spike) -> None:
         if self._is_a_librarys_search(spike):
             return
         # An infinite norm is `nonfinite`'s to explain, unless the weights had grown first.
-        if math.isfinite(spike.norm) or spike.is_of_the_weights:
+        if spike.is_of_the_weights:
+            explain = _explain_after_a_spike if self._steps_since else _explain
+            self.findings.report((self, explain), partial(explain, spike))
+        elif math.isfinite(spike.norm):
             op = spike.leap.magnitude.op if spike.leap else spike.backward
-            key = self, spike.is_of_the_weights or op.user_frame
-            self.findings.report(key, partial(_explain, spike))
+            self.findings.report((self, op.user_frame), partial(_explain, spike))
+            self._steps_since = 0
 
     def _is_a_librarys_search(self, spike: Spike) -> bool:
         """SciPy moves the weights where no call shows it, and back if the loss is worse there."""
@@ -66,68 +90,115 @@ class ExplodingGradient(Check):
         return not has_stepped and cuts.are_in_one_library_call(spike.backward)
 
 
+class _Cause(NamedTuple):
+    rows: list[Evidence]
+    fix: Fix
+    doubt: str = ""
+
+
 def _explain(spike: Spike, recording: Recording) -> Finding:
     now = f"{spike.norm:.3g}" if math.isfinite(spike.norm) else "more than its dtype holds"
-    rows, fix = _cause(recording, spike.leap) if spike.leap else ([], None)
-    notes = [f"The replay of this step falls short: {spike.problem}."] if spike.problem else []
-    if spike.leap is None:
-        notes.append("No one input, result or gradient that could be compared stands out.")
-    if follows_a_peer := spike.leap is None and current_rank() is not None:
-        fix = Fix(phrases.FROM_ANOTHER_RANK, None)
+    rows, fix, doubt = _cause(recording, spike.leap) if spike.leap else _unseen(recording, spike)
+    problem = spike.problem and f"The replay of this step falls short: {spike.problem}."
     return Finding(
         KIND,
         f"the gradient's norm leapt from {spike.usual:.3g} or less to {now}",
         evidence=(*rows, Evidence("backward", spike.backward.place)),
-        fix=fix or Fix(f"Look at this step's batch, and at the learning rate. {_CLIP}", None),
-        notes=tuple(notes),
+        fix=fix,
+        notes=tuple(filter(None, (problem, doubt))),
         severity="warning",
-        certain=any(row.is_cause for row in rows) and not spike.problem,
-        follows_a_peer=follows_a_peer,
+        certain=any(row.is_cause for row in rows) and not (problem or doubt),
+        follows_a_peer=spike.leap is None and current_rank() is not None,
     )
 
 
-def _cause(recording: Recording, leap: Leap) -> tuple[list[Evidence], Fix]:
+def _explain_after_a_spike(spike: Spike, recording: Recording) -> Finding:
+    advice = (
+        "Mend the earlier spike first, since its step has most likely grown the weights. If it "
+        "had no other cause, lower the learning rate. Start again from new weights or a checkpoint."
+    )
+    return replace(
+        _explain(spike, recording), fix=Fix(advice, None), severity="note", certain=False
+    )
+
+
+def _unseen(recording: Recording, spike: Spike) -> _Cause:
+    doubt = "No one input, result or gradient that could be compared stands out."
+    hooks = suspect_hooks(recording, spike.backward, partial(may_magnify, recording))
+    if current_rank() is not None:
+        return _Cause(hooks, Fix(phrases.FROM_ANOTHER_RANK, None), doubt)
+    if hooks and not spike.problem:
+        advice = "Check what these hooks make of the gradient, since a replay runs none."
+        return _Cause(hooks, Fix(f"{advice} {_CLIP}", None), doubt)
+    advice = "Look at this step's batch, and at the learning rate."
+    return _Cause(hooks, Fix(f"{advice} {_CLIP}", None), doubt)
+
+
+def _cause(recording: Recording, leap: Leap) -> _Cause:
     of, op, tensor, size = leap.magnitude
     sizes = f"reaches {size:.3g}, from at most {leap.usual:.3g}"
-    name = naming.tensor_name(recording, tensor, op.id) if tensor else ""
-    if of == "weight" and tensor:
-        used = Evidence("used", op.place, f"{name} {sizes} in any weight", event=op.id)
-        tensor = recording.as_registered(tensor)
-        makers = (recording.ops[key] for key in recording.producers.get(tensor.storage, ()))
-        writers = [each for each in makers if each.writes or each.name == "set_data"]
-        writer = next((each for each in reversed(writers) if each.id < op.id), None)
-        steps = [each for each in reversed(recording.steps) if each.id < op.id]
-        step = next((each for each in steps if tensor.identity in each.applied), None)
-        # FSDP's flat parameter is filled anew from shards that the optimizer holds.
-        is_gathered = writer and (writer.frame.library_file or "").startswith(_FSDP_FOLDER)
-        step = step or (steps[0] if is_gathered and steps else None)
-        if writer is None:
-            return [used], Fix("Find what wrote to it, and check the learning rate.", None)
-        if step is None or not (is_gathered or writer.optimizer or step.optimizer.is_hand_written):
-            grown = phrases.line("written", writer.place, naming.op_name(writer), True)
-            return [grown, used], Fix("Check the values that this writes.", writer.place)
-        rate = max((each for each in step.rates if each), default=None)
-        detail = phrases.step_name(step) + (f", at a rate of {rate:g}" if rate else "")
-        advice = (
-            "Lower the learning rate, or scale the inputs and targets to a size near 1. Start "
-            "again from new weights or a checkpoint, since these have diverged."
-        )
-        return [phrases.line("grown", step.place, detail, True), used], Fix(advice, step.place)
-    if of == "input":
-        advice = f"Look for an outlier or a missing normalisation in this step's data. {_CLIP}"
-        return [Evidence("given", op.place, f"{name} {sizes}", True, op.id)], Fix(advice, op.place)
-    if of == "operand" and tensor:
+    if tensor and of in ("weight", "input", "operand"):
+        detail = f"{naming.tensor_name(recording, tensor, op.id)} {sizes}"
+        if of == "weight":
+            used = Evidence("used", op.place, f"{detail} in any weight", event=op.id)
+            return _grown(recording, recording.as_registered(tensor), op, used)
+        if of == "input":
+            return _given(recording, tensor, op, Evidence("given", op.place, detail, True, op.id))
         if (made := history.producer(recording, tensor, op.id)) is None:
-            used = Evidence("used", op.place, f"{name} {sizes}", event=op.id)
-            return [used], Fix("Look at the code that made it, which was not recorded.", None)
+            used = Evidence("used", op.place, detail, event=op.id)
+            return _Cause(
+                [used], Fix("Look at the code that made it, which was not recorded.", None)
+            )
         op = history.outermost_apply(recording, made.op)
     call = naming.op_in_module(op)
     if of != "gradient":
-        detail = f"the result of {call} {sizes}"
-        advice = "Bound what it is given, as by an `eps` in a divisor or a limit on an exponent."
+        detail, advice = f"the result of {call} {sizes}", _BOUND
     else:
         detail = f"the gradient out of {call} {sizes}"
         advice = (
             "Its derivative is steep here. Keep its input away from that point, as by an `eps`."
         )
-    return [Evidence("leapt", op.place, detail, True, op.id)], Fix(f"{advice} {_CLIP}", op.place)
+    leapt = Evidence("leapt", op.place, detail, True, op.id)
+    return _Cause([leapt], Fix(f"{advice} {_CLIP}", op.place))
+
+
+def _given(recording: Recording, tensor: TensorState, use: Op, given: Evidence) -> _Cause:
+    advice = f"an outlier or a missing normalisation in this step's data. {_CLIP}"
+    ops = Dataflow(recording, [tensor], use.id, only_constants=True).ops()[-_OPS_SEARCHED:]
+    if (op := next((op for op in reversed(ops) if may_magnify(recording, op)), None)) is None:
+        return _Cause([given], Fix(f"Look for {advice}", use.place))
+    name = naming.op_name(op)
+    return _Cause(
+        [Evidence("suspect", op.place, name, True, op.id), replace(given, is_cause=False)],
+        Fix(f"Check {name} first. {_BOUND} Otherwise look for {advice}", op.place),
+        "The calls with no graph that computed it were not compared.",
+    )
+
+
+def _grown(recording: Recording, weight: TensorState, use: Op, used: Evidence) -> _Cause:
+    makers = (recording.ops[key] for key in recording.producers.get(weight.storage, ()))
+    writers = [each for each in makers if each.writes or each.name == "set_data"]
+    writer = next((each for each in reversed(writers) if each.id < use.id), None)
+    if writer is None:
+        return _Cause([used], Fix("Find what wrote to it, and check the learning rate.", None))
+    steps = [each for each in reversed(recording.steps) if each.id < use.id]
+    step = next((each for each in steps if weight.identity in each.applied), None)
+    # FSDP's flat parameter is filled anew from shards that the optimizer holds.
+    is_gathered = (writer.frame.library_file or "").startswith(_FSDP_FOLDER)
+    step = step or (steps[0] if is_gathered and steps else None)
+    if step is None or not (is_gathered or writer.optimizer or step.optimizer.is_hand_written):
+        written = phrases.line("written", writer.place, naming.op_name(writer), True)
+        return _Cause([written, used], Fix("Check the values that this writes.", writer.place))
+    rate = max((each for each in step.rates if each), default=None)
+    detail = phrases.step_name(step) + (f", at a rate of {rate:g}" if rate else "")
+    grown = phrases.line("grown", step.place, detail, True)
+    again = "Start again from new weights or a checkpoint, since these have diverged."
+    if edit := edit_before(recording, weight, step.id, partial(may_magnify, recording)):
+        changed = phrases.line("changed", edit.place, "its gradient, after backward", True)
+        return _Cause(
+            [changed, replace(grown, is_cause=False), used],
+            Fix(f"Check how large this line can make the gradient. {again}", edit.place),
+            "Too high a rate could also have grown it.",
+        )
+    advice = "Lower the learning rate, or scale the inputs and targets to a size near 1."
+    return _Cause([grown, used], Fix(f"{advice} {again}", step.place))

@@ -32,7 +32,7 @@ from typing import NamedTuple
 
 from workbench.analysis import cuts, history, naming, op_facts, weights
 from workbench.analysis.dataflow import Dataflow
-from workbench.analysis.gradient_history import is_fsdps
+from workbench.analysis.gradient_edits import edit_before, suspect_hooks
 from workbench.analysis.nonfinite import (
     Onset,
     Origin,
@@ -392,7 +392,7 @@ def _suspects_in_a_pass(recording: Recording, case: _Unexplained) -> Iterator[tu
     if (region := _compiled_before(recording, backward, case.leaves)) and region.op:
         row = Evidence("suspect", region.place, "the backward of compiled code", event=region.id)
         yield row, f"Check that code first. {remedy_for(region.op, 'nan', is_in_backward=True)}"
-    if edit := _edit_of_gradient(recording, leaf, backward.id):
+    if edit := edit_before(recording, leaf, backward.id, may_leave_its_domain):
         row = Evidence("suspect", edit.place, "changes that gradient between two passes")
         yield row, _KEEP_ZERO_FINITE
     made, pack_hook = case.in_a_hook, case.pack_hook
@@ -404,30 +404,11 @@ def _suspects_in_a_pass(recording: Recording, case: _Unexplained) -> Iterator[tu
     if pack_hook:
         yield Evidence("suspect", pack_hook.place, "packs saved tensors"), _PACK_FINITE
     advice = "Check that each such hook gives a finite gradient, also when it is given zeros."
-    for op in _calls_in_hooks(recording, backward):
-        yield Evidence("suspect", op.place, f"{naming.op_name(op)} in a hook", event=op.id), advice
-    for hook in _hooks_on(recording, backward):
-        yield Evidence("suspect", hook.place, "adds a hook", event=hook.id), advice
+    for row in suspect_hooks(recording, backward, may_leave_its_domain):
+        yield row, advice
     if leaf.dtype == "float16":
         row = Evidence("suspect", backward.place, "adds up that gradient in float16")
         yield row, "Keep the weight in float32, or divide the loss by the number of passes."
-
-
-def _calls_in_hooks(recording: Recording, backward: Backward) -> list[Op]:
-    """One for each line. The call that added it may have left the buffer long ago."""
-    ran = [op for op in recording.op_rows if op.id > backward.id and op.is_in_a_hook]
-    changing = (op for op in ran if op_facts.EXPORTS[op.name] or may_leave_its_domain(op))
-    by_line = {str(op.place): op for op in changing if op.user_frame != backward.user_frame}
-    return list(by_line.values())[-_SUSPECTS_SHOWN:]
-
-
-def _hooks_on(recording: Recording, backward: Backward) -> list[Op]:
-    """The user's calls that put a hook on a tensor of this graph, one for each line."""
-    nodes = filter(None, map(recording.nodes.get, reachable_from(recording, backward.roots)))
-    storages = {tensor.storage for node in nodes for tensor in node.outputs}
-    added = (op for op in recording.op_rows if op_facts.ADDS_A_HOOK[op.name] and not is_fsdps(op))
-    by_line = {str(op.place): op for op in added if op.inputs[0].storage in storages}
-    return list(by_line.values())[-_SUSPECTS_SHOWN:]
 
 
 def _compiled_before(
@@ -706,7 +687,7 @@ def _from_a_step(recording: Recording, weight: TensorState, step: Op) -> _Source
             "Keep what the optimizer trains in float32, and cast it where it is used, or use "
             "autocast. In float16 an `eps` of 1e-8 is 0, as is the square of a small gradient."
         )
-    elif edit := _edit_of_gradient(recording, weight, step.id):
+    elif edit := edit_before(recording, weight, step.id, may_leave_its_domain):
         changed = phrases.line("changed", edit.place, "its gradient, after backward", True)
         doubt = "Too high a rate, or an `eps` of 0 in the optimizer, could also have made it."
         rows = [changed, replace(written, is_cause=False)]
@@ -793,19 +774,6 @@ def _checking_first(suspect: Op, may_be_data: bool) -> str:
     return f"Check {naming.op_name(suspect)} first. {remedy}{otherwise}"
 
 
-def _edit_of_gradient(recording: Recording, weight: TensorState, moment: int) -> Event | None:
-    """A line that has changed a weight's gradient since that was last cleared or applied."""
-    identity = (naming.leaf_behind(recording, weight) or weight).identity
-    events = [e for e in recording.grad_events if e.id < moment and identity in e.leaves]
-    since = max((each.id for each in events if each.action in ("cleared", "applied")), default=0)
-    risky = [op for op in recording.op_rows if since < op.id < moment and may_leave_its_domain(op)]
-    for edit in (each for each in events if each.id > since and each.action in _EDITS):
-        is_the_steps_own = edit.frame.optimizer and edit.frame.library_file
-        if not is_the_steps_own and any(op.frame is edit.frame for op in risky):
-            return edit
-    return None
-
-
 def _suspects_behind(recording: Recording, tensor: TensorState, moment: int) -> list[Op]:
     flow = Dataflow(recording, [tensor], moment, only_constants=not tensor.requires_grad)
     return _suspects_among(flow.ops())
@@ -838,7 +806,6 @@ def _is_trained(recording: Recording, tensor: TensorState) -> bool:
     return bool(is_owned) or any(leaf and leaf.storage == tensor.storage for leaf in leaves)
 
 
-_EDITS = ("scaled", "changed", "replaced")
 _KEEP_ZERO_FINITE = (
     "Check that this line keeps a gradient of 0 finite. If it divides by a norm, add a small "
     "number to that."

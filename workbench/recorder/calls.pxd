@@ -18,7 +18,7 @@ cdef class CallWriter:
     cdef public bint is_on
     cdef Probes _probes
     cdef object _log, _write_node, _passes, _errors, _on_method, _grad_mode
-    cdef object _on_model_call
+    cdef object _on_model_call, _moved
     cdef dict _on
     cdef Repeats _repeats
     cdef unsigned long long _next_node

@@ -96,7 +96,7 @@ class CallWriter:
         self.is_on = False
         self._probes, self._log, self._on = probes, probes.log, probes.on
         self._write_node, self._passes, self._errors = nodes.write, passes, errors
-        self._repeats, self._next_node = nodes.repeats, 0
+        self._repeats, self._next_node, self._moved = nodes.repeats, 0, nodes.moved
         self._on_model_call = partial(_tell_of_model_call, probes)
         self._is_main_thread = False
         """Known after the first pass. Sequence numbers are per thread, so only one has repeats."""
@@ -432,6 +432,7 @@ class CallWriter:
             if callee.name == "set_data":  # That can change a layout and keep the version.
                 self._repeats.era += 1
                 self._repeats.forget_parameters()
+                self._moved.update([id(each) for each in targets if each.requires_grad])
             call_each(on["after_write"], op, targets)
         if after_call := on["after_call"]:
             inputs = states_in(op.given if kwargs else encoded)

@@ -10,7 +10,7 @@ cdef class NodeWriter:
     cdef public object deriving
     cdef readonly object repeats, _row_of_parameter
     cdef readonly dict _custom_ops
-    cdef readonly set differentiated_twice
+    cdef readonly set differentiated_twice, moved
 
     @cython.locals(pending=list)
     cpdef write(self, root, op=*, sequence_number first=*, sequence_number last=*, operands=*)

@@ -48,6 +48,8 @@ class NodeWriter:
         self._row_of_parameter: Callable[[Tensor], Node | None] = (
             other._row_of_parameter if other else self.repeats.row_of_parameter
         )
+        self.moved: set[int] = other.moved if other else set()
+        """The leaves that `.data =` has given other memory. Their nodes may outlive that."""
         self.deriving: Node | None = None
         """The node whose backward is making new ones."""
         self.differentiated_twice: set[tuple[str, str]] = set()
@@ -131,6 +133,8 @@ class NodeWriter:
             links.append(slot)
             parents.append(parent)
             if is_leaf:
+                if self.moved and id(parent.variable) in self.moved:
+                    known = self._with_its_new_memory(parent, known)
                 leaves += (known,)
             if known.needs_hooks:
                 needs_hooks = True
@@ -191,6 +195,12 @@ class NodeWriter:
         # The node holds its metadata from C++, so the collector could free neither anyway.
         cpython.untrack(parents)
         cpython.untrack(metadata)
+        self._log.nodes.append(row)
+        return row
+
+    def _with_its_new_memory(self, node: LiveNode, row: Node) -> Node:
+        self.moved.discard(id(node.variable))
+        node.metadata[ROW] = row = replace(row, leaf=read_state(node.variable))
         self._log.nodes.append(row)
         return row
 

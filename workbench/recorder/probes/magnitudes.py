@@ -10,7 +10,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from workbench.analysis.op_facts import UNINITIALISED
-from workbench.record.graph import Node
+from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op
 from workbench.record.readings import Magnitude, MagnitudeOf, Spike
 from workbench.record.tensors import TensorState
@@ -87,6 +87,12 @@ class MagnitudeProbe(Probe):
             if is_write or state.storage not in self._seen:
                 self._seen.add(state.storage)
                 self._read(op, None, "result", state, tensor)
+
+    def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
+        if self.is_reading and backward.op and not backward.is_nested and may_compute():
+            for index, state in enumerate(backward.starting_gradients):
+                if state is not None:
+                    self._read(backward.op, index, "input", state, tensor_over(state))
 
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool

@@ -53,7 +53,8 @@ class ReplayProbe(Probe):
         self._returned: list[Numbers | None] = []
         self._histories: dict[Hashable, NormHistory] = {}
         self._healthy, self._passes, self._to_read = HealthyStep(), 0, _FIRST_READ
-        self._spiking: set[Hashable] = set()
+        self._spiking: dict[Hashable, bool] = {}
+        """By call, whether its norms have stayed finite since they leapt."""
         self._replays = Backoff(4)
         self._is_in_a_step = False
         self._steps_in_backward = False
@@ -169,19 +170,20 @@ class ReplayProbe(Probe):
     def _leaping(
         self, backward: Backward, sizes: Sizes, read: Iterable[tuple[Hashable, Magnitude]]
     ) -> NormHistory | None:
-        """The history of this call's norms, if they have only just left it."""
+        """The history of this call's norms, if they have only just left it or overflowed."""
         line = _callers_of(backward)
         if len(self._histories) > _MOST_LINES:
             self._histories.clear()
         history = self._histories.setdefault(line, NormHistory())
         if history.is_leap(sizes):
-            is_new = line not in self._spiking
-            self._spiking.add(line)
+            was_finite, is_finite = self._spiking.get(line), math.isfinite(sizes.norm)
+            self._spiking[line] = is_finite and was_finite is not False
+            is_new = was_finite is None or (was_finite and not is_finite)
             return history if is_new and self._finds_spikes else None
         if math.isfinite(sizes.norm) and sizes.norm:
             history.add(sizes)
             if history.is_usual(sizes):
-                self._spiking.discard(line)
+                self._spiking.pop(line, None)
                 self._healthy.add(read if self._to_read else ())
         return None
 
@@ -206,6 +208,8 @@ class ReplayProbe(Probe):
                     row = NonfiniteEndpoint(tick(), "given", name, state, op=backward.op)
                     self.probes.write(row)
                 self.probes.get(BeyondReplayProbe).write_rows()
+            if history:
+                magnitudes.backward_started(backward, [], ())
             if roots:
                 step.backward(
                     backward, roots, probes, _any_size if is_unwatched else self._usual_size
