@@ -1,5 +1,6 @@
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,12 +77,12 @@ def test_weights_that_are_replaced_through_data(level, keeps_the_loss):
     assert finding.fix.message.startswith("Lower the learning rate")
 
 
-def late_step(loss_of, after_backward=lambda model, size: None, steps=22):
+def late_step(loss_of, after_backward=lambda model, size: None, steps=22, at=20):
     """`size` is 1, but a millionth in one late step."""
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(steps):
-        size = 1e-6 if step == 20 else 1.0
+        size = 1e-6 if step == at else 1.0
         optimizer.zero_grad()
         loss_of(model, size)
         after_backward(model, size)
@@ -129,6 +130,33 @@ def test_an_outlier_and_what_follows_from_it(level, readings):
     assert_located(first, KIND)
     assert [each.severity for each in others] == ["note", "note"]
     assert others[0].fix.message.startswith("Mend the earlier spike")
+
+
+def from_numpy(*shape, times=1.0):
+    return torch.from_numpy(np.ones(shape) * times).to(torch.get_default_device(), torch.float32)
+
+
+def in_the_batch(model, size):
+    scores = model(from_numpy(8, 4, times=1 / size))  # @cause
+    scores.square().mean().backward()
+
+
+def in_the_target(model, size):
+    errors = model(from_numpy(8, 4)) - from_numpy(8, 2, times=1 / size)  # @cause
+    errors.square().mean().backward()
+
+
+def in_a_quotient(model, size):
+    loss = (model(from_numpy(8, 4)) / size).square().mean()  # @cause
+    loss.backward()
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("loss_of", [in_the_batch, in_the_target, in_a_quotient])
+@pytest.mark.parametrize("at", [6, 20], ids=["watched closely", "later"])
+def test_a_batch_that_is_gone_when_the_pass_ends(loss_of, at, level, readings):
+    (finding,) = findings_of(lambda: late_step(loss_of, steps=at + 1, at=at), level)
+    assert_located(finding, KIND)
 
 
 def squares(model, size):

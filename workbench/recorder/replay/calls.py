@@ -78,7 +78,7 @@ class Replay:
         pairs = reentrant.recomputations(ops).items()
         self._checkpointed = {op.id for op, again in pairs if again is None or again.grad_enabled}
         # A reentrant checkpoint makes leaves of its arguments, which are no weights for that.
-        self._leaves -= {key for op in ops if op.id in self._checkpointed for key in _made_by(op)}
+        self._leaves -= {key for op in ops if op.id in self._checkpointed for key in made_by(op)}
         self._passing_on = only_passing_on(self._ops)
         self._written_at = {each.storage: op.id for op in ops for each in _written_by(op)}
         self._kernels = with_own_kernels(self._ops, self._written_at)
@@ -184,7 +184,7 @@ class Replay:
         """Memory that no planned call makes has had its writes already."""
         made, kept = set(), []
         for op in planned:
-            made |= (new := _made_by(op))
+            made |= (new := made_by(op))
             written = _written_by(op)
             is_old = written and all(each.storage not in made for each in written)
             has_a_graph = op.grad_enabled and any(each.requires_grad for each in op.outputs)
@@ -367,7 +367,7 @@ class Replay:
         return own.dtype == ours.dtype and torch.allclose(own, ours, tolerance, 0, equal_nan=True)
 
 
-def _made_by(op: Op) -> set[int]:
+def made_by(op: Op) -> set[int]:
     """The storages that are new with it."""
     return {each.storage for each in op.outputs} - {each.storage for each in op.inputs}
 

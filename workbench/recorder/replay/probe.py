@@ -33,7 +33,7 @@ from workbench.recorder.probes.magnitudes import MagnitudeProbe, key_of
 from workbench.recorder.probes.novelty import Novelty
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import apart_from_the_program
-from workbench.recorder.replay.steps import ReplayedStep
+from workbench.recorder.replay.steps import ReplayedStep, lacks_an_input
 from workbench.recorder.values import Numbers, has_nonfinite
 from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import LiveNode, row_of
@@ -61,6 +61,9 @@ class ReplayProbe(Probe):
         """The latest step was taken by a hook, before its pass was over."""
         self._reads_every_step = False
         """A replay would fall short, so a step that is read anyway explains its own spike."""
+        self._loses_inputs = False
+        """They are gone when the pass ends, and a closely watched step holds none for a replay."""
+        self._last_pass_ended = 0
         self._tested: tuple[Op, Numbers | None] | None = None
         """The program's latest test of a loss for a NaN, if no backward pass has followed it."""
         self._magnitudes = probes.get(MagnitudeProbe)
@@ -70,7 +73,7 @@ class ReplayProbe(Probe):
         self._spiking.clear()
 
     def started(self) -> None:
-        is_due = self._to_read > 0 or self._reads_every_step
+        is_due = self._to_read > 0 or self._reads_every_step or self._loses_inputs
         self._magnitudes.is_reading = is_due and self._finds_spikes
 
     def replay_ruled_out(self) -> None:
@@ -88,7 +91,9 @@ class ReplayProbe(Probe):
 
     def _count_pass(self, was_read: bool) -> None:
         """A healthy step is read now and then. That waits for a pass that is watched closely."""
-        self._passes += 1
+        if was_read and self._to_read and self.probes.is_close:
+            self._loses_inputs = lacks_an_input(self.log.ops_since(self._last_pass_ended))
+        self._passes, self._last_pass_ended = self._passes + 1, tick()
         self._to_read -= was_read and self._to_read > 0
         if self._passes in _ALSO_READ or self._passes % _READ_EVERY == 0:
             self._to_read = 2
@@ -160,7 +165,8 @@ class ReplayProbe(Probe):
         self._count_pass(was_read)
         if not is_finite:
             self.probes.get(Novelty).look_again(_PASSES_AFTER_TROUBLE if is_scaled else 2)
-        if history and self._reads_every_step and (was_read or self._steps_in_backward):
+        falls_short = self._reads_every_step or self._loses_inputs
+        if history and falls_short and (was_read or self._steps_in_backward):
             leap = self._healthy.first_leap(list(read))
             self.probes.write(Spike(tick(), backward, norm, history.usual.norm, leap, ""))
             history = None

@@ -23,7 +23,7 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import LiveGradients, Probe
 from workbench.recorder.probes.tape import Tape
-from workbench.recorder.replay.calls import Gone, Replay
+from workbench.recorder.replay.calls import Gone, Replay, made_by
 from workbench.recorder.replay.functions import has_its_own_backward
 from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode
 
@@ -38,6 +38,20 @@ def recent_rows(log: Log, moment: int) -> tuple[list[Op], list[Node]]:
     )
     since = passes[-_PASSES_READ] if len(passes) >= _PASSES_READ else 0
     return log.ops_since(since), log.nodes_since(since)
+
+
+def lacks_an_input(ops: Iterable[Op]) -> bool:
+    """Whether a graph has taken a tensor that is gone, and that these calls cannot make again."""
+    made: set[int] = set()
+    for op in ops:
+        if op.is_in_backward or op.optimizer:
+            continue
+        constants = (s for s in op.inputs if not s.requires_grad and s.storage not in made)
+        if all(state.live_storage() is not None for state in constants):
+            made |= made_by(op)
+        elif any(state.requires_grad for state in op.outputs):
+            return True
+    return False
 
 
 class ReplayedStep:
