@@ -382,7 +382,8 @@ def test_a_pack_hook_that_changes_nothing_is_not_the_cause(hooks, level):
             root = (zeros() * 1).sqrt()  # @cause
         root.sum().backward()
 
-    assert_located(silent_finding_of(program, level), KIND)
+    # A replay shows it with no hook, and a close watch cannot tell what the hook did.
+    assert_located(silent_finding_of(program, level), KIND, certain=level == "light")
 
 
 def test_a_sum_of_gradients_that_overflows_float16(level):
@@ -427,6 +428,19 @@ def test_an_overflow_is_mended_by_smaller_inputs(overflow):
 @pytest.mark.parametrize("pole", [lambda x: x**-1, lambda x: x**0.5])
 def test_a_power_of_zero_is_no_overflow(pole):
     assert "above 0" in silent_finding_of(lambda: pole(zeros()).sum().backward()).fix.message
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("use", [torch.add, torch.matmul, torch.div])
+def test_data_that_is_freed_before_it_can_be_read(value, use, readings):
+    batches = [torch.tensor([1, value, 1, 1])]
+
+    def program():
+        use(batches.pop(), leaf()).square().sum().backward()  # @cause
+
+    finding = silent_finding_of(program)
+    assert_located(finding, KIND, certain=False)
+    assert "Drop or replace" in finding.fix.message or "may have held that" in str(finding)
 
 
 def test_data_that_held_it_already(readings):

@@ -436,8 +436,9 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         return replace(finding, notes=(*finding.notes, note), certain=False)
     if origin.onset is Onset.ARRIVED:
         return _arrived(recording, case, origin)
-    if weight := _stepped_and_unread(recording, origin):
-        return _arrived(recording, case, replace(origin, arrived_in=weight))
+    unread = _never_read(recording, origin)
+    if unread and origin.op and not may_leave_its_domain(origin.op):
+        return _arrived(recording, case, replace(origin, arrived_in=unread))
     if origin.onset is Onset.PACKED:
         return _packed(recording, case, origin)
     if (mask := origin.mask) and not _is_a_mask(recording, mask, origin):
@@ -468,6 +469,8 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
     )
     if (node or (op and op.is_in_a_hook)) and not case.is_in_loss:
         notes.append("The loss itself was finite.")
+    if unread:
+        notes.append(f"Its {unread} input was never read, and may have held that already.")
     if hook := origin.pack_hook:
         notes.append(f"The pack hook at {hook.place} may have changed the tensors that it saved.")
     return Finding(
@@ -480,7 +483,7 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         node=node or _node_of(recording, op),
         fix=fix,
         notes=(*notes, *_scaler_note(case)),
-        certain=op is not None and not is_handed,
+        certain=op is not None and not (is_handed or unread or hook),
     )
 
 
@@ -503,14 +506,18 @@ def _packed(recording: Recording, case: _Case, origin: Origin) -> Finding:
     )
 
 
-def _stepped_and_unread(recording: Recording, origin: Origin) -> TensorState | None:
-    """What an optimizer writes is not read, so a call such as `clamp` may only pass that on."""
+def _never_read(recording: Recording, origin: Origin) -> TensorState | None:
+    """An input that is gone, and that came from outside or from an optimizer, which is not read."""
     op = origin.op
-    if op is None or may_leave_its_domain(op):
+    if op is None or op.is_in_a_hook:  # Its gradient was read as a node sent it.
         return None
     for tensor in origin.unread:
         writers = [w for w, _ in history.writes_to(recording, tensor.storage) if w.id < op.id]
-        if writers and writers[-1].optimizer:
+        if writers and writers[-1].optimizer and not may_leave_its_domain(op):
+            return tensor
+        makers = map(recording.ops.__getitem__, recording.producers.get(tensor.storage, ()))
+        is_made = any(each.id < op.id and tensor.storage in each.new_storages for each in makers)
+        if tensor.is_floating and not (writers or is_made or tensor.requires_grad):
             return tensor
     return None
 
@@ -664,12 +671,16 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
     else:
         suspects = suspects if updates else _suspects_behind(recording, tensor, op.id)
         source = _from_unread_calls(recording, tensor, suspects, op)
+    held, doubts = f"holds {value}", source.doubts
+    if tensor in origin.unread:
+        held = f"most likely brought in {value}"
+        doubts += (f"It was gone before it was read, so {naming.op_name(op)} may have made that.",)
     return Finding(
         KIND,
-        f"{name} holds {value}, which reached {reached}",
+        f"{name} {held}, which reached {reached}",
         evidence=(*source.rows, *end),
         fix=source.fix,
-        notes=(*source.doubts, *_scaler_note(case)),
+        notes=(*doubts, *_scaler_note(case)),
         certain=source.is_certain,
         follows_a_peer=tensor.requires_grad and not source.is_certain,
     )

@@ -166,6 +166,10 @@ class Op(Event, frozen=True, gc=False, eq=False):
         return tuple(states_in(self.given))
 
     @property
+    def new_storages(self) -> set[int]:
+        return {each.storage for each in self.outputs} - {each.storage for each in self.inputs}
+
+    @property
     def writes(self) -> tuple[Write, ...]:
         inputs = {tensor.identity: tensor for tensor in states_in(self.given)}
         return tuple(

@@ -78,7 +78,9 @@ class Replay:
         pairs = reentrant.recomputations(ops).items()
         self._checkpointed = {op.id for op, again in pairs if again is None or again.grad_enabled}
         # A reentrant checkpoint makes leaves of its arguments, which are no weights for that.
-        self._leaves -= {key for op in ops if op.id in self._checkpointed for key in made_by(op)}
+        self._leaves -= {
+            key for op in ops if op.id in self._checkpointed for key in op.new_storages
+        }
         self._passing_on = only_passing_on(self._ops)
         self._written_at = {each.storage: op.id for op in ops for each in _written_by(op)}
         self._kernels = with_own_kernels(self._ops, self._written_at)
@@ -184,7 +186,7 @@ class Replay:
         """Memory that no planned call makes has had its writes already."""
         made, kept = set(), []
         for op in planned:
-            made |= (new := made_by(op))
+            made |= (new := op.new_storages)
             written = _written_by(op)
             is_old = written and all(each.storage not in made for each in written)
             has_a_graph = op.grad_enabled and any(each.requires_grad for each in op.outputs)
@@ -365,11 +367,6 @@ class Replay:
         # An accelerator's kernels may add in another order each time.
         tolerance = 0 if own.is_cpu else 1e-2 if own.itemsize < 4 else 1e-4
         return own.dtype == ours.dtype and torch.allclose(own, ours, tolerance, 0, equal_nan=True)
-
-
-def made_by(op: Op) -> set[int]:
-    """The storages that are new with it."""
-    return {each.storage for each in op.outputs} - {each.storage for each in op.inputs}
 
 
 def _written_by(op: Op) -> list[TensorState]:

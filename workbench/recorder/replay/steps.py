@@ -23,7 +23,7 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import LiveGradients, Probe
 from workbench.recorder.probes.tape import Tape
-from workbench.recorder.replay.calls import Gone, Replay, made_by
+from workbench.recorder.replay.calls import Gone, Replay
 from workbench.recorder.replay.functions import has_its_own_backward
 from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode
 
@@ -48,7 +48,7 @@ def lacks_an_input(ops: Iterable[Op]) -> bool:
             continue
         constants = (s for s in op.inputs if not s.requires_grad and s.storage not in made)
         if all(state.live_storage() is not None for state in constants):
-            made |= made_by(op)
+            made |= op.new_storages
         elif any(state.requires_grad for state in op.outputs):
             return True
     return False
