@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 torch.manual_seed(0)
 """
-_ERRORS = (RuntimeError, ValueError, TypeError, AttributeError)
+_ERRORS = (RuntimeError, ValueError, TypeError, AttributeError, IndexError)
 
 
 def choice(source, number):

@@ -721,3 +721,30 @@ def the_entropy_of_a_fixed_scale():
 @pytest.mark.parametrize("program", CORRECT)
 def test_correct_code_draws_nothing(program, level):
     assert findings_of(program, level) == []
+
+
+def mining(guard):
+    weight = leaf()
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for pairs in (2, 2, 0, 2):
+        optimizer.zero_grad()
+        loss = torch.tensor(0.0)  # @cause
+        for index in range(pairs):
+            loss = loss + weight[index].square()
+        loss = loss + 0 * weight.sum() if guard == "add" else loss
+        if guard != "skip" or loss.requires_grad:
+            loss.backward()
+            optimizer.step()
+
+
+def test_a_late_step_with_no_term(level):
+    finding = finding_of(lambda: mining(None), level)
+    assert_located(finding, "detached-graph")
+    assert "`if loss.requires_grad:`" in finding.fix.message
+    assert findings_of(lambda: mining("skip"), level) == findings_of(lambda: mining("add")) == []
+
+
+@pytest.mark.parametrize("wrap", [lambda n: torch.tensor(n), lambda n: torch.zeros(1) + n])
+def test_a_number_from_elsewhere_is_no_empty_sum(wrap, level):
+    finding = finding_of(lambda: wrap(0.25).backward(), level)
+    assert "no term" not in finding.message

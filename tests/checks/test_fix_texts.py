@@ -74,6 +74,11 @@ NONFINITE = {
         "y = F.cross_entropy(w, torch.tensor([-100, -100, <<-100|1>>]))",
         "y = F.nll_loss(w.log_softmax(1), labels * <<0|1>>, ignore_index=0)",
     ],
+    "pass `zero_infinity=True`": [
+        f"p = w.log_softmax(1)[:, None].expand(3, 2, 3)\nk = torch.tensor([{labels}, [1, 2, 1]])\n"
+        f"y = F.ctc_loss(p, k, {frames}, [3, 2]<<|, zero_infinity=True>>)"
+        for labels, frames in (([1, 1, 2], [3, 3]), ([2, 2, 2], [3, 2]), ([1, 2, 1], [2, 3]))
+    ],
     "Keep the matrix": [
         "y = torch.linalg.eigh(eye * w[0, 0]<<| + 0.01 * labels.diag()>>)[1].exp() * w",
         "h = (w * (labels > 0)).mT\ny = (h @ h.mT<<| + 0.01 * eye>>).logdet()",
@@ -111,7 +116,25 @@ NONFINITE = {
         "y = (w * 1e30).<<float|double>>().prod(0)",
     ],
 }
+OP_ERRORS = {
+    "Labels must run from 0 to 2": [
+        "y = F.cross_entropy(w, labels + 1<<| - 1>>)",
+        "y = nn.NLLLoss(<<|ignore_index=-1>>)(w.log_softmax(1), labels - 1)",
+        "scores = w.repeat(1, 2)[None]\ny = F.cross_entropy(scores<<|.mT>>, "
+        "torch.full((1, <<6|3>>), 5))",
+    ],
+    "add a small diagonal to it": [
+        "h = w * (labels > 0)\ny = torch.linalg.cholesky(h.T @ h<<| + 1e-4 * eye>>)",
+        "y = torch.linalg.cholesky(w.sum() * labels.double().diag()<<| + 1e-4 * eye>>)",
+        "h = torch.cat([w[:2], 0 * w[:1]])\ny = torch.linalg.cholesky(h @ h.T<<| + 1e-4 * eye>>)",
+    ],
+}
 CUTS = {
+    "the loop or the branch that adds its terms": [
+        "y = torch.tensor(0.0).double()\nfor r in w[:<<0|3>>]:\n y = y + r.exp().sum()",
+        "y = sum((r.norm() for r in w if r[0] > <<9|0>>), w.new_zeros(())) / 3",
+        "y = torch.zeros(1).double()\nif <<False|True>>:\n y += w.square().sum()",
+    ],
     "Keep it a tensor": [
         "y = w.sum() + <<float(w.norm())|w.norm()>>",
         "y = <<torch.tensor([r.norm().item() for r in w])|torch.stack([r.norm() for r in w])>>",
@@ -529,7 +552,16 @@ LOSS_INPUTS = {
         "y = (each * x[:, :1]<<|.squeeze(1)>>).mean()",
     ],
 }
-TEXTS = NONFINITE | CUTS | SECOND_DERIVATIVES | BACKWARDS | WRITES | CHECKPOINTS | LOSS_INPUTS
+TEXTS = (
+    NONFINITE
+    | OP_ERRORS
+    | CUTS
+    | SECOND_DERIVATIVES
+    | BACKWARDS
+    | WRITES
+    | CHECKPOINTS
+    | LOSS_INPUTS
+)
 STEP = 1e-6
 
 

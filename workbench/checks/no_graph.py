@@ -4,16 +4,22 @@ The check follows the loss's values back, with or without a graph, to the calls 
 `detach`, `.data`, `item`, `torch.tensor(t)`, `argmax` and its like, or the first call under
 `no_grad`, or under `inference_mode`, which `enable_grad` does not undo. Of several, it names the
 one that is least often meant, and lists the others. If nothing was cut, it looks for the line that
-froze the weights, or for an input of `grad` that was made or marked only after the forward pass.
+froze the weights, for a zero that no term was added to, or for an input of `grad` that was made or
+marked only after the forward pass.
+
 "None of output has requires_grad=True" is followed back in the same way, inside the checkpoint.
 """
 
 from __future__ import annotations
 
+import ast
+import re
 from dataclasses import replace
 
 from workbench.analysis import cuts, history, naming, op_facts
-from workbench.analysis.dataflow import Cut, CutReason, Dataflow
+from workbench.analysis.dataflow import Cut, CutReason, Dataflow, value_inputs
+from workbench.analysis.losses import number_in, numel
+from workbench.analysis.syntax import expression_at
 from workbench.checks.check import on_failure
 from workbench.checks.support import phrases, remedies
 from workbench.record.failures import Failure
@@ -127,6 +133,8 @@ def _never_had_one(
             fix=Fix("Leave `requires_grad` on for the weights that should train.", last.place),
             certain=len({str(op.place) for op in freezes}) == 1,
         )
+    if start := _constant_behind(ops):
+        return _with_no_term(recording, failed, start, needed)
     advice = (
         "Call `.requires_grad_()` on what should get a gradient, before it is used. On the loss "
         "itself, that would hide the error and train nothing."
@@ -147,6 +155,43 @@ def _never_had_one(
         fix=Fix(advice, None),
         notes=(phrases.blind_spots(recording),) if recording.evicted or not ops else (),
         certain=False,
+    )
+
+
+def _constant_behind(ops: list[Op]) -> Op | None:
+    """The number that a sum of terms starts from, if these calls take in nothing else."""
+    made = {tensor.storage for op in ops for tensor in op.outputs}
+    if any(tensor.storage not in made for op in ops for tensor in value_inputs(op)):
+        return None
+    if any(op_facts.ADDS[op.name] and number_in(op) for op in ops):
+        return None  # That may be a term which was computed outside torch.
+    starts = [op for op in ops if not value_inputs(op)]
+    are_numbers = all(numel(tensor) == 1 for op in ops for tensor in op.outputs)
+    return starts[0] if starts and are_numbers and all(map(_is_a_zero, starts)) else None
+
+
+def _is_a_zero(op: Op) -> bool:
+    """`torch.tensor(number)` may also bring back a loss that was computed outside torch."""
+    call = expression_at(op.place)
+    given = call.args if isinstance(call, ast.Call) and op_facts.COPIES_INTO_A_LEAF[op.name] else []
+    is_written_out = bool(given) and re.fullmatch(r"\[?0(\.0)?\]?", ast.unparse(given[0]))
+    return "zeros" in op.name or bool(is_written_out)
+
+
+def _with_no_term(recording: Recording, failed: Op, start: Op, needed: Evidence) -> Finding:
+    passes = history.finished_passes(recording, failed.id)
+    if any(each.user_frame == failed.user_frame for each in passes):
+        advice = (
+            "Skip such a step, with `if loss.requires_grad:` around its backward call and its "
+            "`step()`. Under DDP no rank may skip one, so add `0 * output.sum()` to the loss."
+        )
+    else:
+        advice = "Find why the loop or the branch that adds its terms did not run."
+    return Finding(
+        KIND,
+        "the loss has no graph, since no term was added to the zero that it starts from",
+        evidence=(Evidence("starts", start.place, naming.op_name(start), True, start.id), needed),
+        fix=Fix(advice, needed.place),
     )
 
 

@@ -23,6 +23,8 @@ from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import (
     is_device_fault,
+    is_label_out_of_range,
+    is_not_positive_definite,
     may_be_about_devices,
     wants_integer_indices,
     words_about_settings,
@@ -179,6 +181,20 @@ def _tensor_arguments(recording: Recording, failure: Failure, op: Op) -> Iterato
 def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
     if fix := _mismatch(recording, failure, op):
         return fix
+    if is_label_out_of_range(failure.message) and (shape := op.inputs[0].shape):
+        axis = min(len(shape) - 1, 1)
+        return Fix(
+            f"Labels must run from 0 to {shape[axis] - 1}, or equal `ignore_index`, since dim "
+            f"{axis} of the input is taken for the classes. Shift labels that start at 1, move the "
+            "classes to that dim, or give the last layer an output for each.",
+            op.place,
+        )
+    if is_not_positive_definite(failure.message):
+        return Fix(
+            "If the matrix is a covariance or a kernel, add a small diagonal to it, such as "
+            "`1e-4 * torch.eye(n)`, or compute it in float64.",
+            op.place,
+        )
     module = op.module
     if module and module.built and op.stack and op.stack[-1].package == "torch":
         return Fix(

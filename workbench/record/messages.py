@@ -198,6 +198,14 @@ def wants_integer_indices(message: str) -> bool:
     return re.search(r"\b(long|int64)\b", wanted, re.IGNORECASE) is not None
 
 
+def is_label_out_of_range(message: str) -> bool:
+    return re.match(r"Target -?\d+ is out of bounds", message) is not None
+
+
+def is_not_positive_definite(message: str) -> bool:
+    return "not positive-definite" in message
+
+
 def is_unused_input(message: str) -> bool:
     return "appears to not have been used in the graph" in message or bool(
         re.search(r"differentiated Tensors? .*does not require grad", message)

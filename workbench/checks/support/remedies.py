@@ -55,6 +55,11 @@ _BY_OP = (
         "ignored targets.",
     ),
     (
+        r"ctc_loss",
+        "A target needs a frame for each label, and one more between two equal labels. Drop the "
+        "samples whose input is shorter than that, or pass `zero_infinity=True`.",
+    ),
+    (
         r"(linalg_)?(svd|eigh?|qr|cholesky|inv|det|logdet|slogdet)",
         "Keep the matrix well conditioned, with distinct eigenvalues, as by adding a "
         "small diagonal.",
