@@ -1,4 +1,4 @@
-"""Each fix in words, on three programs. `<<bug|repair>>` marks where it is followed to the letter.
+"""Each fix in words, on a few programs. `<<bug|repair>>` marks where it is followed to the letter.
 
 The bug must draw the text. The repair must draw nothing, and give `w` the gradient that finite
 differences give, or else the one that the program calls `meant`.
@@ -43,18 +43,36 @@ NONFINITE = {
         "y = <<torch.sigmoid(-900 * w).log()|F.logsigmoid(-900 * w)>>",
         "y = (w * eye)<<|.clamp(min=1e-12)>>.log2()",
     ],
+    "Keep its input above -1": ["y = (-w)<<|.clamp(min=-1 + 1e-6)>>.log1p()"],
+    "Keep its input above 1": ["y = w<<|.clamp(min=1 + 1e-6)>>.acosh()"],
+    "Pass `eps=1e-6`": ["y = torch.logit(w / 2 * eye<<|, eps=1e-6>>)"],
+    "the rate itself": [
+        "y = F.poisson_nll_loss(<<w - 1|F.softplus(w - 1)>>, eye, log_input=False)",
+        "y = F.poisson_nll_loss(w * <<900|9>>, eye)",
+    ],
+    "`eps` rounds to 0": [
+        "y = w + 0 * F.normalize((w * labels[:, None]).half()<<|.float()>>).sum()",
+        "h = (w * labels[:, None]).half()<<|.float()>>\ny = w + 0 * F.cosine_similarity(h, h)",
+    ],
+    "strictly inside the distribution's support": [
+        "y = torch.distributions.Beta(w + 1, w + 1).log_prob(eye<<|.clamp(1e-6, 1 - 1e-6)>>)",
+        "y = torch.distributions.Gamma(w + 1, w).log_prob(eye<<|.clamp(min=1e-6)>>)",
+    ],
     "Keep its input above 0": [
+        "y = (w * eye)<<|.clamp(min=1e-12)>>.lgamma()",
         "y = (w - 1)<<|.clamp(min=1e-12)>>.sqrt()",
         "y = ((w * eye).square()<<| + 1e-6>>).rsqrt() * w",
         "y = torch.where(eye > 0, (w * eye)<<|.clamp(min=1e-12)>> ** 0.3, 0)",
     ],
     "Keep the divisor away from 0": [
+        "y = w.remainder(eye * 9<<| + 2>>)",
         "h = w.exp()\nh.register_hook(lambda g: g / <<0|1>>)\ny = h * 2",
         "y = w / (eye<<| + 1e-3>>)",
         "y = (w * eye<<| + 1e-3>>).reciprocal()",
         "y = torch.where(eye > 0, x / (w * eye<<| + 1e-3>>), 0)",
     ],
     "Clamp its input just inside": [
+        "y = w<<|.clamp(-1 + 1e-6, 1 - 1e-6)>>.erfinv()",
         "y = w<<|.clamp(-1 + 1e-6, 1 - 1e-6)>>.acos()",
         "y = (w / w.max())<<|.clamp(-1 + 1e-6, 1 - 1e-6)>>.asin()",
         "y = torch.atanh((-w)<<|.clamp(-1 + 1e-6, 1 - 1e-6)>>)",
@@ -70,6 +88,8 @@ NONFINITE = {
         "h = (w * eye<<| + 1e-3>>).hypot(w * eye)\ny = torch.where(eye > 0, h, 0)",
     ],
     "something to average": [
+        "y = F.mse_loss(w[w > <<9|0>>], x[w > <<9|0>>])",
+        "y = F.binary_cross_entropy_with_logits(w[: <<0|1>>], eye[: <<0|1>>])",
         "h = w[w > 9]\ny = w + <<h.mean()|(h.mean() if len(h) else 0)>>",
         "y = F.cross_entropy(w, torch.tensor([-100, -100, <<-100|1>>]))",
         "y = F.nll_loss(w.log_softmax(1), labels * <<0|1>>, ignore_index=0)",
@@ -90,6 +110,7 @@ NONFINITE = {
         "y = ((w + 1e40)<<| / 1e10>>).type(torch.float32)\nmeant = 1e-10",
     ],
     "at least one unmasked entry": [
+        "y = (w + torch.where(labels[:, None] > <<1|2>>, -torch.inf, 0)).logsumexp(1).exp()",
         "y = w.masked_fill(labels[:, None] > <<1|2>>, -torch.inf).softmax(1) * x",
         "low = <<-torch.inf|torch.finfo(w.dtype).min>>\n"
         "y = w.masked_fill(labels[:, None] > 1, low).softmax(1) * x",
@@ -112,7 +133,7 @@ NONFINITE = {
     ],
     "in the range where it is finite": [
         "y = (w.<<half|double>>() * 300).square()",
-        "y = (w - <<w|0>>).lgamma()",
+        "y = torch.matrix_exp(w * <<900|1>>)",
         "y = (w * 1e30).<<float|double>>().prod(0)",
     ],
 }
@@ -565,8 +586,9 @@ TEXTS = (
 STEP = 1e-6
 
 
-@pytest.mark.parametrize("number", range(3))
-@pytest.mark.parametrize("text", TEXTS)
+@pytest.mark.parametrize(
+    ("text", "number"), [(text, number) for text in TEXTS for number in range(len(TEXTS[text]))]
+)
 def test_following_it(text, number, tmp_path):
     runner, program = Runner(tmp_path), TEXTS[text][number] + END
     findings_of = partial(runner.findings, check_gradients=text in BACKWARDS)

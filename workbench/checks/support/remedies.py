@@ -22,6 +22,9 @@ from workbench.record.source import principal_place
 from workbench.record.tensors import TensorState
 
 _AT_ZERO = "Keep its input above 0, as with `.clamp(min=1e-12)` or by adding a small number."
+_NOTHING_TO_AVERAGE = (
+    "Check that there is something to average: no empty selection, and not only ignored targets."
+)
 _BY_OP = (
     (
         r"exp|exp2|expm1|cosh|sinh",
@@ -29,16 +32,19 @@ _BY_OP = (
         "the maximum first.",
     ),
     (
-        r"log|log2|log10|log1p|xlogy",
+        r"log|log2|log10|xlogy",
         f"{_AT_ZERO} After a softmax or a sigmoid, use `log_softmax` or `logsigmoid`.",
     ),
-    (r"sqrt|rsqrt|[ri]?pow|float_power", _AT_ZERO),
+    (r"log1p", "Keep its input above -1, as with `.clamp(min=-1 + 1e-6)`."),
+    (r"sqrt|rsqrt|[ri]?pow|float_power|lgamma|digamma|(special_)?entr", _AT_ZERO),
+    (r"(special_)?logit", "Pass `eps=1e-6`, which keeps its input inside 0 and 1."),
+    (r"acosh|arccosh", "Keep its input above 1, as with `.clamp(min=1 + 1e-6)`."),
     (
-        r"r?(true)?div|true_divide|reciprocal|addcdiv",
+        r"r?(true)?div|true_divide|reciprocal|addcdiv|floor_?div(ide)?|remainder|f?mod",
         "Keep the divisor away from 0, as by adding a small number to it.",
     ),
     (
-        r"acos|asin|atanh|arccos|arcsin|arctanh",
+        r"acos|asin|atanh|arccos|arcsin|arctanh|erfinv",
         "Clamp its input just inside the range, as with `.clamp(-1 + 1e-6, 1 - 1e-6)`.",
     ),
     (
@@ -49,10 +55,11 @@ _BY_OP = (
         r"atan2|hypot|norm|cdist|angle",
         "Keep its inputs away from the origin, as by adding a small number.",
     ),
+    (r"mean|nanmean|cross_entropy|nll_loss", _NOTHING_TO_AVERAGE),
     (
-        r"mean|nanmean|cross_entropy|nll_loss",
-        "Check that there is something to average: no empty selection, and not only "
-        "ignored targets.",
+        r"poisson_nll_loss",
+        "Its input is the log of the rate, and has to stay below about 80. With "
+        "`log_input=False` it is the rate itself, which `softplus` keeps above 0.",
     ),
     (
         r"ctc_loss",
@@ -77,6 +84,14 @@ _TOO_LARGE = (
     "The result is past the range of its dtype. Make its input smaller, as by normalising the data "
     "or lowering the rate that grew it, or compute it in a wider dtype."
 )
+_EPS_IN_FLOAT16 = (
+    "Compute it in float32, with `.float()` on its inputs. In float16 its `eps` rounds to 0, so a "
+    "vector of zeros is divided by 0."
+)
+_AT_THE_EDGE = (
+    "Keep the value strictly inside the distribution's support, as with "
+    "`.clamp(1e-6, 1 - 1e-6)` for a `Beta`, and its parameters strictly inside their ranges."
+)
 _IN_GENERAL = "Keep its inputs in the range where it is finite, or compute it in a wider dtype."
 _MASKING_IS_TOO_LATE = (
     " Guard the input itself: a `where` or a mask on the result still multiplies this "
@@ -90,13 +105,25 @@ _TRAINS_THROUGH_IT = "keeps every forward value, and lets the loss train what co
 
 
 def remedy_for(op: Op | None, value: str, is_in_backward: bool, is_from_mask: bool = False) -> str:
-    if is_from_mask:
+    # Only a row that is all -inf gives the backward of `logsumexp` a NaN.
+    if is_from_mask or (op and op.name == "logsumexp" and is_in_backward):
         return _FROM_A_MASK
+    if op and op.inputs and 0 in (op.inputs[0].shape or ()):
+        return _NOTHING_TO_AVERAGE
+    if op and op.name in ("normalize", "cosine_similarity") and op.inputs[0].dtype == "float16":
+        return _EPS_IN_FLOAT16
+    if op and op.name in ("log", "log1p", "xlogy") and _is_in_a_log_prob(op):
+        return _AT_THE_EDGE
     if op and value != "nan" and _has_overflowed(op, is_in_backward):
         return _TOO_LARGE
     name = op.name.strip("_").removeprefix("foreach_") if op else ""
     advice = next((text for names, text in _BY_OP if re.fullmatch(names, name)), _IN_GENERAL)
     return advice + (_MASKING_IS_TOO_LATE if is_in_backward else "")
+
+
+def _is_in_a_log_prob(op: Op) -> bool:
+    own = op.stack[-1] if op.stack else None
+    return bool(own and own.label.startswith("torch/distributions/") and own.function == "log_prob")
 
 
 def _has_overflowed(op: Op, is_in_backward: bool) -> bool:
