@@ -91,6 +91,43 @@ def test_an_op_that_is_given_only_zeros_is_not_the_cause(name, level):
     assert "@cause" in trace.why(loop.model.inner.weight).cause.source
 
 
+def by_a_mask(scores, keep):
+    return scores.masked_fill(~keep, 0)  # @cause
+
+
+def by_where(scores, keep):
+    return torch.where(keep, scores, 0.5)  # @cause
+
+
+def by_an_index(scores, keep):
+    return scores[keep]  # @cause
+
+
+def by_a_write(scores, keep):
+    scores[~keep] = 0  # @cause
+    return scores
+
+
+@pytest.mark.parametrize("select", [by_a_mask, by_where, by_an_index, by_a_write])
+def test_a_selection_that_keeps_nothing_of_a_whole_model(select, level):
+    def program(is_inverted, has_another_term=False):
+        model, other = nn.Linear(4, 2), nn.Linear(4, 2)
+        optimizer = torch.optim.SGD([*model.parameters(), *other.parameters()], lr=0.01)
+        for _ in range(8):
+            x, keep = torch.randn(8, 4), torch.full((8, 2), not is_inverted)
+            optimizer.zero_grad()
+            scores = model(x) + (0 if has_another_term else other(x))
+            loss = (select(scores, keep) - 1).square().sum()
+            (loss + other(x).sum() if has_another_term else loss).backward()
+            optimizer.step()
+
+    finding = silent_finding_of(lambda: program(True), level)
+    assert_located(finding, "zero-gradient")
+    assert "inverted or empty" in finding.fix.message
+    assert findings_of(lambda: program(False), level) == []
+    assert findings_of(lambda: program(True, has_another_term=True), level) == []
+
+
 def test_a_squared_relu_that_dies_late():
     def program():
         relu = lambda x: F.relu(x)  # noqa: E731  @cause

@@ -19,6 +19,13 @@ def blamed(recording: Recording, rows: Iterable[ZeroedGradient]) -> list[ZeroedG
     return sorted(own, key=lambda r: (op_facts.PRODUCT_NODES[nodes[r.node].name], -len(r.leaves)))
 
 
+def selecting_nothing(recording: Recording, rows: Iterable[ZeroedGradient]) -> list[ZeroedGradient]:
+    """Masks, indices and writes that kept no element. Often that is only up to the data."""
+    names = ((row, recording.nodes[row.node].name) for row in rows if row.node in recording.nodes)
+    own = (row for row, name in names if op_facts.SELECTION_NODES[name])
+    return [row for row in own if not (row.is_underflow or op_facts.RECURRENT[row.name])]
+
+
 def is_starved_by(node: Node, source: Op) -> bool:
     """Whether the zeros that began at `source` are why the node sends none."""
     name = node.name

@@ -11,7 +11,8 @@ Parameters that did learn at first draw one only if a layer's ReLU has died alto
 
 These draw none: a factor that waits for another to move, as in LoRA or behind a closed gate; a loss
 term that a weight, a mask or a hinge switches off; a layer that a model gives `zeros` once, as DETR
-does; a bias that cancels out; and rows or branches that the data never selects.
+does; a bias that cancels out; and rows or branches that the data never selects, unless the
+optimizer has nothing else.
 """
 
 from __future__ import annotations
@@ -150,6 +151,12 @@ def _explain(
             continue
         found |= leaves
         return _finding(recording, step, row, node, leaves, is_late=not leaves - learned)
+    # A branch that is never taken is often meant, unless it is all that this optimizer trains.
+    if is_all_zero and learned.isdisjoint(due):
+        for row in zeros.selecting_nothing(recording, rows):
+            if due.issubset(row.leaves):
+                found |= due
+                return _finding(recording, step, row, recording.nodes[row.node], due, is_late=False)
     return None
 
 
@@ -204,6 +211,11 @@ def _wording(node: Node) -> tuple[str, str]:
         return "has every input beyond its limits", (
             "Start the value inside the limits. To keep it there, clamp the parameter itself under "
             "`no_grad` after each step, or bound it with a smooth function such as `sigmoid`."
+        )
+    if op_facts.SELECTION_NODES[name]:
+        return "keeps no element of what has the graph", (
+            "Check its mask or its index, which may be inverted or empty, or which part it "
+            "overwrites. `masked_fill` replaces the elements where its mask is true."
         )
     if op_facts.NORMALISING_NODES[name]:
         return "gives the same result for any small change of its input", (

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.analysis import naming
-from workbench.analysis.op_facts import MAY_UNDERFLOW_NODES
+from workbench.analysis.op_facts import MAY_UNDERFLOW_NODES, PICK_NODES
 from workbench.analysis.zeros import is_starved_by
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
@@ -157,7 +157,7 @@ class ZeroProbe(Probe):
         # A node starts before its parents and its inner passes do, so this comes to them first.
         for node, got, sent, kept in sorted(self._runs, key=lambda run: -(run.node.run_id or 0)):
             parents = map(self._past_stand_ins, node.parents)
-            is_fed = any(count and count[0] for count in got)
+            is_fed = any(count and count[0] for count in got) or _picks_nothing(node)
             inside = starving[node.id] = 0
             for root in map(self._past_stand_ins, self._inner_roots.get(node.id, ())):
                 inside |= behind.get(root, 0)
@@ -181,3 +181,9 @@ class ZeroProbe(Probe):
                         source = None
                     rows.append(ZeroedGradient(tick(), op.frame, op.offset, *facts, source))
         return rows
+
+
+def _picks_nothing(node: Node) -> bool:
+    """It gets a gradient with no elements, so the zeros that it sends begin there."""
+    received = filter(None, node.run.received if node.run else ())
+    return PICK_NODES[node.name] and any(0 in (each.shape or ()) for each in received)
