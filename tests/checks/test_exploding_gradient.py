@@ -159,6 +159,47 @@ def test_a_batch_that_is_gone_when_the_pass_ends(loss_of, at, level, readings):
     assert_located(finding, KIND)
 
 
+def assigned(weights, gradients, rate):
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient
+    torch.optim.SGD(weights, lr=rate).step()  # @cause
+
+
+@torch.no_grad()
+def subtracted(weights, gradients, rate):
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight -= rate * gradient  # @cause
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("update", [assigned, subtracted])
+def test_gradients_that_come_from_grad(update, level, readings):
+    def program(rate, divisor=1.0):
+        model = nn.Linear(1, 1)
+        weights = list(model.parameters())
+        for step in range(150):
+            loss = (model(torch.ones(1)) - step % 2).square() / (divisor if step == 149 else 1)
+            update(weights, torch.autograd.grad(loss, weights), rate)
+
+    first, *others = findings_of(lambda: program(0.6), level)
+    assert_located(first, KIND)
+    assert all(each.severity == "note" for each in others)
+    (late,) = findings_of(lambda: program(0.1, divisor=1e-6), level)
+    assert late.kind == KIND and "divisor" in late.cause.source
+    assert not findings_of(lambda: program(0.1), level)
+
+
+def test_gradients_of_single_samples_after_training():
+    def program():
+        loop = Loop()
+        loop.run()
+        for size in (*[1.0] * 40, 1e6):
+            loss = (loop.model(loop.x) - size).square().mean()
+            torch.autograd.grad(loss, list(loop.model.parameters()))
+
+    assert not findings_of(program)
+
+
 def squares(model, size):
     model(torch.randn(8, 4)).square().mean().backward()
 

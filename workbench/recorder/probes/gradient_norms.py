@@ -163,7 +163,7 @@ class GradientNormProbe(Probe):
             self._norms.pop(id(leaf), None)
         if tensors.has_post_accumulate_hooks(leaf) and may_compute():
             is_all = leaf.is_leaf and leaf.grad is None
-            summary = _norm_and_extremes(got[0]) if is_all else None
+            summary = norm_and_extremes(got[0]) if is_all else None
             self._before_hooks[id(leaf)] = [] if summary is None else self.values.of(summary)
 
     def grad_read(self, leaf: Tensor, frame: LiveFrame, offset: int) -> None:
@@ -227,7 +227,7 @@ class GradientNormProbe(Probe):
             if is_elsewhere and grad.is_floating_point() and grad.dtype is not torch.float64:
                 alike[grad.device, grad.dtype][key] = grad
             else:
-                summary = _norm_and_extremes(grad)
+                summary = norm_and_extremes(grad)
                 readings[key] = [] if summary is None else self.values.of(summary)
         for own in alike.values():
             readings |= zip(own, self.values.rows(norms_and_peaks(list(own.values()))), strict=True)
@@ -333,7 +333,7 @@ def _gradient_of(numbers: Numbers | None, scale: float) -> Gradient:
     return Gradient(_MEASURED, norm / scale)
 
 
-def _norm_and_extremes(gradient: Tensor | None) -> Tensor | None:
+def norm_and_extremes(gradient: Tensor | None) -> Tensor | None:
     """They stay on the device. A norm alone mistakes tiny for zero."""
     if (local := local_part(gradient)) is not None:
         gradient = local

@@ -28,7 +28,7 @@ from workbench.recorder.failures import message_of
 from workbench.recorder.probe import Probe, Probes
 from workbench.recorder.probes.beyond_replay import BeyondReplayProbe
 from workbench.recorder.probes.finiteness import FinitenessProbe
-from workbench.recorder.probes.gradient_norms import GradientNormProbe
+from workbench.recorder.probes.gradient_norms import GradientNormProbe, norm_and_extremes
 from workbench.recorder.probes.magnitudes import MagnitudeProbe, key_of
 from workbench.recorder.probes.novelty import Novelty
 from workbench.recorder.probes.tape import Tape
@@ -41,7 +41,7 @@ from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import tensor_over
 
 _FIRST_READ, _ALSO_READ, _READ_EVERY, _MOST_LINES = 3, (16, 64), 256, 64
-_OPS_OF_A_VALIDATION, _PASSES_AFTER_TROUBLE = 12, 12
+_OPS_OF_A_VALIDATION, _PASSES_AFTER_TROUBLE, _MOST_LEAVES = 12, 12, 100_000
 
 
 class ReplayProbe(Probe):
@@ -51,6 +51,9 @@ class ReplayProbe(Probe):
         super().__init__(probes)
         self._losses: list[Numbers | None] = []
         self._returned: list[Numbers | None] = []
+        self._returned_norms: list[Numbers] = []
+        self._stepped: set[int] = set()
+        """The leaves that have been stepped since a call of `grad` last took their gradient."""
         self._histories: dict[Hashable, NormHistory] = {}
         self._healthy, self._passes, self._to_read = HealthyStep(), 0, _FIRST_READ
         self._spiking: dict[Hashable, bool] = {}
@@ -101,6 +104,9 @@ class ReplayProbe(Probe):
 
     def step_written(self, step: Step) -> None:
         self._is_in_a_step = False
+        if len(self._stepped) > _MOST_LEAVES:
+            self._stepped.clear()
+        self._stepped.update(step.applied)
         self._steps_in_backward = step.frame.in_backward
         self._reads_every_step |= self._steps_in_backward
 
@@ -120,7 +126,18 @@ class ReplayProbe(Probe):
     def backward_returned(self, backward: Backward, result: object) -> None:
         """The results of `torch.autograd.grad` are in no `.grad`."""
         is_read = not self.probes.reads_finiteness and may_compute()
-        self._returned = list(map(self.values.extremes, flatten_tensors(result))) if is_read else []
+        gradients = flatten_tensors(result)
+        self._returned = list(map(self.values.extremes, gradients)) if is_read else []
+        is_measured = gradients and self._finds_spikes and self._trains(backward) and may_compute()
+        summaries = map(norm_and_extremes, gradients if is_measured else ())
+        self._returned_norms = [self.values.of(each) for each in summaries if each is not None]
+
+    def _trains(self, call: Backward) -> bool:
+        """It is the first since their step to take some weights' gradients and free its graph."""
+        given = {s.identity for s in call.op.inputs} if call.op and not call.retain_graph else set()
+        is_first = not given.isdisjoint(self._stepped)
+        self._stepped -= given
+        return is_first
 
     def backward_failed(self, backward: Backward, error: Exception, op: Op | None) -> None:
         """Anomaly mode stops at the first gradient with a NaN, which is seldom where that began."""
@@ -141,9 +158,12 @@ class ReplayProbe(Probe):
         norms, losses = self.probes.get(GradientNormProbe), [each for each in self._losses if each]
         nonfinite = GradientState.NONFINITE
         bad = [leaf for leaf, own in norms.latest if own.state is nonfinite]
-        is_finite = not (bad or any(map(has_nonfinite, (*losses, *self._returned))))
+        extremes = (each[1:] for each in self._returned_norms)
+        is_finite = not (bad or any(map(has_nonfinite, (*losses, *self._returned, *extremes))))
         loss = max((max(-each[0], each[1]) for each in losses), default=0.0) / norms.loss_scale
-        norm = math.hypot(*[own.norm for _, own in norms.latest]) if is_finite else math.inf
+        returned = [each[0] / norms.loss_scale for each in self._returned_norms if each]
+        each_norm = [*returned, *(own.norm for _, own in norms.latest)]
+        norm = math.hypot(*each_norm) if is_finite else math.inf
         sizes, is_scaled = (
             Sizes(norm, loss),
             norms.is_scaled or (not is_finite and self._uses_a_scaler()),
