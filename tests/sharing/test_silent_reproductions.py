@@ -117,6 +117,19 @@ def an_outlier():
         usual(model(batch).square().mean(), optimizer, None)
 
 
+def rewards_that_are_all_alike():
+    model = nn.Linear(6, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for step in range(8):
+        rewards = torch.randn(12, 1) * (1e-6 if step == 7 else 1) + 1
+        usual((model(torch.randn(12, 6)) * (rewards / rewards.std())).mean(), optimizer, None)
+
+
+def a_bad_starting_gradient():
+    scores = nn.Linear(6, 3)(torch.randn(12, 6))
+    scores.backward((scores.detach() - 50).sqrt())
+
+
 def a_growing_cache():
     cache = []
 
@@ -151,6 +164,8 @@ BUGS = [
     ("exploding-gradient", lambda: train(rate=50.0), "lr=50.0"),
     ("exploding-gradient", an_outlier, "stands in for"),
     ("exploding-gradient", with_a_weight_that_leaps, "if step == 4 else 1.0"),
+    ("exploding-gradient", rewards_that_are_all_alike, ".std()"),
+    ("nonfinite", a_bad_starting_gradient, "sqrt()  #"),
     ("stale-gradient", lambda: train(with_a_scaler_that_is_off), "optimizer.step()"),
     ("unapplied-gradient", lambda: train(never_stepped), "zero_grad()"),
     ("detached-graph", lambda: train(loss=with_a_number), ".item()  # the cause"),

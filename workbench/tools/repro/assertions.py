@@ -16,6 +16,7 @@ from workbench.tools.repro.program import Program, Statement, Summed, Variable
 CAUSE = "the cause, "
 ASSERTED = ("nonfinite", "silent-mutation")
 """Any other bug that raises nothing is shown by its finding alone."""
+_IS_FINITE = "assert {0}.isfinite().all(), {0}"
 _GRAD = Op(0, ResolvedFrame(), 0, ResolvedCallee("grad", "torch.autograd.grad"))
 
 
@@ -27,6 +28,10 @@ def asserting(program: Program, finding: Finding, lifted: Lifted) -> Iterator[Pr
     victim = next((s for s in forward if s.op and s.op.id == key), None)
     if finding.kind == "nonfinite":
         source = next((statement for statement in forward if statement.is_cause), victim)
+        if source and backward.inputs[1:] and not _is_born_in_backward(finding):
+            # It may lie on the way to the starting gradient, which only this call is given.
+            for result in [*source.made, *source.written][:1]:
+                yield Program((*forward, backward, _pinned(_IS_FINITE, result)))
         if source and backward.inputs:
             yield from _finite(forward, backward.inputs[0], source, _is_born_in_backward(finding))
     elif victim is not None and finding.kind == "silent-mutation":
@@ -72,7 +77,7 @@ def _finite(
         for root, wrt in itertools.product((result, loss), candidates):
             gradient = Variable("gradient", wrt.tensor, True)
             backward = Statement(_GRAD, (Summed(root), wrt), (), (gradient,), is_pinned=True)
-            check = _pinned("assert {0}.isfinite().all(), {0}", gradient if in_backward else result)
+            check = _pinned(_IS_FINITE, gradient if in_backward else result)
             yield Program((*forward, backward, check))
 
 

@@ -235,16 +235,28 @@ def _with_extremes(program: Program, finding: Finding) -> Iterator[Program]:
     floats = [variable for variable in program.stand_ins if variable.tensor.is_floating]
     causes = [v for s in program.statements if s.is_cause for v in s.inputs if v in floats]
     if finding.kind == "exploding-gradient":
-        for variable, factor in itertools.product(causes[:_MOST_VARIED], (1e6, 1e-6)):
+        for (variable, at), factor in itertools.product(_may_leap(program), (1e6, 1e-6)):
             template = f"{{0}}.data.mul_({factor:g} if step == {_LEAP_AT} else 1)"
             remark = "stands in for the values that leapt"
             leap = Statement(None, (variable,), template=template, remark=remark, is_pinned=True)
             for fills in ({}, dict.fromkeys(floats, "rand")):
-                yield replace(program, statements=(leap, *program.statements), fills=fills)
+                statements = *program.statements[:at], leap, *program.statements[at:]
+                yield replace(program, statements=statements, fills=fills)
         yield from _with_a_leaping_number(program)
     for varied in (*([each] for each in causes[:_MOST_VARIED]), floats):
         for fill in _EXTREMES:
             yield replace(program, fills=dict.fromkeys(varied, fill))
+
+
+def _may_leap(program: Program) -> list[tuple[Variable, int]]:
+    """The cause's inputs from outside the graph, each with the index at which to scale it."""
+    stand_ins, found = program.stand_ins, []
+    for index, statement in enumerate(program.statements):
+        for variable in statement.inputs if statement.is_cause else ():
+            is_given, tensor = variable in stand_ins, variable.tensor
+            if tensor.is_floating and (is_given or not tensor.requires_grad):
+                found.append((variable, 0 if is_given else index))
+    return sorted(dict.fromkeys(found), key=lambda pair: pair[1])[:_MOST_VARIED]
 
 
 def _with_a_leaping_number(program: Program) -> Iterator[Program]:
