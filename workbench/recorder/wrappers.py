@@ -213,9 +213,9 @@ def _enter_inference_mode(recorder: Recorder, enter: Function, block: Any, /) ->
 
 
 @never_compiled
-def _enter_saved_tensors_hooks(recorder: Recorder, enter: Function, block: Any, /) -> None:
+def _enter_saved_tensors_hooks(recorder: Recorder, enter: Function, block: Any, /) -> Any:
     """A pack hook runs inside a call that the mode is handling, so none of its own are seen."""
-    enter(block)
+    entered = enter(block)
     with contained():
         code = frames.code_behind(block.pack_hook)
         if code is None or not (code.in_torch or code.is_ours):
@@ -223,6 +223,7 @@ def _enter_saved_tensors_hooks(recorder: Recorder, enter: Function, block: Any, 
             if code is not None:
                 at = Event(at.id, frames.called_by(at.frame, at.offset, code), 0)  # type: ignore[arg-type]
             recorder.probes.write(SavedTensorsHooksEntered(tick(), at))
+    return entered
 
 
 @not_compiled_itself
