@@ -493,3 +493,11 @@ def test_other_bugs_that_start_late_are_found(kind):
             optimizer.step()
 
     assert [(each.kind, each.certain) for each in findings_of(program, "light")] == [(kind, True)]
+
+
+def test_the_starting_gradients_of_autograd_backward(level):
+    x, start = torch.randn(4, requires_grad=True), torch.tensor(3.0)
+    with workbench.trace(level) as trace:
+        torch.autograd.backward([x.sin().sum()], [start])
+    (op,) = [op for op in trace.ops if op.name == "sin"]
+    assert torch.equal(trace.gradient(op), torch.full((4,), 3.0))

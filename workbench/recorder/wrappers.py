@@ -81,6 +81,11 @@ def _run_engine(recorder: Recorder, run: Function, /, outputs: Any, *args: Any, 
 
 
 @never_compiled
+def _call_backward(recorder: Recorder, backward: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return recorder.record_as_one_op(backward, *args, **kwargs)
+
+
+@never_compiled
 def _run_custom_backward(recorder: Recorder, apply: Function, /, node: Any, *gradients: Any) -> Any:
     """No hook sees the gradients that a custom backward returns if the engine rejects them."""
     run, custom = None, recorder.custom  # A worker gets another if the trace ends meanwhile.
@@ -469,6 +474,7 @@ def _note_step(optimizer: Any, step: FrameType) -> None:
 
 
 _AROUND: list[tuple[list[wrapping.Target], Function]] = [
+    (wrapping.UNSEEN_BACKWARD, _call_backward),
     ([wrapping.CUSTOM_NODE_INIT], _init_custom_node),
     (wrapping.CUSTOM_BACKWARDS, _run_custom_backward),
     ([wrapping.MODULE_INIT], _init_module),

@@ -27,6 +27,9 @@ class Target(NamedTuple):
 
 
 ENGINE = Target(torch.autograd, "_engine_run_backward")
+_MODES_SEE_BACKWARD = "handle_torch_function" in torch.autograd.backward.__code__.co_names
+UNSEEN_BACKWARD = [] if _MODES_SEE_BACKWARD else [Target(torch.autograd, "backward")]
+"""In torch 2.10, only `Tensor.backward` and `torch.autograd.grad` go to a function mode."""
 CUSTOM_NODE_INIT = Target(BackwardCFunction, "__init__")
 CUSTOM_BACKWARDS = [Target(BackwardCFunction, name) for name in ("apply", "apply_boxed")]
 MODULE_INIT = Target(nn.Module, "__init__")
