@@ -238,3 +238,16 @@ def test_blocking_that_was_set_after_the_driver_started_is_not_trusted(monkeypat
     monkeypatch.setattr(devices, "_has_cudas_driver_started", lambda: True)
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
     assert finding_of(asserts_late, "full").cause is None
+
+
+def test_a_matrix_that_an_earlier_nan_has_spoiled(level):
+    weight = torch.zeros(2, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with pytest.raises(RuntimeError, match="positive-definite"), workbench.trace(level) as trace:
+        for _ in range(2):
+            factor = torch.linalg.cholesky((weight + 1).diag())
+            (factor.sum() + weight.square().sqrt().sum()).backward()
+            optimizer.step()
+    earlier, failed = trace.findings
+    assert (failed.kind, earlier.kind) == (KIND, "nonfinite")
+    assert failed.fix.message.startswith("Mend the NaN")

@@ -22,6 +22,7 @@ from workbench.checks.support import phrases
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import (
+    is_about_nonfinite,
     is_device_fault,
     is_label_out_of_range,
     is_not_positive_definite,
@@ -32,6 +33,7 @@ from workbench.record.messages import (
 from workbench.record.ops import Op, tensors_in
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
+from workbench.record.training import GradientState
 
 KIND = "op-error"
 _ARGUMENTS_SHOWN, _OPS_FOLLOWED = 8, 200
@@ -189,6 +191,10 @@ def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
             "classes to that dim, or give the last layer an output for each.",
             op.place,
         )
+    latest = (each for row in recording.norm_rows[-1:] for each in row.gradients)
+    is_spoiled = any(each.state is GradientState.NONFINITE for each in latest)
+    if is_spoiled and is_about_nonfinite(failure.message):
+        return Fix("Mend the NaN of the last backward pass first: it may have spread here.", None)
     if is_not_positive_definite(failure.message):
         return Fix(
             "If the matrix is a covariance or a kernel, add a small diagonal to it, such as "
