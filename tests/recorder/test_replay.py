@@ -501,3 +501,18 @@ def test_the_starting_gradients_of_autograd_backward(level):
         torch.autograd.backward([x.sin().sum()], [start])
     (op,) = [op for op in trace.ops if op.name == "sin"]
     assert torch.equal(trace.gradient(op), torch.full((4,), 3.0))
+
+
+def test_the_runs_of_the_first_steps_are_not_freed_all_at_once():
+    weight, counts = torch.ones(2, requires_grad=True), []
+    with workbench.trace("light") as trace:
+        log = trace._tracing._session._recorder.log
+        for _ in range(128):
+            total = weight
+            for _ in range(400):
+                total = total * 1
+            total.sum().backward()
+            counts.append(len(log.runs))
+    assert log.evicted and max(counts) > 10 * 400
+    assert max(counts[index - 1] - counts[index] for index in range(1, 128)) < 3 * 400
+    assert counts[-2] >= 2 * 400, "the panels need the last close watch"

@@ -36,6 +36,7 @@ _BYTES_PER_OP, _TENSORS_PER_OP = 2500, 3
 _BACKWARD_ROWS, _SWITCH_ROWS = 512, 256
 _NORMS_SHARE_OF_BUFFER = 0.05
 _LEAVES_PER_EVENT = _MOST_OUT_OF_ORDER = 64
+_RUNS_FREED_AT_ONCE = 512
 _ID = attrgetter("id")
 
 
@@ -72,7 +73,7 @@ class Log:
         self.norms, self.updates = thinned_norms(), thinned_updates()
         self.summaries: deque[ResultSummaries | GradientSummaries] = deque()
         self.readings: Table[Reading] = deque()
-        self._was_full = False
+        self._was_full, self._runs_kept_since = False, 0
 
     def resize(self, megabytes: float) -> None:
         capacity = int(megabytes * 1e6) // _BYTES_PER_OP
@@ -94,11 +95,22 @@ class Log:
     def evicted(self) -> bool:
         return self._was_full or len(self.ops) == self.ops.maxlen
 
-    def drop_old_runs(self) -> None:
+    def drop_old_runs(self, now: int) -> None:
         """At the light level runs are rare, so they would keep ops that have long been dropped."""
         runs, oldest = self.runs, self._oldest_op() if self.evicted else None
         while oldest and runs and (runs[0] is None or (runs[0].run_id or 0) < oldest.id):
             runs.popleft()
+        self._runs_kept_since = now
+
+    def drop_a_few_old_runs(self) -> None:
+        """Of those before the last `drop_old_runs`. Freeing many at once would stall a step."""
+        runs = self.runs
+        if runs and self.evicted and (oldest := self._oldest_op()):
+            since = min(self._runs_kept_since, oldest.id)
+            for _ in range(min(len(runs), _RUNS_FREED_AT_ONCE)):
+                if runs[0] is not None and (runs[0].run_id or 0) >= since:
+                    break
+                runs.popleft()
 
     def _oldest_op(self) -> Op | Unwritten | None:
         return next(filter(None, _slice(self.ops, 256, iter)), None)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
+from workbench.common.clock import tick
 from workbench.common.faults import call_each
 from workbench.common.locks import ExpiringLock
 from workbench.record.frames import Event
@@ -242,7 +243,7 @@ class Probes:
     def set_watch(self, watch: Watch) -> None:
         if watch is not self.watch and watch in self._plans:
             if not self.is_close:  # Until now, the panels needed the last close watch.
-                self.log.drop_old_runs()
+                self.log.drop_old_runs(tick())
             self._turn_on(watch)
 
     def _turn_on(self, watch: Watch) -> None:

@@ -127,4 +127,5 @@ class NoveltyBetweenPasses(Probe):
             self.replay_ruled_out()
 
     def backward_ended(self, backward: Backward) -> None:
+        self.log.drop_a_few_old_runs()
         self.probes.set_watch(self._novelty.next_watch())
