@@ -97,17 +97,18 @@ class Log:
 
     def drop_old_runs(self, now: int) -> None:
         """At the light level runs are rare, so they would keep ops that have long been dropped."""
-        runs, oldest = self.runs, self._oldest_op() if self.evicted else None
-        while oldest and runs and (runs[0] is None or (runs[0].run_id or 0) < oldest.id):
-            runs.popleft()
         self._runs_kept_since = now
+        self._drop_runs(len(self.runs))
 
     def drop_a_few_old_runs(self) -> None:
         """Of those before the last `drop_old_runs`. Freeing many at once would stall a step."""
+        self._drop_runs(_RUNS_FREED_AT_ONCE)
+
+    def _drop_runs(self, most: int) -> None:
         runs = self.runs
         if runs and self.evicted and (oldest := self._oldest_op()):
             since = min(self._runs_kept_since, oldest.id)
-            for _ in range(min(len(runs), _RUNS_FREED_AT_ONCE)):
+            for _ in range(min(len(runs), most)):
                 if runs[0] is not None and (runs[0].run_id or 0) >= since:
                     break
                 runs.popleft()

@@ -44,6 +44,11 @@ def _event_at(recorder: Recorder, caller: FrameType) -> Event:
     return Event(tick(), recorder.frame_of(caller), caller.f_lasti)
 
 
+def _at_the_start_of(code: frames.FrameCode, call: Event) -> Event:
+    """As if that call had entered this function."""
+    return Event(call.id, frames.called_by(call.frame, call.offset, code), 0)  # type: ignore[arg-type]
+
+
 @never_compiled
 def _recorder_of_backward() -> Recorder | None:
     return recorder_in_use() or (starting_backward.call or [None])[0]
@@ -225,8 +230,7 @@ def _enter_saved_tensors_hooks(recorder: Recorder, enter: Function, block: Any, 
         code = frames.code_behind(block.pack_hook)
         if code is None or not (code.in_torch or code.is_ours):
             at = _event_at(recorder, sys._getframe(2))
-            if code is not None:
-                at = Event(at.id, frames.called_by(at.frame, at.offset, code), 0)  # type: ignore[arg-type]
+            at = at if code is None else _at_the_start_of(code, at)
             recorder.probes.write(SavedTensorsHooksEntered(tick(), at))
     return entered
 
@@ -375,13 +379,12 @@ def _zero_grad(recorder: Recorder, clear: Function, /, *args: Any, **kwargs: Any
     try:
         with contained(), DisableTorchFunction():
             if args and (args[1] if args[1:] else kwargs.get("set_to_none", True)) is True:
-                call = _event_at(recorder, sys._getframe(2))
-                inside = frames.called_by(call.frame, call.offset, _ZERO_GRAD_CODE)  # type: ignore[arg-type]
+                inside = _at_the_start_of(_ZERO_GRAD_CODE, _event_at(recorder, sys._getframe(2)))
                 listed = [group["params"] for group in vars(args[0]).get("param_groups", ())]
                 # This holds the old gradients until `clear` has returned.
                 held = [(leaf, grad_to_hold(leaf)) for leaf in flatten_tensors(listed)]
                 leaves = [leaf for leaf, grad in held if grad is not None]
-                recorder.probes.notify("optimizer_clearing", leaves, Event(call.id, inside, 0))
+                recorder.probes.notify("optimizer_clearing", leaves, inside)
                 position = modes.remove(recorder)
         return clear(*args, **kwargs)
     finally:

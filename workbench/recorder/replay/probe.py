@@ -76,11 +76,15 @@ class ReplayProbe(Probe):
         self._spiking.clear()
 
     def started(self) -> None:
-        is_due = self._to_read > 0 or self._reads_every_step or self._loses_inputs
+        is_due = self._to_read > 0 or self._replay_falls_short
         self._magnitudes.is_reading = is_due and self._finds_spikes
 
     def replay_ruled_out(self) -> None:
         self._reads_every_step = True
+
+    @property
+    def _replay_falls_short(self) -> bool:
+        return self._reads_every_step or self._loses_inputs
 
     @property
     def _finds_spikes(self) -> bool:
@@ -185,8 +189,7 @@ class ReplayProbe(Probe):
         self._count_pass(was_read)
         if not is_finite:
             self.probes.get(Novelty).look_again(_PASSES_AFTER_TROUBLE if is_scaled else 2)
-        falls_short = self._reads_every_step or self._loses_inputs
-        if history and falls_short and (was_read or self._steps_in_backward):
+        if history and self._replay_falls_short and (was_read or self._steps_in_backward):
             leap = self._healthy.first_leap(list(read))
             self.probes.write(Spike(tick(), backward, norm, history.usual.norm, leap, ""))
             history = None
