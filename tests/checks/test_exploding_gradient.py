@@ -331,3 +331,51 @@ def a_scaler_that_grows():
 )
 def test_correct_programs(program):
     assert not findings_of(program, "light")
+
+
+def on_a_rare_path(scores, is_bad):
+    if is_bad:
+        large = scores * 1e5  # @cause
+        return large.clone() + 1
+    return scores
+
+
+def with_a_rare_offset(scores, is_bad):
+    if is_bad:
+        return scores + torch.full((8, 2), 1e6)  # @cause
+    return scores
+
+
+def steep_on_a_rare_path(scores, is_bad):
+    if is_bad:
+        near_zero = scores - scores.detach() + 1e-20
+        return scores + near_zero.sqrt()  # @cause
+    return scores
+
+
+def after_a_rare_mask(scores, is_bad):
+    if is_bad:
+        scores = scores.masked_fill(scores > 0, -1e9).softmax(1)
+    return scores * (1e5 if is_bad else 1)  # @cause
+
+
+def in_either_branch(scores, is_bad):
+    """From Python 3.12 on, each branch has its own copy of the product."""
+    return scores * (1e5 if is_bad else 1)  # @cause
+
+
+@pytest.mark.parametrize(
+    "bug",
+    [on_a_rare_path, with_a_rare_offset, steep_on_a_rare_path, after_a_rare_mask, in_either_branch],
+)
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_a_call_that_no_healthy_step_made(bug, level, readings):
+    def program():
+        layer = nn.Linear(4, 2)
+        for step in range(25):
+            layer.zero_grad()
+            (bug(layer(torch.randn(8, 4)), step == 24) * 2 - 1).square().mean().backward()
+
+    first, *_ = findings_of(program, level)
+    assert_located(first, KIND)
+    assert ("did not make" in str(first)) == (bug not in (after_a_rare_mask, in_either_branch))

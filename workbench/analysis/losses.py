@@ -101,7 +101,7 @@ class LossSearch:
         count = min(max(self._log.count_of_ops_since(start), _FEWEST_OPS), _MOST_OPS)
         around = LossOps(self._log.newest_ops(count)[::-1], new, since)
         found = [op for op in filter(self._is_wanted, around.ops) if op.id in around.on_the_way]
-        lines = [(op.user_frame, op.offset) for op in found]
+        lines = [(op.user_frame, op.expression) for op in found]
         calls_left = Counter(lines)
         for op, line in zip(found, lines, strict=True):
             calls_left[line] -= 1

@@ -24,7 +24,6 @@ def recomputations(ops: Iterable[Op]) -> dict[Op, Op | None]:
     """By a call in such a checkpoint's forward, the same call as backward has made it again."""
     runs: dict[Any, tuple[list[Op], list[Op]]] = defaultdict(lambda: ([], []))
     for op in filter(region_of, ops):
-        frame: Any = op.frame
-        runs[id(frame.region.owner), frame.code, op.offset][is_recomputed(op)].append(op)
+        runs[id(region_of(op).owner), op.expression][is_recomputed(op)].append(op)
     pairs = (pair for first, again in runs.values() for pair in zip_longest(first, again))
     return {first: again for first, again in pairs if first}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 from workbench.analysis import history, op_facts
@@ -83,7 +84,25 @@ class HealthyStep(dict[Hashable, float]):
         greatest = max((leap.ratio for leap in leaps if math.isfinite(leap.ratio)), default=0.0)
         # Some values swing widely from batch to batch, so a small leap beside a huge one is none.
         least = max(_LEAST_LEAP, greatest**0.25)
-        return next((leap for leap in leaps if leap.ratio >= least), None)
+        first = next((leap for leap in leaps if leap.ratio >= least), None)
+        return first and self._past_new_calls(first, magnitudes)
+
+    def _past_new_calls(self, leap: Leap, magnitudes: list[tuple[Hashable, Magnitude]]) -> Leap:
+        """A call that no healthy step made has no size to be compared with, but may have fed it."""
+        least, fed = _LEAST_LEAP * leap.usual, leap.magnitude
+        earlier = list(takewhile(lambda pair: pair[1] is not fed, magnitudes))
+        for key, each in reversed(earlier):
+            if key not in self and each.size >= least and _feeds(each, fed):
+                fed = each
+        return Leap(fed, leap.usual, is_new=fed is not leap.magnitude)
+
+
+def _feeds(earlier: Magnitude, later: Magnitude) -> bool:
+    if earlier.of == "gradient":
+        made = {state.storage for state in later.op.outputs}
+        return any(state.storage in made for state in earlier.op.inputs)
+    is_taken = earlier.tensor and any(s.storage == earlier.tensor.storage for s in later.op.inputs)
+    return bool(is_taken) and earlier.of != "weight" and later.of != "input"
 
 
 def may_magnify(recording: Recording, op: Op) -> bool:

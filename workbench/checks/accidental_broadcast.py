@@ -69,7 +69,7 @@ class AccidentalBroadcast(Check):
             key, square = (self, op.user_frame), _square_of(op)
             if op.id in named or self.findings.report(key, None) or not (around and square):
                 continue
-            if (call := (op.user_frame, op.offset, square.shapes)) in self._meant:
+            if (call := (op.user_frame, op.expression, square.shapes)) in self._meant:
                 continue
             uses = _uses_of(square, around)
             if uses and _is_an_accident(square, uses, around):
@@ -280,7 +280,7 @@ def _is_spelled_out(square: _Square, around: LossOps) -> bool:
 
 def _pairs_on_purpose(square: _Square, around: LossOps) -> bool:
     """The loss also pairs as many values with themselves, or this call pairs other lengths."""
-    call = square.op.user_frame, square.op.offset
+    call = square.op.user_frame, square.op.expression
     for op in around.on_the_way.values():
         if (op is square.op or op_facts.BROADCASTS[op.name]) and len(op.inputs) == 2:
             a, b = op.inputs
@@ -290,7 +290,7 @@ def _pairs_on_purpose(square: _Square, around: LossOps) -> bool:
                 if (
                     op is not square.op
                     and numel(a) != numel(b)
-                    and call == (op.user_frame, op.offset)
+                    and call == (op.user_frame, op.expression)
                 ):
                     return True
     return False

@@ -11,6 +11,7 @@ tensor.
 | a tensor with no graph, such as the batch | the call that takes it into the graph |
 | the same, after a call such as `/ x.std()` or `exp` | most likely that call |
 | an op's result, or the gradient that it sends back | that op |
+| what a call on a new path through the code fed | the first large one of those calls |
 | nothing | most likely a hook, or another rank's batch |
 
 Weights that leap soon after such a spike, and the NaN that they end in, get a note.
@@ -137,6 +138,8 @@ def _unseen(recording: Recording, spike: Spike) -> _Cause:
 def _cause(recording: Recording, leap: Leap) -> _Cause:
     of, op, tensor, size = leap.magnitude
     sizes = f"reaches {size:.3g}, from at most {leap.usual:.3g}"
+    if leap.is_new:
+        sizes = f"reaches {size:.3g}, in a call that the healthy steps did not make"
     if tensor and of in ("weight", "input", "operand"):
         detail = f"{naming.tensor_name(recording, tensor, op.id)} {sizes}"
         if of == "weight":

@@ -81,6 +81,9 @@ class Frame(Protocol):
     def user_frame(self, offset: int) -> Hashable:
         """Equal for events under the same expression of the user's own code."""
 
+    def expression(self, offset: int) -> Hashable:
+        """Equal for events of the same expression in this function, which offsets need not be."""
+
     def site(self, offset: int, known: dict[Any, Site]) -> Site:
         """`known` is where the sites of one recording are kept."""
 
@@ -116,6 +119,9 @@ class ResolvedFrame:
         place = principal_place(self.places)
         return place and (place.file, place.line, place.span)
 
+    def expression(self, offset: int) -> Hashable:
+        return self.places[-1:]
+
     def site(self, offset: int, known: dict[Any, Site]) -> Site:
         return self.own_site
 
@@ -142,3 +148,7 @@ class Event(Struct, frozen=True, gc=False, eq=False):
     @property
     def user_frame(self) -> Hashable:
         return self.frame.user_frame(self.offset)
+
+    @property
+    def expression(self) -> Hashable:
+        return self.frame.expression(self.offset)

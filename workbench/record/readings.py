@@ -147,6 +147,8 @@ class Magnitude(NamedTuple):
 class Leap(NamedTuple):
     magnitude: Magnitude
     usual: float
+    is_new: bool = False
+    """No healthy step made this call, and `usual` is of the first known tensor that it fed."""
 
     @property
     def ratio(self) -> float:

@@ -79,7 +79,11 @@ class Code:
         return hash((self.code, self.installed_in))
 
     def spot(self, offset: int) -> int:
-        """One offset for each expression. Python 3.11 moves a call's own once the code is warm."""
+        """One offset for each expression.
+
+        Python 3.11 moves a call's own once the code is warm, and from 3.12 on each branch of
+        `return x * (a if c else b)` has its own copy of the product.
+        """
         spots = self._spots
         return spots[offset // 2] if 0 <= offset < 2 * len(spots) else offset
 

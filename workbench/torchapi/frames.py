@@ -180,6 +180,10 @@ class LiveFrame:
             frame, at = frame.caller, frame.caller_offset
         return frame.code, frame.code.spot(at)
 
+    def expression(self, offset: int) -> tuple[FrameCode, int]:
+        code: Any = self.code
+        return code, code.spot(offset)
+
     def site(self, offset: int, known: dict[Any, Site]) -> Site:
         entry = known.get(self) or self._entry(known)
         key = (entry, self.code.spot(offset))

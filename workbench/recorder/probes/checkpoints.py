@@ -51,7 +51,7 @@ class CheckpointProbe(Probe):
             sketches = None if results is None else self._sketches(op, results)
             constants = [] if frame.region.is_reentrant else self._constants(op, run)
         # An op goes by its place and its number there, so that an extra op shifts no other.
-        place = frame.code, frame.code.spot(op.offset), op.name
+        place = op.expression, op.name
         run.counts[place] += 1
         run.made.update(state.storage for state in op.outputs)
         key = place, run.counts[place]

@@ -40,7 +40,7 @@ class HandWrittenUpdates:
 
     def _is_update(self, op: Op, gradient: int, since: int) -> bool:
         """A line that has once written a gradient into its leaf is taken to do so every time."""
-        line = _line_of(op)
+        line = op.expression
         if line not in self._optimizers and self._looks.is_due(line):
             derived = {gradient}
             for each in self._log.ops_since(since):
@@ -54,15 +54,11 @@ class HandWrittenUpdates:
 
     def optimizer_of(self, op: Op, leaves: tuple[TensorState, ...]) -> Optimizer:
         """The row that stands for the op's line. It is a new one if the leaves have changed."""
-        row = self._optimizers.get(_line_of(op)) or Optimizer(0, tick(), "the update", None, ())
+        row = self._optimizers.get(op.expression) or Optimizer(0, tick(), "the update", None, ())
         if list(map(_key, row.parameters)) != list(map(_key, leaves)):
             row = Optimizer(tick(), row.key, row.type_name, None, (leaves,), True)
-            self._optimizers[_line_of(op)] = row
+            self._optimizers[op.expression] = row
         return row
-
-
-def _line_of(op: Op) -> Hashable:
-    return op.frame.code, op.offset  # type: ignore[attr-defined]
 
 
 def _key(leaf: TensorState) -> tuple[int, int]:

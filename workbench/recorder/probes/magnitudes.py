@@ -131,7 +131,7 @@ def key_of(op: Op, part: Hashable) -> Hashable:
     # Its path would change with each wrapper that a step makes, such as `model[:3]`.
     module = frame.called_module and id(frame.called_module.module())
     # A checkpoint's calls are made again from the line that runs backward.
-    return frame.region is None and op.user_frame, module, frame.code, op.offset, part
+    return frame.region is None and op.user_frame, module, op.expression, part
 
 
 def _magnitude(read: _Read, loss_scale: float) -> Magnitude:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from workbench.analysis.op_facts import DETACHES, TESTS_FINITENESS
@@ -357,6 +358,5 @@ def _may_test_a_loss(op: Op) -> bool:
 def _callers_of(backward: Backward) -> Hashable:
     """One helper can run the passes of several losses."""
     outwards = backward.frame.outwards(backward.offset)  # type: ignore[attr-defined]
-    return tuple((frame.code, offset) for frame, offset in outwards if frame.code.package is None)[
-        :3
-    ]
+    users = (frame.expression(offset) for frame, offset in outwards if frame.code.package is None)
+    return tuple(islice(users, 3))

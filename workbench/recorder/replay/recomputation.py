@@ -48,8 +48,8 @@ class Recomputation:
         runs: dict[object, list[Op]] = defaultdict(list)
         for each in self.ops:
             frame: Any = each.frame
-            is_alike = each.offset == op.offset and frame.code is op.frame.code  # type: ignore[attr-defined]
-            if is_alike and frame.region and frame.region.owner is again.owner:
+            is_inside = frame.region and frame.region.owner is again.owner
+            if is_inside and each.expression == op.expression:
                 runs[frame.region if frame.region.is_recomputation else None].append(each)
         pairs = zip(runs[None], runs[again], strict=False)
         first = next((first for first, later in pairs if later.id == op.id), None)
