@@ -331,7 +331,8 @@ def test_a_bad_index(case, device, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("is_contiguous", [True, False])
-def test_readings_take_little_memory(dtype, is_contiguous, device):
+def test_readings_take_the_memory_of_a_few_pieces(dtype, is_contiguous, device, monkeypatch):
+    monkeypatch.setattr("workbench.recorder.values._PIECE_BYTES_ON_A_DEVICE", 2**22)
     tensor = torch.ones(4096, 4096, dtype=dtype, device=device)
     tensor = tensor if is_contiguous else tensor[:, 1:]
     values, module = ValueReader(), torch.get_device_module(device)

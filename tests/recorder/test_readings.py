@@ -1,6 +1,7 @@
 import gc
 import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import leaf
 from torch.utils.checkpoint import checkpoint
 
 import workbench
+from workbench.record.readings import NonfiniteGradient
 from workbench.recorder import values as module
 from workbench.recorder.mode import recorder_in_use
 from workbench.recorder.probes.finiteness import FinitenessProbe
@@ -115,7 +117,7 @@ def test_a_summary_does_not_depend_on_the_size_of_the_pieces(view_of, monkeypatc
 @pytest.mark.parametrize("view_of", [lambda m: m, lambda m: m[:, 1:]])
 def test_a_digest_in_pieces_sees_each_of_them(readings, dtype, view_of, monkeypatch):
     monkeypatch.setattr(module, "_PIECE_BYTES", 2**19)
-    monkeypatch.setattr(module, "_PIECE_WORDS", 2**18)
+    monkeypatch.setattr(module, "_PIECE_BYTES_ON_A_DEVICE", 2**19)
     tensor = view_of(torch.randn(600, 1001, dtype=dtype))
     seen = [digest(tensor), digest(tensor.neg_())]
     for row in range(0, 600, 59):
@@ -146,3 +148,79 @@ def test_a_nan_is_seen_at_any_element_and_none_beside_the_tensor(dtype, count):
         view[index] = (math.nan, -math.inf)[index % 2]
         assert is_flagged(view), index
         view[index] = 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [2, 1021 * 127 * 4, 1021 * 127 * 8 + 6])
+def test_a_digest_on_a_device_follows_the_values_wherever_they_lie(dtype, count, monkeypatch):
+    monkeypatch.setattr(module, "is_cpu", lambda _: False)
+    unaligned = torch.randn(count + 1, dtype=dtype)[1:]
+    assert digest(unaligned) == digest(unaligned.clone())
+    changed = [-unaligned, unaligned.flip(0), unaligned.roll(count // 2), unaligned * 2]
+    assert digest(unaligned) not in map(digest, changed)
+
+
+def calls_of(name, program):
+    with torch.profiler.profile() as profile:
+        program()
+    return sum(event.name == name for event in profile.events())
+
+
+def test_a_device_reads_each_gradient_once(monkeypatch):
+    monkeypatch.setattr(module, "is_cpu", lambda _: False)
+
+
+    def reads(depth):
+        with workbench.trace():
+            for _ in range(4):  # The first three passes are also read as a spike's yardstick.
+                h = leaf(2, 3)
+                for _ in range(depth):
+                    h = (h.sin().t() + 1).t().unsqueeze(0).squeeze(0)
+                count = calls_of("aten::aminmax", h.sum().backward)
+        return count
+
+    assert reads(30) - reads(10) == 20
+
+
+def test_a_large_tensor_takes_a_device_few_kernels(monkeypatch):
+    monkeypatch.setattr(module, "is_cpu", lambda _: False)
+    activations = torch.ones(2**25, dtype=torch.bfloat16)
+    for of_signs in (False, True):
+        assert calls_of("aten::sum", partial(ValueReader().digest, activations, of_signs)) == 3
+
+
+def by_a_sum(h):
+    return h.sum() * 3e38 + h.sum() * 3e38
+
+
+def through_data(h):
+    h.register_hook(lambda gradient: gradient.data.__setitem__(0, math.nan))
+    return (h * 2).sum()
+
+
+def through_numpy(h):
+    h.register_hook(lambda gradient: gradient.numpy().fill(math.nan))
+    return (h * 2).sum()
+
+
+def in_a_slice(h):
+    return (torch.cat([h, leaf().cos()]) * ends_in_a_nan()).nansum()
+
+
+def ends_in_a_nan():
+    return torch.tensor([1.0] * 7 + [math.nan])
+
+
+@pytest.mark.parametrize("spoil", [by_a_sum, through_data, through_numpy, in_a_slice])
+def test_reading_a_gradient_once_changes_no_row(spoil, monkeypatch):
+    def rows():
+        with workbench.trace():
+            written, probe = [], recorder_in_use().probes.get(FinitenessProbe)
+            probe.write = written.append
+            spoil(leaf().sin().view(2, 2).view(4)).backward()
+        found = [each for each in written if isinstance(each, NonfiniteGradient)]
+        return [(each.node.name, each.value, each.received_finite) for each in found]
+
+    at_once = rows()
+    monkeypatch.setattr(module, "is_cpu", lambda _: False)
+    assert rows() == at_once != []

@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ FINITE: Numbers = [0.0, 0.0]
 """In place of the extremes, where all that is asked is whether they are finite."""
 
 _ORDERED = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 16: torch.int32}
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMMED = frozenset({"float64", "float32", "bfloat16"})
 _NORMED = (torch.float32, torch.float64)
 LEAST_FLOAT32_ROOT = 1e-18
@@ -47,10 +47,10 @@ _FEW = 4096
 """So many cells are scanned even if most lie between a tensor's elements."""
 _IS_LITTLE_ENDIAN = sys.byteorder == "little"
 _BATCH, _BATCHES_KEPT = 1024, 256
-_PIECE_BYTES = 2**22
-"""No more of a tensor than this is copied at a time."""
-_PIECE_WORDS, _ROWS_ADDED = 2**23, 127
-"""A digest reads this much at a time where it needs no copy, and adds up that many rows."""
+_PIECE_BYTES, _PIECE_BYTES_ON_A_DEVICE = 2**22, 2**26
+"""No more of a tensor is copied at a time. A GPU reads 4 MiB sooner than a kernel is launched."""
+_PIECES_READ_IN_PLACE, _ROWS_ADDED = 4, 127
+"""A digest reads so many at a time where it needs no copy, and adds up that many rows."""
 
 
 def is_cpu(tensor: Tensor) -> bool:
@@ -67,9 +67,11 @@ class ValueReader:
         self.fetches_at_once = False
         self.is_replaying = False
         """A tensor then need not have the layout of the state that it stands for."""
-        self._fresh: list[tuple[Numbers, Tensor, Any]] = []
+        self._fresh: list[tuple[Numbers, Sequence[Tensor], Any]] = []
         """Each with its stream, the only one that can use it without waiting for another."""
         self._batches: deque[tuple[list[Numbers], Tensor, Any]] = deque(maxlen=_BATCHES_KEPT)
+        self._weights: dict[Hashable, Tensor] = {}
+        """Those of digests and sketches, which are kept until the next fetch."""
         self._has_seen_mps = False
 
     def may_be_on_its_way(self, tensor: Tensor) -> bool:
@@ -119,7 +121,7 @@ class ValueReader:
         least, greatest = extremes_of(values)
         if is_cpu(values):
             return [least.item(), greatest.item()]
-        return self._later(torch.stack([least, greatest]).to(_widened(values.dtype)))
+        return self._later((least, greatest))
 
     def digest(self, tensor: Tensor, of_signs: bool = False) -> Numbers:
         """Changes with any bit of any element, and with their order. Empty if it cannot be read."""
@@ -130,16 +132,44 @@ class ValueReader:
         if at_hand and not is_copied:
             return [xxhash.xxh3_64_intdigest(_memory_of(values))]
         is_copied = is_copied or values.is_conj() or values.is_neg()
-        size = _PIECE_BYTES if is_copied else _PIECE_WORDS * min(values.itemsize, 4)
-        hashed, sums = xxhash.xxh3_64(), []
-        for (piece,) in pieces_of(values.detach(), most=size // values.itemsize):
-            # On the CPU, `piece > 0` takes four times as long.
-            piece = (piece.clamp_min(0).bool() if of_signs else piece).contiguous()
-            if at_hand:
+        if at_hand:
+            hashed = xxhash.xxh3_64()
+            for (piece,) in pieces_of(values.detach(), itemsize=values.itemsize):
+                # On the CPU, `piece > 0` takes four times as long.
+                piece = (piece.clamp_min(0).bool() if of_signs else piece).contiguous()
                 hashed.update(_memory_of(piece))
-            else:
-                sums.append(_checksum(piece))
-        return [hashed.intdigest()] if at_hand else self._later(torch.stack(sums))
+            return [hashed.intdigest()]
+        size = values.itemsize / (1 if is_copied else _PIECES_READ_IN_PLACE)
+        pieces = pieces_of(values.detach(), itemsize=1 if of_signs else size)
+        return self._later([self._checksum(each > 0 if of_signs else each) for (each,) in pieces])
+
+    def _checksum(self, piece: Tensor) -> Tensor:
+        """Sums wrap around in the dtype that they are given, since a wider one needs a copy."""
+        if not piece.is_contiguous() or piece.is_conj() or piece.is_neg():
+            piece = piece.contiguous().resolve_conj().resolve_neg()
+        size, flat = math.gcd(piece.nbytes, 8), piece.as_strided((piece.numel(),), (1,))
+        is_aligned = int(flat.storage_offset()) * flat.itemsize % size == 0
+        words = (flat if is_aligned else flat.clone()).view(dtype := _WORDS[size])
+        if count := words.numel() // (_ROWS_ADDED * _ROW):
+            # For a sum down many rows at once, CUDA takes a large buffer.
+            blocks = words.as_strided((count, _ROWS_ADDED, _ROW), (_ROWS_ADDED * _ROW, _ROW, 1))
+            sums = blocks.sum(1, dtype=dtype).view(-1), blocks.sum(2, dtype=dtype).view(-1)
+            words = torch.cat([*sums, words[blocks.numel() :]])
+        # The weights would shift the top bits of a wider word out, and with them a sign.
+        halves = words.view(torch.int32) if size == 8 else words
+        return (self._weights_for(halves, halves.numel(), _cubes) * halves).sum()
+
+    def _weights_for(
+        self, tensor: Tensor, count: int, make: Callable[..., Tensor], *options: Hashable
+    ) -> Tensor:
+        """On a device, making them anew would take more kernels than the reading itself."""
+        if is_cpu(tensor):
+            return make(count, tensor.device, *options)
+        key = make, options, tensor.device, stream_of(tensor)
+        weights = self._weights.get(key)
+        if weights is None or weights.shape[0] < count:
+            weights = self._weights[key] = make(count, tensor.device, *options)
+        return weights[:count]
 
     def sketch(self, tensor: Tensor) -> Numbers:
         """The norm and two fixed projections, which rounding moves only a little."""
@@ -155,21 +185,35 @@ class ValueReader:
             return []
         parts, start, total = [], 0, tensor.numel() * (1 + tensor.is_complex())
         # There are two or three copies of a piece at once.
-        for (piece,) in pieces_of(tensor.detach(), most=_PIECE_BYTES // 2 // dtype.itemsize):
+        for (piece,) in pieces_of(tensor.detach(), itemsize=2 * dtype.itemsize):
             real = torch.view_as_real(piece.resolve_conj()) if piece.is_complex() else piece
             flat = real.reshape(-1).to(dtype)
             finite = flat.nan_to_num(0.0, 0.0, 0.0)
             if is_summary:
                 nonfinite = (flat != finite).sum(dtype=dtype).reshape(1)
-                parts.append(torch.cat([_sketch_of(finite, start, total), nonfinite]))
+                parts.append(torch.cat([self._sketch_of(finite, start, total), nonfinite]))
             else:
-                parts.append(_sketch_of(finite.clamp_(-1e15, 1e15), start, total))
+                parts.append(self._sketch_of(finite.clamp_(-1e15, 1e15), start, total))
             start += len(flat)
             del flat, finite
         if len(parts) == 1:
             return self.of(parts[0])
         table = torch.stack(parts)
         return self.of(torch.cat([table[:, 0].norm().reshape(1), table[:, 1:].sum(0)]))
+
+    def _sketch_of(self, flat: Tensor, start: int, total: int) -> Tensor:
+        """Of the elements from `start` on, among `total`. The projections of all pieces add up."""
+        with DisableAutocast():
+            first_row, skipped = divmod(start, _ROW)
+            end = start + len(flat)
+            # Only the tensor's own last row may be short.
+            padding = skipped, 0 if end > total - total % _ROW else -end % _ROW
+            rows, rest = _in_rows(torch.nn.functional.pad(flat, padding) if any(padding) else flat)
+            end_row = first_row + len(rows)
+            waves = self._weights_for(flat, max(_ROW, end_row), _waves, flat.dtype)
+            by_row = (rows @ waves[:_ROW]) * waves[first_row:end_row]
+            projections = by_row.sum(0) + rest @ waves[: len(rest)]
+            return torch.cat([flat.norm().reshape(1), projections])
 
     def factor_of(self, product: Op) -> Numbers:
         """What a tensor with a graph was multiplied by."""
@@ -182,7 +226,7 @@ class ValueReader:
 
     def of(self, summary: Tensor) -> Numbers:
         """A few numbers that have been worked out already."""
-        return summary.tolist() if is_cpu(summary) else self._later(summary)
+        return summary.tolist() if is_cpu(summary) else self._later((summary,))
 
     def rows(self, table: Tensor) -> list[Numbers]:
         """One reading for each row."""
@@ -192,10 +236,11 @@ class ValueReader:
         self._batches.append((readings, table, stream_of(table)))
         return readings
 
-    def _later(self, summary: Tensor) -> Numbers:
+    def _later(self, parts: Sequence[Tensor]) -> Numbers:
+        """The parts are alike. Joining them is left to `_pack`, which does many with one kernel."""
         reading: Numbers = []
-        self._fresh.append((reading, summary, stream_of(summary)))
-        self._has_seen_mps |= summary.is_mps
+        self._fresh.append((reading, parts, stream_of(parts[0])))
+        self._has_seen_mps |= parts[0].is_mps
         if len(self._fresh) >= _BATCH:
             self._pack()
         if self.fetches_at_once:
@@ -204,17 +249,20 @@ class ValueReader:
 
     def _pack(self) -> None:
         fresh, self._fresh = self._fresh, []
-        alike: dict[tuple[Any, ...], list[tuple[Numbers, Tensor]]] = defaultdict(list)
-        for reading, summary, stream in fresh:
-            alike[stream, summary.device, summary.dtype, len(summary)].append((reading, summary))
+        alike: dict[tuple[Any, ...], list[tuple[Numbers, Sequence[Tensor]]]] = defaultdict(list)
+        for reading, parts, stream in fresh:
+            first = parts[0]
+            key = stream, first.device, first.dtype, first.shape, len(parts)
+            alike[key].append((reading, parts))
         for (stream, *_), pairs in alike.items():
-            readings, summaries = zip(*pairs, strict=True)
             with contained(), on_stream(stream):
-                self._batches.append((list(readings), torch.stack(summaries), stream))
+                table = torch.stack([part for _, own in pairs for part in own]).view(len(pairs), -1)
+                self._batches.append(([reading for reading, _ in pairs], table, stream))
 
     def fetch(self) -> None:
         """Fill in every reading that is still on a device, with one copy from each stream."""
         self._pack()
+        self._weights.clear()
         by_stream: dict[tuple[Any, Any], list[tuple[list[Numbers], Tensor]]] = defaultdict(list)
         while self._batches:
             readings, table, stream = self._batches.popleft()
@@ -262,10 +310,6 @@ def differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return 0 < len(first) == len(second) and first != second
 
 
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype is torch.float64 else torch.float32
-
-
 def _in_memory_order(tensor: Tensor) -> Tensor:
     """Its elements, each once, so that a permuted or expanded tensor needs no copy."""
     if tensor.is_contiguous():
@@ -275,8 +319,12 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided([size for _, size in dims], [stride for stride, _ in dims])
 
 
-def pieces_of(*tensors: Tensor, most: int = _PIECE_BYTES // 8) -> Iterator[Sequence[Tensor]]:
-    """Views of tensors of one shape, in the order of their elements, at most so many in each."""
+def pieces_of(*tensors: Tensor, itemsize: float = 8) -> Iterator[Sequence[Tensor]]:
+    """Views of tensors of one shape, in the order of their elements.
+
+    The caller may allocate `itemsize` bytes for each element of a piece.
+    """
+    most = int((_PIECE_BYTES if is_cpu(tensors[0]) else _PIECE_BYTES_ON_A_DEVICE) / itemsize)
     if tensors[0].numel() <= most:
         yield tensors
     elif all(each.is_contiguous() for each in tensors):
@@ -285,7 +333,7 @@ def pieces_of(*tensors: Tensor, most: int = _PIECE_BYTES // 8) -> Iterator[Seque
         yield from zip(*(torch.split(each, count) for each in tensors), strict=True)
     else:
         for rows in zip(*tensors, strict=True):
-            yield from pieces_of(*rows, most=most)
+            yield from pieces_of(*rows, itemsize=itemsize)
 
 
 def extremes_of(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -311,33 +359,10 @@ def _in_rows(flat: Tensor) -> tuple[Tensor, Tensor]:
     return flat[: count * _ROW].view(count, _ROW), flat[count * _ROW :]
 
 
-def _checksum(contiguous: Tensor) -> Tensor:
-    """Sums wrap around in the dtype that they are given, since a wider one would need a copy."""
-    flat = contiguous.resolve_conj().resolve_neg().as_strided((contiguous.numel(),), (1,))
-    words = flat.view(dtype := _BITS[flat.itemsize])
-    if len(words) > _ROW:
-        rows, rest = _in_rows(words)
-        # For a sum down many rows at once, CUDA takes a large buffer.
-        whole = len(rows) - len(rows) % _ROWS_ADDED
-        columns = rows[:whole].view(-1, _ROWS_ADDED, _ROW).sum(1, dtype=dtype).view(-1)
-        last_columns = rows[whole:].sum(0, dtype=dtype)
-        words = torch.cat([columns, last_columns, rows.sum(1, dtype=dtype), rest])
-    odd = torch.arange(1, 2 * len(words) + 1, 2, device=words.device)
-    return (odd * odd).add_(2).mul_(odd).mul_(words).sum()
-
-
-def _sketch_of(flat: Tensor, start: int, total: int) -> Tensor:
-    """Of the elements from `start` on, among `total`. The projections of all pieces add up."""
-    with DisableAutocast():
-        first_row, skipped = divmod(start, _ROW)
-        end = start + len(flat)
-        # Only the tensor's own last row may be short.
-        padding = skipped, 0 if end > total - total % _ROW else -end % _ROW
-        rows, rest = _in_rows(torch.nn.functional.pad(flat, padding) if any(padding) else flat)
-        weights = _waves(0, _ROW, flat.device, flat.dtype)
-        by_row = (rows @ weights) * _waves(first_row, len(rows), flat.device, flat.dtype)
-        projections = by_row.sum(0) + rest @ weights[: len(rest)]
-        return torch.cat([flat.norm().reshape(1), projections])
+def _cubes(count: int, device: torch.device) -> Tensor:
+    """Odd weights, whose differences follow no simple pattern."""
+    odd = torch.arange(1, 2 * count + 1, 2, device=device)
+    return (odd * odd).add_(2).mul_(odd)
 
 
 @functools.lru_cache(maxsize=8)
@@ -346,7 +371,7 @@ def _frequencies(device: torch.device) -> Tensor:
         return torch.tensor([0.7548777, 0.5698403], dtype=torch.float32, device=device)
 
 
-def _waves(first: int, count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _waves(count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Weights that look random, and use no generator."""
-    steps = torch.arange(first + 1, first + count + 1, dtype=dtype, device=device)
+    steps = torch.arange(1, count + 1, dtype=dtype, device=device)
     return torch.sin(steps.square().remainder(8191).unsqueeze(1) * _frequencies(device)) * 2**0.5

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,7 @@ from workbench.torchapi.modes import (
     may_compute,
 )
 from workbench.torchapi.tensors import (
+    extent_of,
     is_readable,
     read_state,
     stored_values,
@@ -70,6 +71,8 @@ class FinitenessProbe(Probe):
         """By storage, the extremes of what is known not to be finite."""
         self._next_sweep = _LEAST_SWEPT
         self._sent_to: set[int] = set()
+        self._last_sent: dict[int, tuple[Hashable, Numbers]] = {}
+        """By node, a gradient on its way there and its reading, so that a device reads it once."""
 
     def catch_up(self) -> None:
         if self._waiting:
@@ -123,6 +126,8 @@ class FinitenessProbe(Probe):
     ) -> None:
         before = self._overwritten.pop(op.id, None) if is_write else None
         frame: Any = op.frame
+        if frame.region is None:
+            self._forget_the_sent()
         # A custom backward is read as a whole, by its node.
         if self.probes.running and frame.region is None and not is_read_in_a_hook(op):
             return
@@ -136,6 +141,14 @@ class FinitenessProbe(Probe):
             wholes = {id(t): read_state(unwrapped(t)) for t in flatten_tensors(args)}
         inner = list(map(unwrapped, results))
         beneath_modes(self._read_results, op, inputs, inner, is_write, before, wholes)
+
+    def after_escape(self, op: Op, args: Any, result: object) -> None:
+        self._forget_the_sent()
+
+    def _forget_the_sent(self) -> None:
+        """A hook may have written to any of them, in a way that moves no version."""
+        if self._last_sent:
+            self._last_sent = {}
 
     def _read_results(
         self,
@@ -263,10 +276,11 @@ class FinitenessProbe(Probe):
             beneath_modes(lambda given: read("given", self.tensor_of(given), given), state)
 
     def _read_endpoint(self, where: Any, tensor: Any, state: Any = None, **facts: Any) -> None:
-        if (extremes := self.values.extremes(stored_values(tensor))) is None:
-            return
-        state = state or (read_state(tensor) if where == "loss" else None)
+        if (extremes := self.values.extremes(stored_values(tensor))) is not None:
+            state = state or (read_state(tensor) if where == "loss" else None)
+            self._write_endpoint(where, extremes, state, **facts)
 
+    def _write_endpoint(self, where: Any, extremes: Numbers, state: Any, **facts: Any) -> None:
         def write() -> None:
             if extremes and (value := nonfinite_name(*extremes)):
                 self.write(NonfiniteEndpoint(tick(), where, value, state, **facts))
@@ -278,8 +292,18 @@ class FinitenessProbe(Probe):
         is_news = self._waiting or row.id in self._sent_to
         if is_news and type(node) is ACCUMULATE_GRAD:
             is_inner = len(self.probes.running) > 1
-            if not is_inner or isinstance(node.variable, torch.nn.Parameter):
+            if is_inner and not isinstance(node.variable, torch.nn.Parameter):
+                return
+            key, extremes = self._take_last_sent(row)
+            if key and key == _elements_of(run.received[0]):
+                self._write_endpoint("leaf", extremes, row.leaf, node=row.id)
+            else:
                 beneath_modes(partial(self._read_endpoint, node=row.id), "leaf", got[0], row.leaf)
+
+    def _take_last_sent(self, row: Node) -> tuple[Hashable, Numbers]:
+        """A sum with an earlier gradient lies in other memory than the last one did."""
+        last = self._last_sent.pop(row.id, None)
+        return (None, []) if last is None or row.needs_hooks else last
 
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool
@@ -298,18 +322,30 @@ class FinitenessProbe(Probe):
         read: list[Numbers | None] = []
         last = extremes = None
         is_news = bool(self._waiting)
+        key, known = self._take_last_sent(row) if self._last_sent else (None, None)
+        came: Any = [*map(_elements_of, row.run.received)] if key and node and row.run else ()
         for edge, gradient in enumerate(sent):
             if gradient is not last:
                 last, extremes = gradient, None
-                if gradient is not None:
+                if key in came and key == _elements_of(states[edge]):
+                    extremes = known  # It is passed on as it came, or as a view of all of it.
+                elif gradient is not None:
                     extremes = self.values.finiteness(gradient, states[edge])
                     if extremes is None:
                         extremes = self.values.extremes(stored_values(gradient))
-                    if extremes is not FINITE:
-                        is_news = is_news or extremes == [] or has_nonfinite(extremes)
+                if extremes is not FINITE:
+                    is_news = is_news or extremes == [] or has_nonfinite(extremes)
             read.append(extremes)
         if is_news:
-            received = [None if each is None else self.values.extremes(each) for each in got]
+            received = [
+                known if came and came[slot] == key else self.values.extremes(each)
+                for slot, each in enumerate(got)
+            ]
+            for parent, state, own in zip(row.parents, states, read, strict=False):
+                if own == []:
+                    self._last_sent[parent] = _elements_of(state), own
+                else:
+                    self._last_sent.pop(parent, None)
             live = None if self._waiting or [] in read or node is None else (node, sent, got)
             is_unread = received.count(None) > sum(each is None for each in got)
             write = partial(self._write_gradients, row, read, received, is_unread, live)
@@ -352,6 +388,18 @@ class FinitenessProbe(Probe):
 
     def backward_ended(self, backward: Backward) -> None:
         self._sent_to.clear()
+        self._forget_the_sent()
+
+
+def _elements_of(gradient: TensorState | None) -> Hashable:
+    """Equal for two views that have the same elements, in whichever order and however often."""
+    if gradient is None or gradient.shape is None or gradient.strides is None:
+        return None
+    count = math.prod(
+        n for n, stride in zip(gradient.shape, gradient.strides, strict=True) if stride
+    )
+    extent = extent_of(gradient.shape, gradient.strides)
+    return gradient.storage, gradient.version, gradient.dtype, gradient.offset, count, extent
 
 
 def is_read_in_a_hook(op: Op) -> bool:
