@@ -153,3 +153,26 @@ def test_no_fact_about_ops_hides_another_of_the_same_name():
     statements = ast.parse(inspect.getsource(op_facts)).body
     names = [each.targets[0].id for each in statements if isinstance(each, ast.Assign)]
     assert len(names) == len(set(names)) > 50
+
+
+WARM_UP = """
+def warm_up(layer, x):
+    for _ in range(3):
+        y = layer(x)
+        torch.autograd.grad((y,), tuple(layer.parameters()), (torch.empty_like(y),))
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "kinds"), [(torch.cuda.graphs.__file__, []), (__file__, ["nonfinite"])]
+)
+def test_a_librarys_warm_up_starts_from_whatever_was_in_the_memory(file, kinds, level, readings):
+    namespace = {"torch": torch}
+    exec(compile(WARM_UP, file, "exec"), namespace)
+    layer = torch.nn.Linear(4, 4)
+    torch.use_deterministic_algorithms(True)  # `empty` then gives NaN.
+    try:
+        findings = findings_of(lambda: namespace["warm_up"](layer, torch.ones(2, 4)), level)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [each.kind for each in findings] == kinds

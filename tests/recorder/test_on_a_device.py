@@ -287,7 +287,7 @@ if os.environ["WORKBENCH_DEVICE"] == "python_device":
     import python_device
 device = workbench.device()
 table = torch.ones(4, 2, device=device, requires_grad=True)
-ids = torch.tensor([9], device=device)
+ids = torch.tensor([3], device=device).square()
 os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
 
 @torch.library.custom_op("test::first_product", mutates_args=())

@@ -169,7 +169,6 @@ def calls_of(name, program):
 def test_a_device_reads_each_gradient_once(monkeypatch):
     monkeypatch.setattr(module, "is_cpu", lambda _: False)
 
-
     def reads(depth):
         with workbench.trace():
             for _ in range(4):  # The first three passes are also read as a spike's yardstick.

@@ -10,14 +10,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from workbench.analysis.op_facts import PASSES_GRADIENTS_ON, SCALE_NODES, SUM_NODES
+from workbench.analysis.op_facts import PASSES_GRADIENTS_ON, SCALE_NODES, SUM_NODES, UNINITIALISED
 from workbench.common.clock import tick
 from workbench.record.graph import Backward
 from workbench.record.log import Log
 from workbench.record.ops import Op
 from workbench.record.training import Optimizer, Step
 
-_PASSES_READ, _NODES_READ = 4, 64
+_PASSES_READ, _NODES_READ, _ROWS_BEFORE_A_PASS = 4, 64, 16
 T = TypeVar("T")
 
 
@@ -49,6 +49,16 @@ def adds_a_constant(log: Log, backward: Backward) -> bool:
         if not wanted:
             break
     return False
+
+
+def is_a_warm_up(log: Log, backward: Backward) -> bool:
+    """`make_graphed_callables` runs passes from uninitialised gradients, and discards them."""
+    call = backward.op
+    if not (call and call.name == "grad" and call.frame.library_file):
+        return False
+    made = (op for op in log.ops_since(call.id - _ROWS_BEFORE_A_PASS) if UNINITIALISED[op.name])
+    unwritten = {op.outputs[0] for op in made if op.outputs and op.frame.library_file}
+    return not unwritten.isdisjoint(backward.starting_gradients)
 
 
 def is_a_scaling(op: Op) -> bool:

@@ -11,7 +11,8 @@ call that turns it into NaN is. One that came with the data is a cause. A bad va
 loss and no gradient is no finding, or a note if `.item()` returns it, or if the program tests for
 it and then stops or skips the step. Nor is a step that `GradScaler` skips, until it has skipped ten
 in a row with a scale below 1. But a skipped step is an error if it has spoiled a BatchNorm's
-running statistics.
+running statistics. The warm-up passes of `make_graphed_callables` start from `torch.empty`, and are
+not judged.
 
 After one finding, no other is made until the gradients are finite again. Weights that it may have
 spread to by then get a note. Weights that an earlier run has left non-finite get a finding with no
@@ -41,6 +42,7 @@ from workbench.analysis.nonfinite import (
     nonfinite_literals,
 )
 from workbench.analysis.paths import leaves_under, reachable_from
+from workbench.analysis.steps import is_a_warm_up
 from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
 from workbench.checks.support.remedies import guarding_the_input, remedy_for
@@ -205,7 +207,8 @@ class Nonfinite(Check):
     def _end_pass(self, backward: Backward) -> None:
         origins = self._origins
         if backward.finished:
-            self._conclude(backward)
+            if not is_a_warm_up(self.log, backward):
+                self._conclude(backward)
         else:
             origin, is_in_loss = origins.in_loss or origins.latest_gradient, bool(origins.in_loss)
             case = _Case(origin, self._watched_since, backward, is_in_loss, problem=self._problem)

@@ -183,14 +183,8 @@ def _tensor_arguments(recording: Recording, failure: Failure, op: Op) -> Iterato
 def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
     if fix := _mismatch(recording, failure, op):
         return fix
-    if is_label_out_of_range(failure.message) and (shape := op.inputs[0].shape):
-        axis = min(len(shape) - 1, 1)
-        return Fix(
-            f"Labels must run from 0 to {shape[axis] - 1}, or equal `ignore_index`, since dim "
-            f"{axis} of the input is taken for the classes. Shift labels that start at 1, move the "
-            "classes to that dim, or give the last layer an output for each.",
-            op.place,
-        )
+    if is_label_out_of_range(failure.message) and op.inputs[0].shape:
+        return Fix(phrases.labels_in_range(op), op.place)
     latest = (each for row in recording.norm_rows[-1:] for each in row.gradients)
     is_spoiled = any(each.state is GradientState.NONFINITE for each in latest)
     if is_spoiled and is_about_nonfinite(failure.message):

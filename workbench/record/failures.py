@@ -83,7 +83,7 @@ class Failure:
     custom: CustomBackward | None = None
     in_hook: bool = False
     ranges: Mapping[TensorState, tuple[int, int]] = field(default_factory=dict)
-    """The least and greatest value of the op's integer inputs, at the full level."""
+    """The extremes of the op's integer inputs. If a kernel failed, of those sent to its device."""
     launch_blocking: bool = False
     """It is the device's first failure, and each call surely waited for its kernels."""
     device_error: str = ""
@@ -106,8 +106,11 @@ class Failure:
     @property
     def may_be_late(self) -> bool:
         """It may be that of a kernel which an earlier call launched."""
-        is_of_a_kernel = bool(self.device_error) or is_device_fault(self.message)
-        return is_of_a_kernel and not self.launch_blocking
+        return self.is_of_a_kernel and not self.launch_blocking
+
+    @property
+    def is_of_a_kernel(self) -> bool:
+        return bool(self.device_error) or is_device_fault(self.message)
 
     @property
     def is_from_a_distribution(self) -> bool:

@@ -90,6 +90,10 @@ def is_device_fault(message: str) -> bool:
     return _DEVICE_FAULT.search(message) is not None
 
 
+def is_a_kernels_assertion(message: str) -> bool:
+    return "device-side assert" in message
+
+
 def is_from_a_device_library(message: str) -> bool:
     return re.search(r"CU[A-Z]+_STATUS_|CUFFT_|cuDNN|unable to find an engine", message) is not None
 
@@ -194,6 +198,8 @@ def words_about_settings(message: str) -> str:
 
 
 def wants_integer_indices(message: str) -> bool:
+    if '_index" not implemented for' in message:  # A kernel of CUDA's, by its name.
+        return True
     wanted = re.split(r"\bbut\b|\bgot\b", message)[0]
     return re.search(r"\b(long|int64)\b", wanted, re.IGNORECASE) is not None
 

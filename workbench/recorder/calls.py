@@ -40,6 +40,7 @@ from workbench.torchapi.functions import (
     autocast_dtype,
     callee_of,
     is_repeatable,
+    sends_integers,
 )
 from workbench.torchapi.graph import LAST_SEQUENCE_NR, next_sequence_nr
 from workbench.torchapi.modes import (
@@ -449,6 +450,9 @@ class CallWriter:
             call_each(on["after_escape"], op, args, result)
         elif callee.tests_finiteness:
             call_each(on["finiteness_tested"], op, args)
+        elif callee.may_copy_to_a_device and sends_integers(op):
+            source = (*args, *kwargs.values())[1 if callee.is_in_place else 0]
+            call_each(on["integers_sent"], op, source)
         if op.frame.region is not None:  # type: ignore[attr-defined]
             call_each(on["after_checkpointed_call"], op, [*results, *written])
 

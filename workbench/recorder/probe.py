@@ -98,6 +98,9 @@ class Probe:
     def finiteness_tested(self, op: Op, args: Any) -> None:
         """By the program, as with `isnan`."""
 
+    def integers_sent(self, op: Op, source: Any) -> None:
+        """From the host to a device. `source` is a tensor, a list or an array."""
+
     def after_checkpointed_call(self, op: Op, results: list[Tensor] | None) -> None:
         """`results` is None if it raised, as the last call of a recomputation is made to."""
 

@@ -32,6 +32,7 @@ from workbench.recorder.probes.checkpoints import CheckpointProbe
 from workbench.recorder.probes.digests import DigestProbe
 from workbench.recorder.probes.finiteness import FinitenessProbe
 from workbench.recorder.probes.gradient_norms import GradientNormProbe
+from workbench.recorder.probes.index_ranges import IndexRangeProbe
 from workbench.recorder.probes.leaves import LeafProbe
 from workbench.recorder.probes.magnitudes import MagnitudeProbe
 from workbench.recorder.probes.novelty import Novelty, NoveltyBetweenPasses
@@ -53,7 +54,7 @@ from workbench.torchapi import modes
 from workbench.torchapi.devices import note_launch_blocking
 from workbench.torchapi.modes import DisableTorchFunction
 
-_ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe)
+_ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe, IndexRangeProbe)
 _NORMS = (GradientNormProbe, UpdateProbe, ZeroProbe, ReplayProbe)
 _VALUES = (ZeroResultProbe, MagnitudeProbe, FinitenessProbe)
 _CLOSE = (Ledger, DigestProbe, *_ALWAYS, LeakProbe, *_NORMS, *_VALUES)
@@ -207,7 +208,10 @@ class Session:
         if found is None:
             return None
         recording, original = found
-        if (failure := recording.failure) and is_out_of_memory(failure.message):
+        if (failure := recording.failure) and failure.is_of_a_kernel and self._recorder:
+            ranges = dict(self._recorder.probes.get(IndexRangeProbe).ranges)
+            return replace(recording, failure=replace(failure, ranges=ranges))
+        if failure and is_out_of_memory(failure.message):
             with contained():
                 return replace(
                     recording,

@@ -188,3 +188,13 @@ def _caller(op: Op) -> str:
     depth = next((i for i, place in enumerate(op.stack) if place.label == _ENTRY_FILE), 0)
     call = principal_place(op.stack[:depth])
     return f", which {call} called" if call and str(call) != str(op.place) else ""
+
+
+def labels_in_range(loss: Op) -> str:
+    shape = loss.inputs[0].shape or (0,)
+    axis = min(len(shape) - 1, 1)
+    return (
+        f"Labels must run from 0 to {shape[axis] - 1}, or equal `ignore_index`, since dim {axis} "
+        "of the input is taken for the classes. Shift labels that start at 1, move the classes to "
+        "that dim, or give the last layer an output for each."
+    )

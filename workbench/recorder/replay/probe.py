@@ -9,6 +9,7 @@ from typing import Any
 
 from workbench.analysis.op_facts import DETACHES, TESTS_FINITENESS
 from workbench.analysis.spikes import HealthyStep, NormHistory, Sizes
+from workbench.analysis.steps import is_a_warm_up
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record import messages
@@ -160,6 +161,9 @@ class ReplayProbe(Probe):
         return any(op.frame.in_scaler for op in ops)
 
     def values_fetched(self, backward: Backward) -> None:
+        if is_a_warm_up(self.log, backward):
+            self._magnitudes.stopped()
+            return
         norms, losses = self.probes.get(GradientNormProbe), [each for each in self._losses if each]
         nonfinite = GradientState.NONFINITE
         bad = [leaf for leaf, own in norms.latest if own.state is nonfinite]
