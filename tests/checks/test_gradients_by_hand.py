@@ -218,7 +218,7 @@ def from_clients(model, run):
 
 
 @pytest.mark.parametrize("program", [in_an_accumulator, from_clients])
-def test_a_nan_that_reaches_the_weights_after_a_finite_pass_is_one_error(program, level):
+def test_a_nan_that_reaches_the_weights_after_a_finite_pass_is_one_error(program, level, readings):
     factors = iter([1.0] * 13 + [0.0] + [1.0] * 16)
 
     def run(model):

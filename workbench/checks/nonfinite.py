@@ -338,8 +338,9 @@ def _may_be_a_trial(backward: Backward) -> bool:
 def _explain_after(earlier: int, case: _Case, recording: Recording) -> Finding:
     """A gradient that the program keeps or hands on can spoil weights some passes later."""
     finding, origin = _explain(case, recording), case.origin
-    tensor = (origin.mask or origin).arrived_in if origin else None
-    if not (earlier and tensor):
+    if not (earlier and origin):
+        return finding
+    if (tensor := (origin.mask or origin).arrived_in or _never_read(recording, origin)) is None:
         return finding
     ops = weights.producers_of(recording, naming.leaf_behind(recording, tensor) or tensor)
     is_trained = _is_trained(recording, tensor) or any(op.optimizer for op in ops)
@@ -520,7 +521,9 @@ def _never_read(recording: Recording, origin: Origin) -> TensorState | None:
             return tensor
         makers = map(recording.ops.__getitem__, recording.producers.get(tensor.storage, ()))
         is_made = any(each.id < op.id and tensor.storage in each.new_storages for each in makers)
-        if tensor.is_floating and not (writers or is_made or tensor.requires_grad):
+        # Backward adds to a `.grad` that was zeroed before it, and makes no call for that.
+        is_written = writers and writers[-1].id > history.last_full_pass(recording, op.id)
+        if tensor.is_floating and not (is_written or is_made or tensor.requires_grad):
             return tensor
     return None
 
