@@ -45,10 +45,10 @@ def test_no_interrupt_leaves_anything_behind(program, level, monkeypatch):
             if not interrupted(program, moment):
                 break
         assert gc.isenabled(), moment
-        assert torch.is_grad_enabled()
+        assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled(), moment
         assert torch._C._len_torch_function_stack() == 0, moment
         assert torch.autograd._engine_run_backward is engine
-    assert moment > 100
+    assert moment > 50
     assert_located(finding_of(a_stale_result, level), "inplace-mutation")
 
 

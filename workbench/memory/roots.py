@@ -179,6 +179,8 @@ class UnreachableObjects:
             for item in objects_but_tuples()
             if id(item) not in seen and not module_of(type(item)).startswith("workbench.")
         }
+        # From Python 3.14 on, the collector lists an empty dict too, and so found this one.
+        self._objects.pop(id(self._objects), None)
         self._add_tuples(seen)
         self._children = {key: self._children_of(key) for key in self._objects}
         inner = Counter(child for children in self._children.values() for child in children)

@@ -22,11 +22,16 @@ function_mode_count = _C._len_torch_function_stack
 mode_at = _C._get_function_stack_at
 pop_mode, push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
 are_function_modes_enabled = _C._is_torch_function_mode_enabled
+are_functions_disabled = _C._is_torch_function_all_disabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_jit_tracing = _C._is_tracing
 is_forward_ad_enabled = _C._is_fwd_grad_enabled
 is_in_a_transform = _C._are_functorch_transforms_active
+
+
+def enable_functions() -> None:
+    _C._set_torch_function_state(_C._TorchFunctionState.ENABLED)  # type: ignore[attr-defined]
 
 
 def may_compute() -> bool:

@@ -115,6 +115,8 @@ class Session:
         self._on_thread_error = on_thread_error
         self._recorder: Recorder | None = None
         self._thread = self._first_id = 0
+        self._had_functions = False
+        """Torch functions were not disabled as it started."""
         self._at_stop: Recording | None = None
 
     def start(self, options: Options) -> None:
@@ -124,6 +126,7 @@ class Session:
             self._options, is_new = options, self not in _running
             if is_new:
                 self._thread, self._at_stop = threading.get_ident(), None
+                self._had_functions = not modes.are_functions_disabled()
                 shared = (other._recorder for other in _running if other._thread == self._thread)
                 recorder = self._recorder = next(shared, None) or self._recorder or Recorder()
                 if self._engine.log is not recorder.log:
@@ -151,6 +154,7 @@ class Session:
             _configure(recorder)
             recorder.probes.get(Novelty).start_over()
             _start_cell(recorder, True)
+            self._repair_function_state()
             self._repair_mode_stack()
 
     def _repair_mode_stack(self) -> None:
@@ -165,6 +169,12 @@ class Session:
             if self._recorder.is_on:
                 modes.push(self._recorder, position)
 
+    def _repair_function_state(self) -> None:
+        """From Python 3.14 on, an interrupt can come between `__enter__` and its `with` block."""
+        is_on_its_thread = self._thread == threading.get_ident()
+        if is_on_its_thread and self._had_functions and modes.are_functions_disabled():
+            modes.enable_functions()
+
     def conclude(self, error: BaseException | None, is_final: bool) -> None:
         """At the end of a cell or a trace, or finally, of the program."""
         if self._recorder is not None and self in _running:
@@ -178,6 +188,7 @@ class Session:
 
     def stop(self, namespace: Mapping[str, Any] | None = None) -> None:
         if self in _running and self._recorder is not None:
+            self._repair_function_state()
             self._recorder.probes.notify("flush")
             self._detach()
             self._at_stop = self.recording(namespace)
