@@ -63,7 +63,8 @@ def assert_exact(build, level, every=1):
     with workbench.trace(level) as trace:
         step()
     ops = [op for op in trace.ops if any(each.requires_grad for each in op.outputs)]
-    ops = [op for op in ops if not op.is_in_backward and op.name not in ("T", "mT")]
+    # On older versions of torch, a checkpoint makes an empty leaf for its own use.
+    ops = [op for op in ops if not op.is_in_backward and op.name not in ("T", "mT", "empty")]
     assert [op.name for op in ops] == [name for name, *_ in real.calls]
     for op, (_, values, gradients) in list(zip(ops, real.calls, strict=True))[::every]:
         for got, wanted in ((trace.value(op), values), (trace.gradient(op), gradients)):

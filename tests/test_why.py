@@ -323,7 +323,7 @@ def test_tensors_that_are_no_parameters(level):
         assert comment is None or answer.cause.source.endswith(f"# {comment}"), answer
 
 
-def test_a_frozen_weight_at_the_address_of_a_freed_one():
+def test_a_frozen_weight_at_the_address_of_a_freed_one(readings):
     with workbench.trace() as trace:
         student = nn.Linear(2, 2, bias=False)
         train(lambda: student(torch.ones(2)).sum(), student.parameters())

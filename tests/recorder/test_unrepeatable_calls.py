@@ -96,7 +96,7 @@ CALLS = {
 @pytest.mark.parametrize("last_op", [in_forward, in_backward])
 @pytest.mark.parametrize("is_before", [True, False], ids=["before", "after"])
 @pytest.mark.parametrize("name", CALLS)
-def test_a_late_nan_gets_its_line(name, is_before, last_op, level, routine):
+def test_a_late_nan_gets_its_line(name, is_before, last_op, level, routine, readings):
     call, weight = CALLS[name](), torch.ones(4, 3, requires_grad=True)
 
     def program():
@@ -227,7 +227,7 @@ def test_a_cut_after_it_is_named(name, cut, level):
         assert_located(silent_finding_of(program, level), "detached-graph")
 
 
-def test_a_kernels_buffer_is_not_called_uninitialised(level):
+def test_a_kernels_buffer_is_not_called_uninitialised(level, readings):
     def program():
         x = torch.full((3,), torch.nan).detach().numpy()
         weight = torch.ones(3, requires_grad=True)

@@ -77,6 +77,12 @@ def may_leave_its_domain(op: Op) -> bool:
     return op_facts.HAS_A_LIMITED_DOMAIN[op.name] and not is_a_safe_quotient
 
 
+def has_unread_results(op: Op) -> bool:
+    """A kernel fills what `empty` gives, and a tangent is computed along with its tensor."""
+    name = op.callee.name
+    return op_facts.UNINITIALISED[name] or name == "_unpack_dual" or op.starts_backward
+
+
 class Origins:
     """Give it each row in turn."""
 

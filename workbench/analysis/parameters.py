@@ -183,7 +183,8 @@ class Histories:
                         gradients[row.number] = gradient
             case Updates():
                 for leaf, update in zip(row.leaves, row.updates, strict=False):
-                    self._of(leaf).updates[row.number] = update
+                    # From a device it comes late, when another tensor may have that identity.
+                    (self.find(leaf.tensor) or self._of(leaf)).updates[row.number] = update
 
     def _latest(self, identities: Iterable[int]) -> list[History]:
         return [known[-1] for known in map(self._by_identity.get, identities) if known]

@@ -38,6 +38,7 @@ from workbench.analysis.nonfinite import (
     Onset,
     Origin,
     Origins,
+    has_unread_results,
     may_leave_its_domain,
     nonfinite_literals,
 )
@@ -442,7 +443,8 @@ def _where_it_began(case: _Case, recording: Recording) -> Finding:
         return _arrived(recording, case, origin)
     unread = _never_read(recording, origin)
     if unread and origin.op and not may_leave_its_domain(origin.op):
-        return _arrived(recording, case, replace(origin, arrived_in=unread))
+        arrival = replace(origin, onset=Onset.ARRIVED, arrived_in=unread)
+        return _where_it_began(case._replace(origin=arrival), recording)
     if origin.onset is Onset.PACKED:
         return _packed(recording, case, origin)
     if (mask := origin.mask) and not _is_a_mask(recording, mask, origin):
@@ -511,7 +513,7 @@ def _packed(recording: Recording, case: _Case, origin: Origin) -> Finding:
 
 
 def _never_read(recording: Recording, origin: Origin) -> TensorState | None:
-    """An input that is gone, and that came from outside or from an optimizer, which is not read."""
+    """An input that is gone, and that came from outside, from an optimizer or from a kernel."""
     op = origin.op
     if op is None or op.is_in_a_hook:  # Its gradient was read as a node sent it.
         return None
@@ -520,10 +522,14 @@ def _never_read(recording: Recording, origin: Origin) -> TensorState | None:
         if writers and writers[-1].optimizer and not may_leave_its_domain(op):
             return tensor
         makers = map(recording.ops.__getitem__, recording.producers.get(tensor.storage, ()))
-        is_made = any(each.id < op.id and tensor.storage in each.new_storages for each in makers)
+        made = [each for each in makers if each.id < op.id and tensor.storage in each.new_storages]
+        # A Function's result is read only if a call inside it has made that.
+        is_unread = made and (has_unread_results(made[-1]) or made[-1].name.endswith(".apply"))
+        if is_unread and not writers:
+            return tensor
         # Backward adds to a `.grad` that was zeroed before it, and makes no call for that.
         is_written = writers and writers[-1].id > history.last_full_pass(recording, op.id)
-        if tensor.is_floating and not (is_written or is_made or tensor.requires_grad):
+        if tensor.is_floating and not (is_written or made or tensor.requires_grad):
             return tensor
     return None
 
@@ -687,7 +693,7 @@ def _arrived(recording: Recording, case: _Case, origin: Origin) -> Finding:
         evidence=(*source.rows, *end),
         fix=source.fix,
         notes=(*doubts, *_scaler_note(case)),
-        certain=source.is_certain,
+        certain=source.is_certain and not doubts,
         follows_a_peer=tensor.requires_grad and not source.is_certain,
     )
 

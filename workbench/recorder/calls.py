@@ -326,9 +326,11 @@ class CallWriter:
             return None, None, bool(on["optimizer_allocated"]) and not callee.is_in_place
         offset, seen = caller.f_lasti, code.offsets_seen
         if offset not in seen:
-            seen.add(offset)
+            spot = frame.expression(offset)[1]
+            is_new = spot not in seen
+            seen.update((offset, spot))
             # An optimizer's update is no news when it comes to be recorded as one op.
-            if frame.optimizer is None or not code.is_ours:
+            if is_new and (frame.optimizer is None or not code.is_ours):
                 call_each(on["line_first_run"])
         if not frame.in_function and _is_a_functions_result(callee, args):
             frame = frames.as_if_in_a_function(frame)

@@ -12,7 +12,11 @@ import torch
 from torch import Tensor
 
 from workbench.analysis import op_facts
-from workbench.analysis.nonfinite import may_leave_its_domain, nonfinite_literals
+from workbench.analysis.nonfinite import (
+    has_unread_results,
+    may_leave_its_domain,
+    nonfinite_literals,
+)
 from workbench.analysis.steps import is_a_scaling
 from workbench.common.clock import tick
 from workbench.record import messages
@@ -411,13 +415,10 @@ def is_read_in_a_hook(op: Op) -> bool:
 def _is_read(op: Op) -> bool:
     """What an optimizer, DDP or compiled code wrote is read when an op that takes it goes wrong."""
     frame: Any = op.frame
-    callee: Any = op.callee
     if frame.optimizer and (frame.code.in_torch_optim or frame.code.is_ours):
         return False
-    name = callee.name
-    # A tangent is computed along with its tensor, and is first seen when it is unpacked.
-    is_unseen = name is BROADCAST or name is DECLARED_WRITE or name == "_unpack_dual"
-    return not (is_unseen or callee.starts_backward or op_facts.UNINITIALISED[name])
+    name = op.callee.name
+    return not (name is BROADCAST or name is DECLARED_WRITE or has_unread_results(op))
 
 
 def _located(
