@@ -1,12 +1,14 @@
 """Run PyTorch's own OpInfo and ModuleInfo samples traced and untraced, and print what differs.
 
 A program of its own, since importing those databases changes torch's global settings.
+`WORKBENCH_DEVICE=cuda` runs them there.
 """
 
 import argparse
 import contextlib
 import gc
 import itertools
+import os
 import random
 import sys
 import warnings
@@ -23,9 +25,11 @@ from torch.utils._pytree import tree_leaves
 import workbench
 from workbench.common import faults
 from workbench.recorder.probes import novelty
+from workbench.torchapi.devices import random_state_of
 
 UNINITIALISED = ("empty", "new_empty", "resize")
 LEVELS = ("light", "full")
+DEVICE = os.environ.get("WORKBENCH_DEVICE", "cpu")
 
 
 def tensors_in(value):
@@ -36,7 +40,7 @@ def described(tensor, has_values):
     is_strided = tensor.layout is torch.strided and not tensor.is_nested
     dense = tensor.detach() if is_strided else tensor.detach().to_dense()
     flat = dense.resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
-    bits = flat.view(torch.uint8).numpy().tobytes() if has_values and flat.numel() else None
+    bits = flat.view(torch.uint8).cpu().numpy().tobytes() if has_values and flat.numel() else None
     strides = tensor.stride() if is_strided else None
     return tensor.dtype, tensor.shape, strides, tensor._version, tensor.requires_grad, bits
 
@@ -64,7 +68,9 @@ def noticed(run, operands, tracing, has_values):
     facts = {
         "error": error,
         "warnings": [(w.category, str(w.message), w.filename, w.lineno) for w in warned],
-        "random state": torch.get_rng_state().numpy().tobytes(),
+        "random state": [
+            random_state_of(torch.device(each)).numpy().tobytes() for each in ("cpu", DEVICE)
+        ],
         "results": [described(tensor, has_values) for tensor in results],
         "operands": [described(tensor, has_values) for tensor in operands],
         "gradients": [described(tensor, has_values) for tensor in gradients],
@@ -96,8 +102,8 @@ def repeats_of(run, operands):
 
 
 def op_inputs(op, dtype):
-    needs_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    return op.sample_inputs("cpu", dtype, requires_grad=needs_gradient and dtype.is_floating_point)
+    needs_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes(DEVICE)
+    return op.sample_inputs(DEVICE, dtype, requires_grad=needs_gradient and dtype.is_floating_point)
 
 
 def op_samples(op, dtype, in_place, indices):
@@ -112,7 +118,7 @@ def op_samples(op, dtype, in_place, indices):
 
 
 def module_inputs(info, training):
-    options = {"device": "cpu", "dtype": torch.float32, "requires_grad": training}
+    options = {"device": DEVICE, "dtype": torch.float32, "requires_grad": training}
     inputs = info.module_inputs_func(info, training=training, **options)
     return [sample for sample in inputs if sample.forward_input is not None]
 
@@ -139,7 +145,7 @@ def entries(chance, most):
         return set(chance.sample(range(count), min(count, most)))
 
     for op in op_db:
-        supported = op.supported_dtypes("cpu")
+        supported = op.supported_dtypes(DEVICE)
         dtype = next((d for d in (torch.float32, torch.int64) if d in supported), None)
         indices = some(sum(1 for _ in op_inputs(op, dtype)) if dtype else 0)
         for in_place in {False, bool(op.inplace_variant)}:
@@ -157,6 +163,7 @@ def main():
     most = parser.parse_args().most
     torch.set_num_threads(1)
     torch.set_warn_always(True)
+    torch.use_deterministic_algorithms(DEVICE != "cpu", warn_only=True)
     warnings.simplefilter("ignore")
     gc.freeze()
     count = differences = repeated = 0
@@ -183,7 +190,7 @@ def main():
             repeats = repeats_of(*next(in_a_loop))
             repeated += bool(repeats)
             run, operands = next(cast)
-            under_autocast = repeats_of(torch.autocast("cpu")(run), operands)
+            under_autocast = repeats_of(torch.autocast(DEVICE)(run), operands)
             if None in (repeats, under_autocast) or faults.first_fault:
                 differences += 1
                 print(f"{name}[{index}] is logged otherwise as a repeat", flush=True)

@@ -6,7 +6,7 @@ import inspect
 import pytest
 import torch
 from msgspec.structs import replace
-from support import Loop, assert_located, finding_of, findings_of
+from support import Loop, assert_located, finding_of, findings_of, train
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -117,6 +117,23 @@ def test_only_a_captured_gradient_is_written_by_a_replay(
 
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", replay)
     assert [finding.kind for finding in findings_of(program, level)] == kinds
+
+
+def test_a_warm_up_hides_no_cut(level, monkeypatch):
+    class Graphed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            torch.cuda.CUDAGraph.replay(None)
+            return weight * 2
+
+    def program():
+        layer, other = torch.nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+        torch.autograd.grad(layer(torch.ones(2)).sum(), layer.weight)  # As its warm-up does.
+        layer.forward = lambda: Graphed.apply(layer.weight)
+        train(lambda: (layer().detach() + other).sum(), layer.parameters(), steps=8)  # @cause
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda _graph: None)
+    assert_located(findings_of(program, level)[0], "detached-graph")
 
 
 def test_the_sharded_scaler_casts_its_product(level):

@@ -141,6 +141,28 @@ def graphed_callables(bug):
     return train(torch.cuda.make_graphed_callables(mlp(), (next(batches()),)), bug)
 
 
+def a_whole_step_in_a_cuda_graph(bug):
+    model, batch, side = mlp(), next(batches()), torch.cuda.Stream()
+    optimizer = torch.optim.Adam(model.parameters(), capturable=True)
+
+    def step():
+        optimizer.zero_grad()
+        loss = bug(model(batch), False).square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss.detach()
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = step()
+    return [(batch.copy_(each), graph.replay(), loss.item())[2] for each in batches()]
+
+
 @way
 def ddp_over_nccl(bug):
     with one_rank():
@@ -210,7 +232,9 @@ def a_cut(scores, is_bad):
 
 
 @pytest.mark.parametrize("level", ["light", "full"])
-@pytest.mark.parametrize("program", [*WAYS, partial(convolutions, dtype=torch.float16)])
+@pytest.mark.parametrize(
+    "program", [*WAYS, partial(convolutions, dtype=torch.float16), a_whole_step_in_a_cuda_graph]
+)
 def test_healthy_training_is_as_untraced(program, level):
     untraced, traced = both_ways(lambda: program(lambda h, _: h), level, is_healthy=True)
     assert untraced == traced

@@ -175,6 +175,9 @@ class ParametersWithoutGradient(Check):
             history.is_finding = self.findings.report(
                 (self, key), partial(_explain, case) if is_news else None, anew=is_news
             )
+        # Passes from before the loop, as of a warm-up, may have reached them by another way.
+        if not (previous or history.is_finding) and len(passes) > 1:
+            history.uses.clear()
 
     def _follow_gaps(self, step: Step, passes: list[Backward], previous: int) -> bool:
         """Reports the parameters that have stopped. True if the step made new calls."""
