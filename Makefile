@@ -4,6 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 # The oldest that is supported, since hosted notebooks lag.
 OTHER_TORCH ?= 2.10.0
+OTHER_PYTHON ?= $(PYTHON)
 
 IN_PARALLEL = --numprocesses 2 --dist loadfile --durations 15
 # What leans on torch's private API and on the words of its errors.
@@ -35,9 +36,9 @@ ON_STAND_IN = PYTHONPATH="$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}" \
 	$(BIN)/pytest -p python_device --workbench-device python_device
 STAND_IN_TESTS = tests/recorder/test_replay.py $(patsubst %,tests/checks/test_%.py,freed_graph \
 	noncontiguous_view nonfinite silent_mutation stale_gradient zero_and_lost)
-# These need the host's memory, a sparse tensor or an LSTM. Every reading on a device is deferred already.
-NOT_ON_STAND_IN = deferred or numpy or lstm or sparse_gradient or never_sees or a_debugger or save_on_cpu or program5 \
-	or held_it_already or values_that_did_it or gives_other_values
+# These need the host's memory, a sparse tensor or an LSTM. Every reading on a device is deferred.
+NOT_ON_STAND_IN = deferred or numpy or lstm or sparse_gradient or never_sees or a_debugger \
+	or save_on_cpu or program5 or held_it_already or values_that_did_it or gives_other_values
 STAND_IN_NOTEBOOKS = tour checkpoint-mismatch memory-leak nonfinite out-of-memory
 
 .PHONY: compile lab test test-slow test-other-torch test-gpu test-exhaustive lint score score-repro bench docs \
@@ -153,6 +154,6 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 $(OTHER)/installed: pyproject.toml tests/hosted.txt
-	$(PYTHON) -m venv $(OTHER)
+	$(OTHER_PYTHON) -m venv $(OTHER)
 	WORKBENCH_COMPILED=0 $(OTHER)/bin/pip install --quiet "torch==$(OTHER_TORCH)" --requirement tests/hosted.txt --editable ".[test]"
 	touch $@

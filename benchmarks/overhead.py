@@ -14,7 +14,7 @@ from long_runs import UNTRACED, ratios_of
 
 from workbench import compiled
 
-ANOMALY, EMPTY = "detect_anomaly", "empty mode"
+ANOMALY, EMPTY, WAIT = "detect_anomaly", "empty mode", "one wait"
 TARGETS = {
     "RNN": {"light": 1.6, "full": 5.0},
     "policy": {"light": 1.6, "full": 5.0},
@@ -45,6 +45,11 @@ WAYS = {
     "full": traced("full"),
     ANOMALY: entered("torch.autograd.detect_anomaly()"),
 }
+WAY_ON_A_GPU = entered(
+    "__import__('importlib').import_module('torch.optim.optimizer')"
+    ".register_optimizer_step_pre_hook(lambda *_: torch.cuda.synchronize())"
+)
+"""Only what reading the gradients before each step must cost: the host cannot run ahead."""
 
 
 def main() -> int:
@@ -59,18 +64,20 @@ def main() -> int:
     if options.device == "cuda":
         print(f"The tensors are on an {torch.cuda.get_device_name()}.")
     print(f"The recorder is {compiled.status()}.")
-    print(" " * 22, *(f"{way:>14}" for way in (UNTRACED, *WAYS)))
+    codes = WAYS | ({WAIT: WAY_ON_A_GPU} if options.device == "cuda" else {})
+    print(" " * 22, *(f"{way:>14}" for way in (UNTRACED, *codes)))
     has_failed = False
     left_out = TOO_LARGE_FOR_A_CPU if options.device == "cpu" else ()
     for name in options.only or [each for each in TARGETS if each not in left_out]:
         steps = options.steps or STEPS_OF_SMALL_OPS.get(name, STEPS_OF_A_MODEL)
         # On a model no way is much slower, and a short run would be mostly its first steps.
-        every = dict.fromkeys(WAYS, 8 if name in STEPS_OF_SMALL_OPS else 2) | {"light": 1, EMPTY: 8}
-        ways = {way: (code, every[way]) for way, code in WAYS.items()}
+        turns = 8 if name in STEPS_OF_SMALL_OPS else 2 if options.device == "cpu" else 4
+        every = dict.fromkeys(codes, turns) | {"light": 1, EMPTY: 8, WAIT: 8}
+        ways = {way: (code, every[way]) for way, code in codes.items()}
         for place in options.place:
             ratios = ratios_of(name, place, steps, ways, options.device)
             row = [f"{name + ' in a ' + place:22} {ratios[UNTRACED] * 1000:11.1f} ms"]
-            row += [f"{ratios[way]:14.2f}" for way in WAYS]
+            row += [f"{ratios[way]:14.2f}" for way in codes]
             for level, target in TARGETS[name].items():
                 most = ratios[ANOMALY] if target == ANOMALY else target
                 if round(ratios[level], 2) > most:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_located, evidence, finding_of
+from support import assert_located, evidence, finding_of, findings_of
 from torch import nn
 
 import workbench
@@ -251,3 +251,33 @@ def test_a_matrix_that_an_earlier_nan_has_spoiled(level):
     earlier, failed = trace.findings
     assert (failed.kind, earlier.kind) == (KIND, "nonfinite")
     assert failed.fix.message.startswith("Mend the NaN")
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_arguments_of_an_rnn_have_the_names_of_its_overload(kind, is_packed):
+    x = torch.ones(3, 2, 4)
+    with workbench.trace() as trace:
+        kind(4, 5, num_layers=2)(nn.utils.rnn.pack_padded_sequence(x, [3, 2]) if is_packed else x)
+    (op,) = [each for each in trace.ops if each.name in ("lstm", "gru", "rnn_tanh")]
+    assert (op.argument("num_layers"), len(op.argument("params"))) == (2, 8)
+    assert (op.argument("batch_sizes") is not None) == is_packed
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_scaler_refuses_float16_weights(is_mended, level):
+    def program():
+        frozen, head = nn.Linear(4, 4).half().requires_grad_(False), nn.Linear(4, 1)
+        head.to(torch.float32 if is_mended else torch.float16)  # @cause
+        optimizer = torch.optim.SGD([*frozen.parameters(), *head.parameters()])
+        scaler = torch.GradScaler("cpu", init_scale=4.0)
+        with torch.autocast("cpu", torch.float16):
+            loss = head(frozen(torch.ones(4))).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+
+    if is_mended:
+        assert findings_of(program, level) == []
+    else:
+        assert_located(finding := finding_of(program, level), KIND)
+        assert finding.message.endswith("gradients of head.weight and head.bias")

@@ -155,7 +155,7 @@ def test_a_check_that_finds_no_memory_is_skipped_and_says_so_once(monkeypatch, c
 @pytest.mark.parametrize(
     ("message", "expected"),
     [
-        (CUDA, Shortage("cuda:1", 22 * 2**20, 24 * 2**30, 11 * 2**20)),
+        (CUDA, Shortage("cuda:1", 22 * 2**20, 24 * 2**30, 11 * 2**20, own=25_340_307_046)),
         ("CUDA error: out of memory", Shortage("cuda", None, None, None)),
         (
             "CUDA out of memory. Tried to allocate more than 1EB memory.",
@@ -195,3 +195,17 @@ def test_fragmentation_and_what_no_tensor_accounts_for():
 )
 def test_an_ordinary_shortage_is_no_fragmentation(figures):
     assert diagnosis_of(*figures).fix.message.startswith("No tensor was found there.")
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"), [("", "Other processes hold 21.5 GB"), ("3.17 GiB allowed; ", "limited to")]
+)
+def test_what_other_processes_hold_or_leave(limit, words):
+    message = (
+        "CUDA out of memory. Tried to allocate 98.00 MiB. GPU 0 has a total capacity of 24.00 GiB "
+        "of which 11.00 MiB is free. Including non-PyTorch memory, this process has 4.00 GiB memory"
+        f" in use. Process 845 has 19.99 GiB memory in use. {limit}Of the allocated memory ..."
+    )
+    finding = Engine().diagnose(Recording(failure=Failure(1, "OutOfMemoryError", message)))
+    assert words in finding.fix.message + finding.notes[0]
+    assert ("nvidia-smi" in finding.fix.message) == (not limit)

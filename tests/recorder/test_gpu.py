@@ -109,6 +109,35 @@ def test_cudnn_refuses_a_hidden_state(level):
     assert_located(finding_of(program, level), "noncontiguous-view")
 
 
+@pytest.mark.parametrize("advice", [None, "train", "flags"])
+def test_cudnn_has_no_backward_for_an_rnn_in_eval_mode(advice, level):
+    def program():
+        lstm = torch.nn.LSTM(4, 4).cuda().train(advice == "train")
+        with torch.backends.cudnn.flags(enabled=advice != "flags"):
+            output, _ = lstm(torch.ones(2, 1, 4, device="cuda"))  # @cause
+        output.sum().backward()
+
+    if advice:
+        assert findings_of(program, level) == []
+    else:
+        assert_located(finding := finding_of(program, level), "op-error")
+        assert "`.train()`" in finding.fix.message and "enabled=False" in finding.fix.message
+
+
+def test_labels_in_int32(level):
+    scores, labels = torch.ones(2, 3, device="cuda"), torch.ones(2, device="cuda").int()
+    finding = finding_of(lambda: torch.nn.functional.cross_entropy(scores, labels), level)
+    assert "`.long()`" in finding.fix.message
+
+
+def test_a_capture_goes_through_with_cudas_own_allocator():
+    test = f"{__file__}::test_a_cuda_graph_with_an_eager_step"
+    environment = os.environ | {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", test]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "4 passed" in done.stdout, done.stdout + done.stderr
+
+
 def test_asking_about_cudas_driver_does_not_start_it():
     program = (
         "from workbench.torchapi.devices import _has_cudas_driver_started as started; "

@@ -417,6 +417,14 @@ SHORTAGES = {
         "h.sum().backward()",
         DEEP.format("") + "with torch.<<enable_grad|no_grad>>(): four(four(four(four(h))))",
     ],
+    "keep `.detach()` or `.item()` of each": [
+        DEEP.format("rows=512") + f"kept = {start}\nfor i in range(20): {keep}"
+        for start, keep in [
+            ("[]", "kept.append(four(h).sum()<<|.item()>>)"),
+            ("{}", "kept[i] = four(h).mean(0)<<|.detach()>>"),
+            ("[]", "kept.append(four(h).sum())<<|; kept.pop().backward()>>"),
+        ]
+    ],
     "an optimizer with less state": [
         WEIGHTS + "optimizer = torch.optim.<<Adam|SGD>>(ws.parameters(), foreach=False)" + STEP,
         WEIGHTS + "optimizer = torch.optim.AdamW(list(ws)[:<<3|1>>], foreach=False)" + STEP,

@@ -142,7 +142,7 @@ def graphed_callables(bug):
 
 
 def a_whole_step_in_a_cuda_graph(bug):
-    model, batch, side = mlp(), next(batches()), torch.cuda.Stream()
+    model, batch, side = mlp().append(nn.Dropout()), next(batches()), torch.cuda.Stream()
     optimizer = torch.optim.Adam(model.parameters(), capturable=True)
 
     def step():

@@ -293,6 +293,10 @@ LEADING_SCALARS = {
     **dict.fromkeys(("addmm", "addmv", "addr", "addbmm", "baddbmm", "sspaddmm"), ("beta", "alpha")),
 }
 """Their deprecated overloads take these before the tensors, as in `w.add_(-rate, w.grad)`."""
+_RNN_SETTINGS = ("hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional")
+OF_AN_RNN = ("input", *_RNN_SETTINGS, "batch_first")
+OF_A_PACKED_RNN = ("data", "batch_sizes", *_RNN_SETTINGS)
+"""The names of its arguments."""
 
 # Nodes.
 

@@ -60,6 +60,9 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         "The suspects are the latest calls that index or check values on a device, newest first."
     )
     none = "No recent call on a device had an index that may be out of range."
+    notes = [listed if suspects else none]
+    if checker := next((each.op for each in calls if op_facts.CHECKS_VALUES[each.op.name]), None):
+        notes.append(f"{naming.op_name(checker)} asserts on a NaN, and on values out of its range.")
     return Finding(
         KIND,
         f"a device kernel failed, and the line is uncertain: {error}",
@@ -70,7 +73,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
             "then comes from the guilty call.",
             None,
         ),
-        notes=(listed if suspects else none,),
+        notes=tuple(notes),
         certain=False,
     )
 

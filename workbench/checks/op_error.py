@@ -27,6 +27,7 @@ from workbench.record.messages import (
     is_label_out_of_range,
     is_not_positive_definite,
     may_be_about_devices,
+    needs_an_rnn_in_training_mode,
     wants_integer_indices,
     words_about_settings,
 )
@@ -130,9 +131,20 @@ def _in_node(recording: Recording, failure: Failure) -> Finding:
             *phrases.backward_evidence(failure),
         ),
         node=node,
-        fix=_mismatch(recording, failure, node.op) if node.op else None,
+        fix=_fix_of_node(recording, failure, node.op) if node.op else None,
         notes=tuple(notes),
         certain=node.op is not None,
+    )
+
+
+def _fix_of_node(recording: Recording, failure: Failure, op: Op) -> Fix | None:
+    if not needs_an_rnn_in_training_mode(failure.message):
+        return _mismatch(recording, failure, op)
+    return Fix(
+        "It ran in eval mode, where cuDNN keeps nothing for backward. If this is training, call "
+        "`.train()` again after evaluating. To get gradients in eval mode, run the forward pass "
+        "under `torch.backends.cudnn.flags(enabled=False)`.",
+        op.place,
     )
 
 

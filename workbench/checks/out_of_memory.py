@@ -3,7 +3,8 @@
 The cause is the line that asked, or for a backward node its forward call. The finding gives the
 request, and the largest holders of that device's memory as the error left them. Finding those
 allocates nothing on the device. It says so when two operands broadcast to the size that was asked
-for, and when CUDA's allocator has much memory in reserve but not in one piece.
+for, when other processes or kept graphs hold the most, and when CUDA's allocator has much memory
+in reserve but not in one piece.
 """
 
 from __future__ import annotations
@@ -103,6 +104,8 @@ def _notes(short: Shortage, snapshot: MemorySnapshot, device: str) -> list[str]:
         sentences.append(
             f"It has {bytes_text(short.capacity)}, with {bytes_text(short.free)} free."
         )
+    if short.allowed is not None:
+        sentences.append(f"This process is limited to {bytes_text(short.allowed)}.")
     return [" ".join(sentences), *filter(None, [unattributed_note(snapshot, device)])]
 
 
@@ -111,6 +114,20 @@ def _advice(short: Shortage, op: Op | None, snapshot: MemorySnapshot, device: st
     held = sum(owner.nbytes for owner in owners)
     if op and (broadcast := _broadcast(op, requested)):
         return broadcast
+    if short.capacity and short.free is not None and short.own and short.allowed is None:
+        others = short.capacity - short.free - short.own
+        if others > max(short.own, requested):
+            return (
+                f"Other processes hold {bytes_text(others)} of it. `nvidia-smi` lists them: stop "
+                "any that are left over, such as another notebook's kernel, or use another device."
+            )
+    graphs = (each for each in owners[:1] if each.role is Role.SAVED and "[*]" in each.chain)
+    if kept := next((each for each in graphs if each.nbytes > max(held / 2, requested)), None):
+        return (
+            f"Most is in the graphs of `{kept.chain.partition(' -> grad_fn')[0]}`. If no backward "
+            "call is to go through them, keep `.detach()` or `.item()` of each. If one is, call it "
+            "sooner, or lower the batch size."
+        )
     # The message has the figures from before the failed call's temporary tensors were freed.
     reserve = short.in_reserve or 0
     if 0 < requested < reserve and reserve > _WORTH_RECLAIMING * (short.allocated or 0):

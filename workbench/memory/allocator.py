@@ -9,6 +9,7 @@ import torch
 
 from workbench.common.clock import tick
 from workbench.record.memory import Allocator
+from workbench.torchapi.modes import is_capturing
 
 STATISTICS: dict[str, Callable[[torch.device], Mapping[str, Any]]] = {
     "cuda": torch.cuda.memory_stats_as_nested_dict
@@ -21,6 +22,8 @@ def has_statistics(device: str) -> bool:
 
 def read_allocator(device: str) -> Allocator | None:
     read = STATISTICS.get(device.partition(":")[0])
+    if is_capturing():  # The `cudaMallocAsync` backend asks CUDA, and that would end the capture.
+        return None
     try:
         statistics = read(torch.device(device)) if read else None
     except RuntimeError:  # A pluggable allocator keeps none.

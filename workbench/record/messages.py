@@ -126,6 +126,10 @@ class Shortage(NamedTuple):
     allocated: int | None = None
     in_reserve: int | None = None
     """Reserved and not allocated, if the allocator suggests a setting that could make use of it."""
+    allowed: int | None = None
+    """What `set_per_process_memory_fraction` leaves this process."""
+    own: int | None = None
+    """All that this process has on the device, in tensors or not."""
 
 
 def shortage(message: str) -> Shortage:
@@ -145,6 +149,8 @@ def shortage(message: str) -> Shortage:
         size(r"of which SIZE is free"),
         size(r"SIZE is allocated by PyTorch"),
         size(r"(?s)SIZE is reserved by PyTorch but unallocated.*try setting"),
+        size(r"SIZE allowed"),
+        size(r"this process has SIZE memory in use"),
     )
 
 
@@ -202,6 +208,14 @@ def wants_integer_indices(message: str) -> bool:
         return True
     wanted = re.split(r"\bbut\b|\bgot\b", message)[0]
     return re.search(r"\b(long|int64)\b", wanted, re.IGNORECASE) is not None
+
+
+def refuses_to_unscale(message: str) -> bool:
+    return "Attempting to unscale FP16 gradients" in message
+
+
+def needs_an_rnn_in_training_mode(message: str) -> bool:
+    return "RNN backward can only be called in training mode" in message
 
 
 def is_label_out_of_range(message: str) -> bool:

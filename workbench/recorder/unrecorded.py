@@ -38,6 +38,8 @@ def raised_outside_the_mode(error: BaseException) -> RaisedError | None:
         return None
     if isinstance(error, RuntimeError) and any(known(message) for known in _KNOWN_BY_THEIR_WORDS):
         return RaisedError.of(error)
+    if messages.refuses_to_unscale(message):
+        return RaisedError.of(error)
     if (forward := _torch_forward(entries)) is not None:
         values = forward.f_locals
         parameters = inspect.getargs(forward.f_code).args[1:]

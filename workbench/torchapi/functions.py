@@ -68,6 +68,9 @@ class TorchCallee:
 
     def names(self, args: tuple[Any, ...]) -> tuple[str | None, ...]:
         names: list[str | None] = list(_parameter_names(self.function))
+        if op_facts.RUNS_A_SEQUENCE[self.name]:  # Its stand-in has one of the two overloads.
+            is_packed = len(args) > 3 and type(args[3]) is tuple
+            names = list(op_facts.OF_A_PACKED_RNN if is_packed else op_facts.OF_AN_RNN)
         scalars = op_facts.LEADING_SCALARS.get(self.name.removesuffix("_"), ())
         if scalars and len(args) > 2:
             tensors, numbers = iter(names), iter(scalars)
