@@ -124,6 +124,21 @@ def test_cudnn_has_no_backward_for_an_rnn_in_eval_mode(advice, level):
         assert "`.train()`" in finding.fix.message and "enabled=False" in finding.fix.message
 
 
+@pytest.mark.parametrize("scales", [True, False])
+def test_a_scaler_refuses_bfloat16_weights(scales):
+    def program():
+        layer = torch.nn.Linear(4, 1).to("cuda", torch.bfloat16)  # @cause
+        scaler = torch.GradScaler(enabled=scales)
+        scaler.scale(layer(layer.weight.detach()).sum()).backward()
+        scaler.step(torch.optim.SGD(layer.parameters()))
+
+    if scales:
+        assert_located(finding := finding_of(program, "light"), "op-error")
+        assert "do without the scaler" in finding.fix.message
+    else:
+        assert findings_of(program, "light") == []
+
+
 def test_labels_in_int32(level):
     scores, labels = torch.ones(2, 3, device="cuda"), torch.ones(2, device="cuda").int()
     finding = finding_of(lambda: torch.nn.functional.cross_entropy(scores, labels), level)

@@ -1,6 +1,7 @@
 """The ways that people train on CUDA, each healthy and with a bug that starts in a late step."""
 
 import contextlib
+import warnings
 from functools import partial
 
 import pytest
@@ -21,7 +22,9 @@ WAYS, way = collected()
 def _deterministic(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
+    torch.set_warn_always(True)
     yield
+    torch.set_warn_always(False)
     torch.use_deterministic_algorithms(False)
     torch.compiler.reset()
 
@@ -236,7 +239,14 @@ def a_cut(scores, is_bad):
     "program", [*WAYS, partial(convolutions, dtype=torch.float16), a_whole_step_in_a_cuda_graph]
 )
 def test_healthy_training_is_as_untraced(program, level):
-    untraced, traced = both_ways(lambda: program(lambda h, _: h), level, is_healthy=True)
+    def run():
+        """Autograd warns if a leaf's node has been kept alive since it ran on another stream."""
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            losses = program(lambda h, _: h)
+        return losses, sum("node's stream" in str(each.message) for each in warned)
+
+    untraced, traced = both_ways(run, level, is_healthy=True)
     assert untraced == traced
 
 

@@ -210,8 +210,10 @@ def wants_integer_indices(message: str) -> bool:
     return re.search(r"\b(long|int64)\b", wanted, re.IGNORECASE) is not None
 
 
-def refuses_to_unscale(message: str) -> bool:
-    return "Attempting to unscale FP16 gradients" in message
+def dtype_not_unscaled(message: str) -> str | None:
+    if re.search(r"check_and_unscale\w*\" not implemented for 'BFloat16'", message):
+        return "bfloat16"
+    return "float16" if "Attempting to unscale FP16 gradients" in message else None
 
 
 def needs_an_rnn_in_training_mode(message: str) -> bool:

@@ -38,7 +38,7 @@ def raised_outside_the_mode(error: BaseException) -> RaisedError | None:
         return None
     if isinstance(error, RuntimeError) and any(known(message) for known in _KNOWN_BY_THEIR_WORDS):
         return RaisedError.of(error)
-    if messages.refuses_to_unscale(message):
+    if messages.dtype_not_unscaled(message):
         return RaisedError.of(error)
     if (forward := _torch_forward(entries)) is not None:
         values = forward.f_locals
