@@ -13,10 +13,12 @@ import random
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
+from threading import Thread
 
 from jupyter_client.manager import run_kernel
 
@@ -66,18 +68,28 @@ def started(workload: str, device: str, place: str, code: Code) -> Iterator[Conn
         loop = f"long_runs.serve({workload!r}, {device!r}, {listener.address!r})"
         if place == "script":
             command = [sys.executable, "-W", "ignore", "-c", f"{setup}\nwith {code[0]}: {loop}"]
-            stack.enter_context(subprocess.Popen(command, cwd=HERE))
+            process = stack.enter_context(subprocess.Popen(command, cwd=HERE))
+            wait = process.wait
         else:
             kernel = stack.enter_context(run_kernel(cwd=HERE, stderr=subprocess.DEVNULL))
             for cell in (setup, code[1]):
                 reply = kernel.execute_interactive(cell, output_hook=lambda message: None)
                 assert reply["content"]["status"] == "ok", reply["content"]
-            kernel.execute(loop)
+            wait = partial(kernel.execute_interactive, loop, output_hook=lambda message: None)
+        Thread(target=_hang_up_after, args=(wait, listener.address), daemon=True).start()
         with listener.accept() as run:
             try:
                 yield run
             finally:
-                run.send(0)
+                with contextlib.suppress(OSError):  # It has failed.
+                    run.send(0)
+
+
+def _hang_up_after(wait: Callable[[], object], address: str) -> None:
+    """A run that fails before it connects would leave the driver waiting for good."""
+    with contextlib.suppress(Exception):
+        wait()
+        Client(address).close()
 
 
 def ratios_of(

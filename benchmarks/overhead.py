@@ -75,7 +75,12 @@ def main() -> int:
         every = dict.fromkeys(codes, turns) | {"light": 1, EMPTY: 8, WAIT: 8}
         ways = {way: (code, every[way]) for way, code in codes.items()}
         for place in options.place:
-            ratios = ratios_of(name, place, steps, ways, options.device)
+            # Each way has a process of its own, and a GPU of 80 GB holds five of a large model.
+            size = 3 if name in TOO_LARGE_FOR_A_CPU else len(ways)
+            ratios, listed = {}, list(ways.items())
+            for start in range(0, len(listed), size):
+                together = dict(listed[start : start + size])
+                ratios |= ratios_of(name, place, steps, together, options.device)
             row = [f"{name + ' in a ' + place:22} {ratios[UNTRACED] * 1000:11.1f} ms"]
             row += [f"{ratios[way]:14.2f}" for way in codes]
             for level, target in TARGETS[name].items():
