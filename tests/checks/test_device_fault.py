@@ -26,7 +26,7 @@ def findings_of(path):
     except RuntimeError:
         pass
     return [
-        dict(message=f.message, fix=f.fix.message, certain=f.certain,
+        dict(kind=f.kind, message=f.message, fix=f.fix.message, certain=f.certain,
              cause=f.cause and f.cause.source,
              suspects=[each.place.source for each in f.evidence if each.label == "suspect"])
         for f in trace.findings
@@ -79,6 +79,11 @@ OTHERS = {
         "with torch.inference_mode():\n        labels = (row + 50).to(device); labels -= 50\n"
         "        F.cross_entropy(scores, labels)  # @suspect\n    loss = scores",
     ),
+    "a NaN": (
+        2,
+        "p = (scores + (-50 if step == 2 else 50)).sqrt()  # @cause\n"
+        "    loss = F.binary_cross_entropy(p.sigmoid(), torch.ones_like(p))",
+    ),
     "ignored": (
         3,
         "F.cross_entropy(scores, torch.tensor([0, 1, 255, 2]).to(device), ignore_index=255)\n    "
@@ -128,3 +133,8 @@ def test_values_that_are_not_known_leave_a_suspect_and_clear_the_others(name, fi
 def test_a_label_that_is_ignored_or_masked_out_is_no_cause(findings):
     assert "@cause" in findings["ignored"][0]["cause"]
     assert findings["masked"][0]["cause"] is None
+
+
+def test_a_nan_that_a_kernel_refuses_gets_its_line_in_the_first_steps(findings):
+    (finding,) = findings["a NaN"]
+    assert finding["kind"] == "nonfinite" and "@cause" in finding["cause"], finding

@@ -281,3 +281,10 @@ def test_a_scaler_refuses_float16_weights(is_mended, level):
     else:
         assert_located(finding := finding_of(program, level), KIND)
         assert finding.message.endswith("gradients of head.weight and head.bias")
+
+
+def test_raw_scores_in_place_of_probabilities(level):
+    scores, labels = torch.tensor([-2.0, 3.0], requires_grad=True), torch.ones(2)
+    finding = finding_of(lambda: F.binary_cross_entropy(scores * 1, labels), level)
+    mended = getattr(F, finding.fix.message.split("`")[1])
+    assert findings_of(lambda: mended(scores * 1, labels).backward(), level) == []

@@ -71,6 +71,7 @@ from workbench.record.training import GradientState
 
 KIND = "nonfinite"
 _SKIPS_ALLOWED, _OPS_OF_A_VALIDATION, _SUSPECTS_SHOWN = 10, 12, 3
+_OPS_BEFORE_AN_ASSERTION = 5000
 
 
 class _Case(NamedTuple):
@@ -90,6 +91,8 @@ class _Case(NamedTuple):
     """The call that made a Python number of it, if that is all that it has reached."""
     normalisation: Op | None = None
     """The first call that took it into running statistics."""
+    asserted_by: Op | None = None
+    """The call whose kernel refused it, on a device."""
 
 
 class _Unexplained(NamedTuple):
@@ -301,8 +304,11 @@ class Nonfinite(Check):
 
     def explain_failure(self, recording: Recording, failure: Failure) -> Finding | None:
         """For an error that complains of the values which it was given."""
-        is_about_values = messages.is_about_nonfinite(failure.message)
-        if self._ongoing or not is_about_values or messages.is_device_fault(failure.message):
+        if self._ongoing:
+            return None
+        if failure.is_of_a_kernel:
+            return self._explain_assertion(recording, failure)
+        if not messages.is_about_nonfinite(failure.message):
             return None
         case = self._interrupted
         if case and case.backward and messages.is_anomaly(failure.message):
@@ -318,6 +324,21 @@ class Nonfinite(Check):
                 return _explain(
                     _Case(origin, self._watched_since, problem=self._problem), recording
                 )
+        return None
+
+    def _explain_assertion(self, recording: Recording, failure: Failure) -> Finding | None:
+        """The error comes from some later call, and does not say what was asserted."""
+        if not messages.is_a_kernels_assertion(failure.device_error or failure.message):
+            return None
+        ops = [*recording.op_rows[-_OPS_BEFORE_AN_ASSERTION:], *filter(None, [failure.op])]
+        for op in (each for each in ops if op_facts.TAKES_PROBABILITIES[each.name]):
+            given = op.inputs[0]
+            # A part of a tensor need not have its NaN.
+            origin = (
+                self._origins.of_tensor(given) if given.nbytes >= given.storage_nbytes else None
+            )
+            if origin and origin.onset is not Onset.MASK and given.device != "cpu":
+                return _explain(_Case(origin, self._watched_since, asserted_by=op), recording)
         return None
 
 
@@ -863,6 +884,8 @@ def _end(recording: Recording, case: _Case) -> list[Evidence]:
         return [Evidence("backward", case.backward.place)]
     if case.read:
         return [Evidence("read", case.read.place)]
+    if op := case.asserted_by:
+        return [Evidence("refused", op.place, f"the kernel of {naming.op_name(op)} asserted")]
     failure = recording.failure
     return [Evidence("refused", failure.place, phrases.error_summary(failure))] if failure else []
 

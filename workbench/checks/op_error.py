@@ -29,6 +29,7 @@ from workbench.record.messages import (
     may_be_about_devices,
     needs_an_rnn_in_training_mode,
     wants_integer_indices,
+    wants_probabilities,
     words_about_settings,
 )
 from workbench.record.ops import Op, tensors_in
@@ -201,6 +202,9 @@ def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
     is_spoiled = any(each.state is GradientState.NONFINITE for each in latest)
     if is_spoiled and is_about_nonfinite(failure.message):
         return Fix("Mend the NaN of the last backward pass first: it may have spread here.", None)
+    if wants_probabilities(failure.message):
+        advice = "If its input is raw scores, use `binary_cross_entropy_with_logits` in its place."
+        return Fix(advice, op.place)
     if is_not_positive_definite(failure.message):
         return Fix(
             "If the matrix is a covariance or a kernel, add a small diagonal to it, such as "

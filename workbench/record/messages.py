@@ -220,6 +220,10 @@ def needs_an_rnn_in_training_mode(message: str) -> bool:
     return "RNN backward can only be called in training mode" in message
 
 
+def wants_probabilities(message: str) -> bool:
+    return "all elements of input should be between 0 and 1" in message
+
+
 def is_label_out_of_range(message: str) -> bool:
     return re.match(r"Target -?\d+ is out of bounds", message) is not None
 

@@ -118,6 +118,11 @@ class FinitenessProbe(Probe):
 
     # The forward pass.
 
+    def before_call(self, op: Op) -> None:
+        """If it is given a NaN, its kernel asserts, and what is still on the device is lost."""
+        if self._waiting and self.probes.is_close and op_facts.TAKES_PROBABILITIES[op.name]:
+            self.catch_up()
+
     def before_write(self, op: Op, targets: list[Tensor]) -> None:
         """A tensor with a graph was read when it was made. A leaf may have come from anywhere."""
         takes_other_memory = op_facts.TAKES_OTHER_MEMORY[op.name]

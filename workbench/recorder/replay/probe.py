@@ -131,10 +131,10 @@ class ReplayProbe(Probe):
 
     def backward_returned(self, backward: Backward, result: object) -> None:
         """The results of `torch.autograd.grad` are in no `.grad`."""
-        is_read = not self.probes.reads_finiteness and may_compute()
         gradients = flatten_tensors(result)
-        self._returned = list(map(self.values.extremes, gradients)) if is_read else []
         is_measured = gradients and self._finds_spikes and self._trains(backward) and may_compute()
+        is_read = not (is_measured or self.probes.reads_finiteness) and may_compute()
+        self._returned = list(map(self.values.extremes, gradients)) if is_read else []
         summaries = map(norm_and_extremes, gradients if is_measured else ())
         self._returned_norms = [self.values.of(each) for each in summaries if each is not None]
 
@@ -167,7 +167,9 @@ class ReplayProbe(Probe):
         norms, losses = self.probes.get(GradientNormProbe), [each for each in self._losses if each]
         nonfinite = GradientState.NONFINITE
         bad = [leaf for leaf, own in norms.latest if own.state is nonfinite]
-        extremes = (each[1:] for each in self._returned_norms)
+        extremes = [each[1:] for each in self._returned_norms]
+        if not self.probes.reads_finiteness:
+            self._returned += extremes
         is_finite = not (bad or any(map(has_nonfinite, (*losses, *self._returned, *extremes))))
         loss = max((max(-each[0], each[1]) for each in losses), default=0.0) / norms.loss_scale
         returned = [each[0] / norms.loss_scale for each in self._returned_norms if each]
