@@ -38,6 +38,15 @@ class Kernel(torch.autograd.Function):
         return incoming, None
 
 
+class IntoZeros(Kernel):
+    @staticmethod
+    def forward(ctx, x, then):
+        result = torch.zeros_like(x)
+        ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
+        then(result)
+        return result
+
+
 class InNumPy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -78,6 +87,10 @@ def as_nested(x):
 CALLS = {
     "kernel": lambda: lambda x: Kernel.apply(x, lambda y: y),
     "kernel, then torch": lambda: lambda x: Kernel.apply(x, torch.neg),
+    "kernel, into zeros": lambda: lambda x: IntoZeros.apply(x, id),
+    "kernel, declared": lambda: (
+        lambda x: IntoZeros.apply(x, torch.autograd.graph.increment_version)
+    ),
     "two kernels": lambda: lambda x: Kernel.apply(Kernel.apply(x, torch.neg) * 2, torch.neg),
     "NumPy": lambda: InNumPy.apply,
     "custom op": lambda: doubled,
@@ -330,3 +343,24 @@ def test_a_late_nan_in_compiled_code_names_the_region(inside, label, routine, wi
     assert finding.certain is (label == "born")
     assert "force_eager" in finding.notes[-1] and "full level" not in str(finding)
     assert "empty" not in finding.message
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("make", [torch.empty_like, torch.zeros_like])
+def test_a_spike_inside_a_kernel_is_its_functions(make, level, readings):
+    class Scaling(Kernel):
+        @staticmethod
+        def forward(ctx, x, factor):
+            result, scaled = make(x), x.detach().numpy() * factor
+            ctypes.memmove(result.data_ptr(), scaled.ctypes.data, x.nbytes)
+            return result
+
+    def program():
+        layer = nn.Linear(3, 3)
+        for step in range(25):
+            layer.zero_grad()
+            y = Scaling.apply(layer(torch.randn(4, 3)), 1e6 if step == 24 else 1.0)  # @cause
+            (y - 1).square().mean().backward()
+
+    finding = silent_finding_of(program, level)
+    assert finding.kind == "exploding-gradient" and "@cause" in finding.cause.source, str(finding)

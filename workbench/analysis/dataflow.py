@@ -121,6 +121,16 @@ def _own_constant(op: Op, result: TensorState) -> TensorState | None:
     return None if own is None or own.requires_grad else own
 
 
+def _function_that_fills(recording: Recording, op: Op) -> Op | None:
+    """A Function's own kernel fills a new tensor from its arguments, or adds into zeros."""
+    is_empty = op_facts.UNINITIALISED[op.name]
+    if not (is_empty or (op.in_function and op_facts.HOLDS_NO_DATA[op.name])):
+        return None
+    apply = history.function_around(recording, op)
+    is_its_result = apply and not op.new_storages.isdisjoint(apply.new_storages)
+    return apply if is_empty or is_its_result else None
+
+
 class Dataflow:
     """The ops that some tensors were computed from, or the newest `_MOST_OPS` of them."""
 
@@ -150,9 +160,7 @@ class Dataflow:
                 self.dependencies[op.id] = dependencies = list(
                     self._dependencies_of(value_inputs(op), op.id)
                 )
-                # A Function's own kernel fills such a tensor from the Function's arguments.
-                is_buffer = op_facts.UNINITIALISED[op.name]
-                if is_buffer and (apply := history.function_around(recording, op)):
+                if apply := _function_that_fills(recording, op):
                     dependencies.append(Dependency(apply.id, None))
                 if takes_a_foreign_value(recording, op):
                     dependencies += [

@@ -201,6 +201,8 @@ ELEMENTWISE = _with_any_underscores("""
 """With `BROADCASTS` and `GIVES_A_MASK`, these ops of a loss treat each element alone."""
 TOTALS = Names("(nan)?(sum|mean)")
 REDUCES = Names("(nan)?(sum|mean) std var (linalg_(vector_)?)?norm")
+CANNOT_MAKE_A_NAN = Names("(__[ri]?)?(add|sub|mul|neg|abs|relu|tanh|sigmoid|cat|stack|clone|to)_*")
+"""Of finite values."""
 HOLDS_NO_DATA = Names("(new_)?(zeros|ones|full)(_like)? fill_ linspace arange")
 SELECTS = Names("""
     view(_as)? reshape(_as)? flatten unflatten ravel (un)?squeeze_? t m?T transpose permute movedim

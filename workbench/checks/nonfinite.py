@@ -538,6 +538,8 @@ def _never_read(recording: Recording, origin: Origin) -> TensorState | None:
     op = origin.op
     if op is None or op.is_in_a_hook:  # Its gradient was read as a node sent it.
         return None
+    # Such a call makes a NaN of finite values only if they overflow inside it.
+    is_unlikely = origin.value == "nan" and not may_leave_its_domain(op)
     for tensor in origin.unread:
         writers = [w for w, _ in history.writes_to(recording, tensor.storage) if w.id < op.id]
         if writers and writers[-1].optimizer and not may_leave_its_domain(op):
@@ -547,6 +549,11 @@ def _never_read(recording: Recording, origin: Origin) -> TensorState | None:
         # A Function's result is read only if a call inside it has made that.
         is_unread = made and (has_unread_results(made[-1]) or made[-1].name.endswith(".apply"))
         if is_unread and not writers:
+            return tensor
+        # A kernel or a collective may have filled it after it was read.
+        may_be_filled = made and (made[-1].in_function or op_facts.HOLDS_NO_DATA[made[-1].name])
+        is_impossible = op_facts.CANNOT_MAKE_A_NAN[op.name]
+        if is_unlikely and may_be_filled and (is_impossible or made[-1].in_function):
             return tensor
         # Backward adds to a `.grad` that was zeroed before it, and makes no call for that.
         is_written = writers and writers[-1].id > history.last_full_pass(recording, op.id)

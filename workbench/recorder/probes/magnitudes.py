@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 from torch import Tensor
 
-from workbench.analysis.op_facts import UNINITIALISED
+from workbench.analysis.op_facts import HOLDS_NO_DATA, UNINITIALISED
 from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op
 from workbench.record.readings import Magnitude, MagnitudeOf, Spike
@@ -50,7 +50,9 @@ class MagnitudeProbe(Probe):
         self.values.just_read.clear()
         if not self.is_reading or op.is_in_backward or UNINITIALISED[op.name]:
             return
-        if len(self._reads) > _MOST_READ or not results:
+        # A Function's kernel may be about to fill it, so it is read where it is used.
+        is_a_buffer = op.in_function and HOLDS_NO_DATA[op.name]
+        if len(self._reads) > _MOST_READ or is_a_buffer or not results:
             return
         if may_compute():
             self._read_call(op, args, inputs, results, op.outputs, is_write)
