@@ -55,6 +55,8 @@ KNOWN = {
     "negative": (-1, LOSS.format("row.to(device, non_blocking=True)"), "and got -1"),
     "bytes": (255, LOSS.format("row.byte().to(device).long().view(2, 2).flatten()"), "got 255"),
     "a list": (7, LOSS.format("torch.tensor(row.tolist(), device=device)"), "got 7"),
+    "an array": (7, LOSS.format("torch.as_tensor(row.numpy(), device=device)"), "got 7"),
+    "nested lists": (7, LOSS.format("torch.tensor([row.tolist()], device=device)[0]"), "got 7"),
     "a buffer": (3, LOSS.format("torch.empty_like(tokens).copy_(row)"), "got 3"),
     "shifted": (3, LOSS.format("(row + 1).to(device) - 1"), "got 3"),
     "a token": (12, "loss = scores.sum() + table(row.to(device))  # @cause", "at least 13 rows"),
@@ -78,6 +80,11 @@ OTHERS = {
         3,
         "with torch.inference_mode():\n        labels = (row + 50).to(device); labels -= 50\n"
         "        F.cross_entropy(scores, labels)  # @suspect\n    loss = scores",
+    ),
+    "picked": (
+        3,
+        "F.cross_entropy(scores, torch.tensor([0, 1, 2, 9]).to(device)[[0, 0, 1, 2]])\n    "
+        + LOSS.format("row.to(device)"),
     ),
     "a NaN": (
         2,
@@ -130,7 +137,8 @@ def test_values_that_are_not_known_leave_a_suspect_and_clear_the_others(name, fi
     assert ["@suspect" in each for each in finding["suspects"]] == [True], finding
 
 
-def test_a_label_that_is_ignored_or_masked_out_is_no_cause(findings):
+def test_a_label_that_is_ignored_or_left_out_is_no_cause(findings):
+    assert "@cause" in findings["picked"][0]["cause"]
     assert "@cause" in findings["ignored"][0]["cause"]
     assert findings["masked"][0]["cause"] is None
 

@@ -352,6 +352,25 @@ def test_readings_take_the_memory_of_a_few_pieces(dtype, is_contiguous, device, 
         assert module.max_memory_allocated() - before < 12 * MB, read
 
 
+def test_data_on_its_way_to_a_device_runs_none_of_its_code_again(device, level):
+    class Counted:
+        def __getitem__(self, index):
+            calls.append(index)
+            return [1, 2][index]
+
+        def __len__(self):
+            return 2
+
+    def program():
+        calls.clear()
+        torch.tensor(Counted(), device=device)
+        return list(calls)
+
+    calls = []
+    untraced, traced = both_ways(program, level)
+    assert untraced == traced
+
+
 def test_a_check_that_finds_no_memory_says_so(device, stand_in, capsys):
     x = torch.ones(8 * MB, device=device, requires_grad=True)
     with room_for(33 * MB, device, stand_in), workbench.trace() as trace:

@@ -492,3 +492,27 @@ def test_a_seeded_share_of_pytorchs_own_samples():
     done = subprocess.run([sys.executable, script, "--most", "1"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(done.stdout.splitlines()[-1].split()[0].replace(",", "")) > 1000
+
+
+@pytest.mark.parametrize("base", [list, tuple])
+def test_the_methods_of_a_subclass_of_list_run_no_more_often(base, level):
+    def counted(name):
+        return lambda *args: calls.append(name) or getattr(base, name)(*args)
+
+    names = ("__getitem__", "__iter__", "__len__")
+    Counted = type("Counted", (base,), {name: counted(name) for name in names})
+
+    def program():
+        calls.clear()
+        x = torch.ones(2, 2, requires_grad=True)
+        for _ in range(4):
+            y = torch.cat(Counted([x, x * torch.tensor([Counted([1.0, 2.0])])]))
+            y = y.view(Counted([2, 4]))[Counted([0, 1])] * torch.tensor(Counted([1.0]))
+            torch.nn.functional.pad(y.reshape(1, -1), Counted([1, 1])).sum().backward()
+        return list(calls)
+
+    calls = []
+    with torch.overrides.BaseTorchFunctionMode():  # Torch itself reads a list more under any mode.
+        untraced = program()
+    with workbench.trace(level):
+        assert program() == untraced

@@ -93,7 +93,8 @@ def bounds_of(
         if op.name in ("add", "sub") and len(op.given) == 2 and type(op.given[1]) is int:
             shift += op.given[1] if op.name == "add" else -op.given[1]
         elif op_facts.SELECTS[op.name] or op.name in ("long", "int"):
-            is_picked = any(map(_is_an_index, op.inputs[1:])) and not op_facts.CONVERTS[op.name]
+            # An index can pick one element many times, and so hide that it leaves others out.
+            is_picked = op_facts.CHECKS_INDICES[op.name] and tensor.storage != op.inputs[0].storage
             are_reached &= _count(tensor) >= _count(op.inputs[0]) and not is_picked
         else:
             return None

@@ -37,6 +37,14 @@ class Data(Struct, frozen=True, gc=False):
         return cls(match[1], tuple(map(int, re.findall(r"\d+", match[2] or "")))) if match else None
 
 
+def as_builtin(value: Any) -> Any:
+    """A plain list or tuple in place of a subclass, whose own methods are the program's code."""
+    kind = type(value)
+    if kind is list or kind is tuple or not issubclass(kind, (list, tuple)):
+        return value
+    return (list if issubclass(kind, list) else tuple).__getitem__(value, slice(None))
+
+
 def without_data(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], tensor_type: type
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -65,7 +73,9 @@ def outlined(value: Any, tensor_type: type, depth: int = 0) -> Any:
         return Data(next(kind for kind in _SCALARS if isinstance(value, kind)).__name__)
     if type(value) is range:
         return Data("int", (len(value),))
-    if not isinstance(value, (list, tuple)) or type(value).__name__ == "Size" or not value:
+    if not isinstance(value, (list, tuple)) or type(value).__name__ == "Size":
+        return value
+    if not (value := as_builtin(value)):
         return value
     if _has_more_than_data(value, tensor_type):
         if depth == _DEEPEST_TENSOR:
@@ -74,7 +84,7 @@ def outlined(value: Any, tensor_type: type, depth: int = 0) -> Any:
     shape: list[int] = []
     while isinstance(value, (list, tuple)) and len(shape) < _MOST_DIMENSIONS:
         shape.append(len(value))
-        value = value[0] if value else 0.0
+        value = as_builtin(value[0]) if value else 0.0
     kind = next((kind for kind in _SCALARS if isinstance(value, kind)), None)
     is_whole = kind is None and "int" in type(value).__name__  # One of NumPy's.
     return Data((kind or (int if is_whole else float)).__name__, tuple(shape))
@@ -82,7 +92,7 @@ def outlined(value: Any, tensor_type: type, depth: int = 0) -> Any:
 
 def _has_more_than_data(items: Any, tensor_type: type, depth: int = 1) -> bool:
     """Tensors, or the slices of an index."""
-    for item in items[:_MOST_SEARCHED]:
+    for item in as_builtin(items)[:_MOST_SEARCHED]:
         if isinstance(item, (tensor_type, slice)):
             return True
         is_nested = depth < _DEEPEST_TENSOR and isinstance(item, (list, tuple))

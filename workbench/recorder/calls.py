@@ -18,7 +18,7 @@ from workbench.analysis import op_facts
 from workbench.common import cpython
 from workbench.common.clock import tick
 from workbench.common.faults import call_each, contained, report_fault
-from workbench.record.data import without_data
+from workbench.record.data import as_builtin, without_data
 from workbench.record.messages import is_device_fault, is_out_of_memory
 from workbench.record.ops import UPDATE, Op, states_in
 from workbench.record.tensors import TensorState
@@ -603,7 +603,7 @@ def _changed(values: Iterable[Any], encoded: Iterable[Any]) -> list[Any]:
             if is_same and old.version != version_of(value):
                 changed.append((value, old))
         elif type(old) is tuple:
-            changed += _changed(value, old)
+            changed += _changed(as_builtin(value), old)
     return changed
 
 

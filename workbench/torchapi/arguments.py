@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from workbench.record.data import Data
+from workbench.record.data import Data, as_builtin
 from workbench.torchapi.tensors import PLAIN_TENSORS, Reader, read_state
 
 __all__ = ["KEPT_AS_IS", "encode", "flatten_tensors", "subclasses_in", "tree_leaves", "tree_map"]
@@ -32,6 +32,7 @@ def encode(value: Any, read: Reader = read_state, depth: int = 0) -> Any:
     if issubclass(kind, Tensor):
         return read(value)
     if issubclass(kind, (list, tuple)):
+        value = value if kind is tuple or kind is list else as_builtin(value)
         holds_tensors = len(value) > 0 and issubclass(type(value[0]), Tensor)
         if depth < _DEEPEST_LIST and (holds_tensors or len(value) <= _LONGEST_LIST):
             return tuple([encode(item, read, depth + 1) for item in value])
@@ -68,6 +69,7 @@ def flatten_tensors(value: Any, depth: int = 0) -> list[Tensor]:
     if issubclass(kind, Tensor):
         return [value]
     if depth < _DEEPEST_LIST and issubclass(kind, (list, tuple)):
+        value = value if kind is tuple or kind is list else as_builtin(value)
         if len(value) > _LONGEST_LIST and not issubclass(type(value[0]), Tensor):
             return []
         return [tensor for item in value for tensor in flatten_tensors(item, depth + 1)]

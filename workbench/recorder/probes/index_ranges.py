@@ -6,9 +6,9 @@ After a kernel has asserted on a bad index, nothing on its device can be read an
 from __future__ import annotations
 
 import math
+import sys
+from itertools import chain
 from typing import Any
-
-import torch
 
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
@@ -31,12 +31,22 @@ class IndexRangeProbe(Probe):
         most = _MOST_READ_IN_A_CLOSE_WATCH if self.probes.is_close else _MOST_READ
         if not (0 < math.prod(sent.shape or ()) <= most and may_compute()):
             return
-        if not op.inputs:  # It is a list or an array, which has just been converted once before.
-            source = torch.tensor(source, dtype=getattr(torch, sent.dtype), device="cpu")
-        if is_readable(source) and source.is_cpu:
-            least, greatest = source.aminmax()
-            self.ranges[sent] = int(least), int(greatest)
+        if extremes := _extremes_of(source, sent):
+            self.ranges[sent] = int(extremes[0]), int(extremes[1])
         if len(self.ranges) > _MOST_KEPT:
             known = list(self.ranges.items())
             alive = [pair for pair in known[:-_LATEST_KEPT] if pair[0].live_storage() is not None]
             self.ranges = dict(alive[: _MOST_KEPT // 2] + known[-_LATEST_KEPT:])
+
+
+def _extremes_of(source: Any, sent: TensorState) -> Any:
+    """Only plain types are read, since any other could run the program's code a second time."""
+    if is_readable(source):
+        return source.is_cpu and source.aminmax()
+    if type(source) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        is_unchanged = source.dtype.kind in "iu" and sent.dtype in (source.dtype.name, "int64")
+        return is_unchanged and (source.min(), source.max())
+    items = [source]
+    while (kinds := set(map(type, items))) and kinds <= {list, tuple}:
+        items = list(chain.from_iterable(items))
+    return kinds == {int} and (min(items), max(items))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from workbench.common import cpython
 from workbench.common.collector import without_gc
-from workbench.record.data import Data
+from workbench.record.data import Data, as_builtin
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
@@ -139,6 +139,7 @@ def is_outlined(value: object) -> bool:
 def _data_in(encoded: Any, values: Any) -> Iterator[tuple[int, Any]]:
     """Each with its number of elements."""
     for outline, value in zip(encoded, values, strict=False):
+        value = as_builtin(value)
         if type(outline) is tuple:
             yield from _data_in(outline, value)
         elif type(outline) is Data:
@@ -151,7 +152,7 @@ def _ends_in_a_tensor(value: Any) -> bool:
     """To keep it would keep that tensor's graph."""
     for _ in range(_DEEPEST):
         if isinstance(value, (list, tuple)) and value:
-            value = value[-1]
+            value = as_builtin(value[-1])
     return isinstance(value, Tensor)
 
 
