@@ -30,6 +30,7 @@ from torch.nn.parallel import comm
 
 import workbench
 from workbench.memory import snapshot
+from workbench.recorder import names
 
 mode_count = torch._C._len_torch_function_stack
 
@@ -383,6 +384,31 @@ def test_the_heap_search_leaves_the_graph_of_an_unrecorded_threads_pass_alone(le
         gate.put(None)
         worker.join()
         assert during.is_partial and not search_the_heap(loop, trace).is_partial
+
+
+def test_no_gradient_is_named_once_a_pass_has_started_at_the_last_moment(monkeypatch):
+    loop, arrived, gate = Loop(), queue.SimpleQueue(), queue.SimpleQueue()
+    loop.loss().backward()
+    loss = loop.loss()
+    loss.register_hook(arrived.put)
+    loss.register_hook(gate.get)
+    worker = threading.Thread(target=loss.backward)
+
+    def start_the_pass(_tensor):
+        if worker.ident is None:
+            worker.start()
+            arrived.get(timeout=20)
+        return True
+
+    def named_grads():
+        return [each for each in names.names_in([{"model": loop.model}]) if each.gradient_of]
+
+    assert named_grads()
+    monkeypatch.setattr(names, "is_plain_leaf", start_the_pass)
+    during = named_grads()
+    gate.put(None)
+    worker.join()
+    assert during == []
 
 
 def test_a_thread_finishes_its_tuple_during_a_search_of_the_heap(monkeypatch):

@@ -30,7 +30,7 @@ from workbench.record.tensors import TensorState
 from workbench.torchapi import modules
 from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode, parents_of, saved_slots, sequence_nr
 from workbench.torchapi.tensors import base_of, read_state
-from workbench.torchapi.threads import grads_of, is_backward_running_elsewhere
+from workbench.torchapi.threads import grads_between_passes, is_backward_running_elsewhere
 
 _MOST_PER_STAGE, _MOST_IN_ALL = 300_000, 5_000_000
 _CAPSULE = type(datetime_CAPI)
@@ -248,10 +248,10 @@ class Heap:
             self._leaves.append(tensor)
 
     def _expand_grads(self, tensors: list[Tensor]) -> None:
-        if is_backward_running_elsewhere():
+        if (grads := grads_between_passes(tensors)) is None:
             self.is_partial = True
             return
-        for tensor, grad in zip(tensors, grads_of(tensors), strict=True):
+        for tensor, grad in zip(tensors, grads, strict=True):
             if grad is not None:
                 role = Role.GRADIENT if _is_a(tensor, torch.nn.Parameter) else Role.OTHER
                 self._visit(grad, self._hop(tensor, Access.ATTRIBUTE, "grad", role=role))

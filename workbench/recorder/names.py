@@ -19,7 +19,7 @@ from workbench.torchapi import fsdp, module_calls, modules
 from workbench.torchapi.frames import code_of, python_frames
 from workbench.torchapi.modes import DisableTorchFunction
 from workbench.torchapi.tensors import is_plain_leaf, read_state
-from workbench.torchapi.threads import grads_of, is_backward_running_elsewhere
+from workbench.torchapi.threads import grads_between_passes
 from workbench.torchapi.tracebacks import entries_of
 
 _ITEMS_PER_CONTAINER = 64
@@ -83,8 +83,8 @@ def _in_modules(trees: list[list[tuple[str, Module]]]) -> Iterator[_Found]:
 
 def _grads_by_leaf(tensors: list[Tensor]) -> dict[int, Tensor | None]:
     """They are read together, since each read has to look at what the other threads do."""
-    leaves = [] if is_backward_running_elsewhere() else list(filter(is_plain_leaf, tensors))
-    return dict(zip(map(id, leaves), grads_of(leaves), strict=True))
+    leaves = list(filter(is_plain_leaf, tensors))
+    return dict(zip(map(id, leaves), grads_between_passes(leaves) or (), strict=False))
 
 
 def _is_a_tensor(value: object) -> bool:

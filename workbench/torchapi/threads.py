@@ -36,16 +36,32 @@ thread_of_pass: dict[ref[Any], int] = {}
 
 
 def is_backward_running_elsewhere() -> bool:
+    return _has_a_pass(list_without_gc(_instructions()))
+
+
+def _has_a_pass(instructions: list[tuple[CodeType, int]]) -> bool:
     return bool(set(thread_of_pass.values()) - {get_ident()}) or any(
-        code.co_name == ENGINE.name for code, _ in list_without_gc(_instructions())
+        code.co_name == ENGINE.name for code, _ in instructions
     )
 
 
 def grads_of(leaves: Iterable[Tensor]) -> list[Tensor | None]:
     """For tensors that the program is not itself reading. It waits for a thread that clears one."""
-    listed, deadline = list(leaves), time.monotonic() + _MOST_SECONDS
+    listed = list(leaves)
+    return _read_grads(listed, beside_a_pass=True) or [None] * len(listed)
+
+
+def grads_between_passes(leaves: list[Tensor]) -> list[Tensor | None] | None:
+    """None while another thread is in a pass, which may be replacing one without the GIL."""
+    return _read_grads(leaves, beside_a_pass=False) if leaves else []
+
+
+def _read_grads(listed: list[Tensor], beside_a_pass: bool) -> list[Tensor | None] | None:
+    deadline = time.monotonic() + _MOST_SECONDS
     while listed and time.monotonic() < deadline:
         before = list_without_gc(_instructions())
+        if not beside_a_pass and _has_a_pass(before):
+            return None
         if not any(starmap(_may_set_a_grad, before)):
             # A thread may have run on since, so the read goes with a second look, in one call.
             has_not_moved = map(before.__eq__, map(list, [_instructions()]))
@@ -53,7 +69,7 @@ def grads_of(leaves: Iterable[Tensor]) -> list[Tensor | None]:
             if grads := list_without_gc(chain.from_iterable(read)):
                 return grads
         time.sleep(0)
-    return [None] * len(listed)
+    return None
 
 
 def grad_to_hold(tensor: Tensor) -> Tensor | None:
