@@ -48,7 +48,8 @@ def test_no_interrupt_leaves_anything_behind(program, level, monkeypatch):
         assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled(), moment
         assert torch._C._len_torch_function_stack() == 0, moment
         assert torch.autograd._engine_run_backward is engine
-    assert moment > 50
+    # Python 3.14 has somewhat fewer of these moments.
+    assert moment > (100 if sys.version_info < (3, 14) else 90)
     assert_located(finding_of(a_stale_result, level), "inplace-mutation")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -41,6 +40,11 @@ class Bounds(NamedTuple):
         return lookup.least_allowed <= self.least and self.greatest < lookup.size
 
 
+def class_dim(shape: tuple[int, ...]) -> int:
+    """Of a loss's input, which has no batch dim if it has only one."""
+    return min(len(shape) - 1, 1)
+
+
 def lookups_in(op: Op) -> Iterator[Lookup]:
     """There are none in a call whose arguments are not understood."""
     first = op.inputs[0]
@@ -53,7 +57,7 @@ def lookups_in(op: Op) -> Iterator[Lookup]:
             yield Lookup(integers[0], table.shape[0])
     elif op_facts.TAKES_CLASS_LABELS[op.name] and shape:
         ignored = _whole(op.argument("ignore_index"), _DEFAULT_IGNORE_INDEX)
-        yield Lookup(integers[0], shape[min(len(shape) - 1, 1)], ignored=ignored)
+        yield Lookup(integers[0], shape[class_dim(shape)], ignored=ignored)
     elif op.name == "one_hot" and (classes := _whole(op.given[-1], -1)) > 0:
         yield Lookup(first, classes)
     elif op_facts.INDEXES_ALONG_A_DIM[op.name] and shape:
@@ -79,7 +83,7 @@ def bounds_of(
         written = [each.after for each in write.writes] if write else []
         for sent, (least, greatest) in known.items():
             if _is_part_of(tensor, sent) and (write is None or sent in written):
-                are_reached &= _count(tensor) == _count(sent)
+                are_reached &= tensor.unexpanded_numel == sent.unexpanded_numel
                 return Bounds(least + shift, greatest + shift, sent, are_reached)
         made = None if write else history.producer(recording, tensor, moment)
         if made is None or not _is_an_index(tensor):
@@ -95,7 +99,9 @@ def bounds_of(
         elif op_facts.SELECTS[op.name] or op.name in ("long", "int"):
             # An index can pick one element many times, and so hide that it leaves others out.
             is_picked = op_facts.CHECKS_INDICES[op.name] and tensor.storage != op.inputs[0].storage
-            are_reached &= _count(tensor) >= _count(op.inputs[0]) and not is_picked
+            are_reached &= (
+                tensor.unexpanded_numel >= op.inputs[0].unexpanded_numel and not is_picked
+            )
         else:
             return None
         tensor, moment = op.inputs[0], op.id
@@ -115,16 +121,10 @@ def _whole(value: object, default: int) -> int:
     return value if isinstance(value, int) else default
 
 
-def _count(tensor: TensorState) -> int:
-    """Of distinct elements, so that expanding adds none."""
-    dims = zip(tensor.shape or (), tensor.strides or (), strict=False)
-    return math.prod(size if stride else min(size, 1) for size, stride in dims)
-
-
 def _is_part_of(tensor: TensorState, whole: TensorState) -> bool:
     if (tensor.storage, tensor.version) != (whole.storage, whole.version):
         return False
-    fills_its_storage = _count(whole) * whole.itemsize >= whole.storage_nbytes
+    fills_its_storage = whole.unexpanded_numel * whole.itemsize >= whole.storage_nbytes
     return tensor.dtype == whole.dtype and (
         fills_its_storage or tensor.footprint == whole.footprint
     )

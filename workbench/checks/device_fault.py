@@ -27,6 +27,7 @@ from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import is_a_kernels_assertion
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
+from workbench.record.tensors import TensorState
 
 KIND = "op-error"
 _OPS_SEARCHED, _LINES_LISTED, _CALLS_JUDGED = 5000, 5, 64
@@ -135,9 +136,7 @@ def _judged(recording: Recording, failure: Failure, op: Op) -> _Call:
     found = [indices.bounds_of(recording, failure.ranges, each.tensor, op.id) for each in lookups]
     known = [(lookup, own) for lookup, own in zip(lookups, found, strict=True) if own]
     within = [lookup.tensor for lookup, own in known if own.are_within(lookup)]
-    # Some take integers that are no indices, as the tensor that is indexed may be.
-    given = [each for each in op.inputs[op.name.startswith("__") :] if "int" in each.dtype]
-    is_in_range = bool(within) and all(each in within for each in given)
+    is_in_range = bool(within) and all(each in within for each in _possible_indices(op))
     return _Call(op, next((p for p in known if p[1].outside(p[0]) is not None), None), is_in_range)
 
 
@@ -145,5 +144,10 @@ def _may_assert(op: Op) -> bool:
     if all(tensor.device == "cpu" for tensor in op.inputs):
         return False
     # Plain ints and slices are checked on the host; only index tensors reach a kernel.
-    has_index = any("int" in tensor.dtype for tensor in op.inputs[op.name.startswith("__") :])
+    has_index = bool(_possible_indices(op))
     return op_facts.CHECKS_VALUES[op.name] or (op_facts.CHECKS_INDICES[op.name] and has_index)
+
+
+def _possible_indices(op: Op) -> list[TensorState]:
+    """Its tensors of integers, less the one that `__getitem__` or `__setitem__` indexes."""
+    return [each for each in op.inputs[op.name.startswith("__") :] if "int" in each.dtype]

@@ -121,10 +121,10 @@ def _advice(short: Shortage, op: Op | None, snapshot: MemorySnapshot, device: st
                 f"Other processes hold {bytes_text(others)} of it. `nvidia-smi` lists them: stop "
                 "any that are left over, such as another notebook's kernel, or use another device."
             )
-    graphs = (each for each in owners[:1] if each.role is Role.SAVED and "[*]" in each.chain)
-    if kept := next((each for each in graphs if each.nbytes > max(held / 2, requested)), None):
+    most = owners[0] if owners and owners[0].nbytes > max(held / 2, requested) else None
+    if most and most.role is Role.SAVED and "[*]" in most.chain:
         return (
-            f"Most is in the graphs of `{kept.chain.partition(' -> grad_fn')[0]}`. If no backward "
+            f"Most is in the graphs of `{most.chain.partition(' -> grad_fn')[0]}`. If no backward "
             "call is to go through them, keep `.detach()` or `.item()` of each. If one is, call it "
             "sooner, or lower the batch size."
         )

@@ -71,6 +71,12 @@ class TensorState(Struct, frozen=True, gc=False, eq=False):
         return math.prod(self.shard.shape if self.shard else self.shape) * self.itemsize
 
     @property
+    def unexpanded_numel(self) -> int:
+        """How many elements it has, less those that a stride of 0 repeats."""
+        dims = zip(self.shape or (), self.strides or (), strict=False)
+        return math.prod(size if stride else min(size, 1) for size, stride in dims)
+
+    @property
     def is_floating(self) -> bool:
         return "float" in self.dtype or "complex" in self.dtype
 

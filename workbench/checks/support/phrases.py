@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from workbench.analysis import cuts, naming
 from workbench.analysis.dataflow import Cut, CutReason
+from workbench.analysis.indices import class_dim
 from workbench.common.advice import Advice
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding
@@ -192,7 +193,7 @@ def _caller(op: Op) -> str:
 
 def labels_in_range(loss: Op) -> str:
     shape = loss.inputs[0].shape or (0,)
-    axis = min(len(shape) - 1, 1)
+    axis = class_dim(shape)
     return (
         f"Labels must run from 0 to {shape[axis] - 1}, or equal `ignore_index`, since dim {axis} "
         "of the input is taken for the classes. Shift labels that start at 1, move the classes to "

@@ -135,8 +135,8 @@ class FinitenessProbe(Probe):
     ) -> None:
         before = self._overwritten.pop(op.id, None) if is_write else None
         frame: Any = op.frame
-        if frame.region is None:
-            self._forget_the_sent()
+        if frame.region is None:  # A hook may write to a gradient, in a way that moves no version.
+            self._last_sent.clear()
         # A custom backward is read as a whole, by its node.
         if self.probes.running and frame.region is None and not is_read_in_a_hook(op):
             return
@@ -152,12 +152,7 @@ class FinitenessProbe(Probe):
         beneath_modes(self._read_results, op, inputs, inner, is_write, before, wholes)
 
     def after_escape(self, op: Op, args: Any, result: object) -> None:
-        self._forget_the_sent()
-
-    def _forget_the_sent(self) -> None:
-        """A hook may have written to any of them, in a way that moves no version."""
-        if self._last_sent:
-            self._last_sent = {}
+        self._last_sent.clear()
 
     def _read_results(
         self,
@@ -397,17 +392,14 @@ class FinitenessProbe(Probe):
 
     def backward_ended(self, backward: Backward) -> None:
         self._sent_to.clear()
-        self._forget_the_sent()
+        self._last_sent.clear()
 
 
 def _elements_of(gradient: TensorState | None) -> Hashable:
     """Equal for two views that have the same elements, in whichever order and however often."""
     if gradient is None or gradient.shape is None or gradient.strides is None:
         return None
-    count = math.prod(
-        n for n, stride in zip(gradient.shape, gradient.strides, strict=True) if stride
-    )
-    extent = extent_of(gradient.shape, gradient.strides)
+    count, extent = gradient.unexpanded_numel, extent_of(gradient.shape, gradient.strides)
     return gradient.storage, gradient.version, gradient.dtype, gradient.offset, count, extent
 
 
