@@ -51,6 +51,14 @@ def test_a_library_that_cannot_allocate_may_have_met_a_failed_device(status):
     assert asked.message.endswith("device-side assert triggered")
 
 
+def test_the_advice_at_the_end_of_every_cuda_error_is_no_assertion():
+    finding = diagnosis_of(
+        "CUDA error: out of memory\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+        "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+    )
+    assert finding.kind == "out-of-memory"
+
+
 class Refusing(TorchDispatchMode):
     def __init__(self, message):
         super().__init__()

@@ -76,8 +76,10 @@ def refused_for_its_layout(message: str) -> str | None:
     return match[1] if match else None
 
 
+# Every CUDA error can end in advice on "device-side assertions", so the last word matters.
+_ASSERTED = "device-side assert triggered"
 _DEVICE_FAULT = re.compile(
-    r"device-side assert|illegal memory access|misaligned address|unspecified launch failure"
+    rf"{_ASSERTED}|illegal memory access|misaligned address|unspecified launch failure"
     r"|illegal instruction|invalid program counter|hardware stack error|launch timed out"
     r"|not supported on global/shared address space|uncorrectable (ECC|NVLink) error"
     r"|CU[A-Z]+_(STATUS_)?(EXEC(UTION)?_FAILED|NOT_INITIALIZED|INTERNAL_ERROR|MAPPING_ERROR)"
@@ -91,7 +93,7 @@ def is_device_fault(message: str) -> bool:
 
 
 def is_a_kernels_assertion(message: str) -> bool:
-    return "device-side assert" in message
+    return _ASSERTED in message
 
 
 def is_from_a_device_library(message: str) -> bool:
