@@ -75,7 +75,7 @@ def test_each_check_is_a_file_of_its_own_that_nothing_else_names():
 
 def test_the_manual_shows_a_real_check_and_names_only_files_that_exist():
     manual = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text("utf-8")
-    assert (PACKAGE / "checks" / "suspected_mutation.py").read_text("utf-8") in manual
+    assert (PACKAGE / "checks" / "regrown_tensor.py").read_text("utf-8") in manual
     named = re.findall(r"`(?:workbench/)?([\w/]+\.py)`", manual)
     assert len(named) > 20
     assert [name for name in named if not any(PACKAGE.rglob(name))] == []

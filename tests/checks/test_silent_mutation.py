@@ -13,6 +13,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from workbench.recorder.mode import unrecorded
+from workbench.recorder.probes.unversioned import UnversionedWriteProbe
 from workbench.torchapi.graph import edges_reading, saved_slots
 
 KIND = "silent-mutation"
@@ -351,11 +353,123 @@ def test_only_the_spoiled_parameters_are_named_and_repeats_are_counted():
     assert finding.notes[0] == "It spoiled the gradient of 0.weight and 0.bias."
 
 
-@pytest.mark.parametrize("program", [through_data, data_replaced, fused_optimizer])
-def test_a_step_that_is_not_watched_closely_gives_a_note(program, routine):
+SHOWN_BY_A_CALL = [
+    through_data,
+    after_a_write_that_changes_nothing,
+    data_replaced,
+    elements_swapped,
+    fused_optimizer,
+    stashed_on_ctx,
+    labels_reused,
+    input_of_a_reentrant_checkpoint,
+]
+
+
+@pytest.mark.parametrize("program", SHOWN_BY_A_CALL)
+def test_a_step_that_is_not_watched_closely_names_the_write_too(program, routine, readings):
     finding = silent_finding_of(program, "light")
-    assert_located(finding, KIND, node=True, certain=False)
-    assert finding.severity == "note" and "full level" in finding.fix.message
+    assert_located(finding, KIND, node=True)
+    assert str(finding) == str(silent_finding_of(program, "full"))
+
+
+@pytest.mark.parametrize("program", CORRECT)
+def test_nor_does_correct_code_draw_anything_in_such_a_step(program, routine, readings):
+    assert findings_of(program, "light") == []
+
+
+def clamped_in_place(layer):
+    layer.weight.data.clamp_(-1, 1)  # @cause
+
+
+def clamped_by_assignment(layer):
+    layer.weight.data = layer.weight.data.clamp(-1, 1)  # @cause
+
+
+def clamped_row_by_row(layer):
+    for row in range(4):
+        layer.weight.data[row].clamp_(-1, 1)  # @cause
+
+
+def clamped_through_an_old_alias(layer):
+    layer.alias.clamp_(-1, 1)  # @cause
+
+
+@pytest.mark.parametrize("use", [F.linear, lambda x, weight: x[:, 0, None] * weight])
+@pytest.mark.parametrize("passes_between", [0, 1])
+@pytest.mark.parametrize("bad_step", [None, 45])
+@pytest.mark.parametrize(
+    "clamp",
+    [clamped_in_place, clamped_by_assignment, clamped_row_by_row, clamped_through_an_old_alias],
+)
+def test_a_write_that_first_changes_a_value_late_in_a_run(
+    clamp, bad_step, passes_between, use, readings
+):
+    wrong = []
+
+    def program():
+        layer = nn.Linear(4, 4)
+        layer.alias = layer.weight.data
+        for step in range(50):
+            with torch.no_grad():
+                layer.weight[2, 2] = 3 if step == bad_step else 0.5
+            x, weight = leaf(2, 3, 4), layer.weight.detach().clone()
+            y = use(x, layer.weight)
+            for _ in range(passes_between):
+                leaf().sum().backward()
+            clamp(layer)
+            y.sum().backward()
+            with unrecorded():
+                if not x.grad.equal(torch.autograd.grad(use(x, weight).sum(), x)[0]):
+                    wrong.append(step)
+
+    findings = findings_of(program, "light")
+    # `linear` has saved a view, which keeps the old memory.
+    is_harmless = bad_step is None or (use, clamp) == (F.linear, clamped_by_assignment)
+    assert len(findings) == len(wrong) == (not is_harmless)
+    for finding in findings:
+        assert_located(finding, KIND)
+        assert finding.count == 1 and not finding.message.startswith("`layer`")
+
+
+def test_a_line_that_runs_once_late_in_a_run(readings):
+    def program():
+        teacher, x = nn.Linear(4, 4).requires_grad_(False), leaf(2, 4)
+        for step in range(50):
+            y = teacher(x)  # @node
+            if step == 45:
+                teacher.weight.data.mul_(0.9)  # @cause
+            y.sum().backward()
+
+    assert_located(silent_finding_of(program, "light"), KIND, node=True)
+
+
+def test_statistics_that_are_put_back_in_time_draw_nothing(level):
+    def program():
+        norm, x = nn.BatchNorm1d(4), torch.randn(8, 4)
+        y = norm.eval()(x)
+        mean, variance = norm.running_mean.clone(), norm.running_var.clone()
+        norm.train()(x + 1)
+        norm.running_mean.data.copy_(mean)
+        norm.running_var.data.copy_(variance)
+        y.sum().backward()
+
+    assert findings_of(program, level) == []
+
+
+def test_an_update_between_steps_takes_no_digest(routine, monkeypatch):
+    def program():
+        layer = nn.Linear(4, 4)
+        for _ in range(10):
+            layer(leaf(2, 4)).sum().backward()
+            layer.weight.data.sub_(0.1 * layer.weight.grad.data)
+            layer.zero_grad()
+
+    taken = []
+    monkeypatch.setattr(UnversionedWriteProbe, "_digest", lambda *args: taken.append(args) or [])
+    findings_of(program, "light")
+    assert not taken
+    findings_of(data_replaced, "light")
+    assert taken
 
 
 def test_the_light_level_lets_an_update_between_steps_pass(routine):
@@ -459,7 +573,7 @@ def test_gradcheck_draws_no_note(check, fast_mode, level):
 
 
 @pytest.mark.parametrize("is_undone", [True, False])
-def test_a_write_that_is_undone_from_a_clone_draws_no_note(is_undone):
+def test_a_write_that_is_undone_from_a_clone_draws_nothing(is_undone, level):
     def program():
         w = leaf()
         loss = (w * w).sum()
@@ -468,4 +582,4 @@ def test_a_write_that_is_undone_from_a_clone_draws_no_note(is_undone):
         w.data.copy_(original if is_undone else w.data.clone())
         loss.backward()
 
-    assert len(findings_of(program, "light")) == (0 if is_undone else 1)
+    assert len(findings_of(program, level)) == (0 if is_undone else 1)

@@ -94,7 +94,9 @@ def _assigned_name(made: history.TensorAtOp) -> str | None:
     # The user's line has to be this very call, or a torch.nn layer that does nothing more.
     packages = [frame.package for frame in op.stack[-2:]]
     is_direct = packages[-1:] == [None]
-    if place is None or not (is_direct or packages == [None, "torch"]):
+    # What a constructor makes is a part of its object, and not the object.
+    is_a_layers = packages == [None, "torch"] and not op.stack[-1].function.endswith("__init__")
+    if place is None or not (is_direct or is_a_layers):
         return None
     call = expression_at(place)
     statement = parent_of(place, call) if call else None

@@ -337,7 +337,8 @@ NORMALISING_NODES = Names(r".*(Softmax|Attention|(Layer|Group|Batch)Norm)\w*Back
 ROUNDING_NODES = Names(r"(Round|Floor|Ceil|Trunc|Sign|Sgn)Backward\d")
 RECURRENT = Names(f"{_RNNS}(_cell)?")
 """They multiply a weight by a first hidden state, which is zero unless it is given."""
-READS_ONLY_SIGNS = Names(r"(Relu|LeakyRelu)Backward\d")
+READS_ONLY_SIGNS = Names(r"(Relu|LeakyRelu)Backward\d (leaky_)?relu_?")
+"""These are nodes, and the ops that make them."""
 
 _READERS: tuple[tuple[Names, dict[str, tuple[int, ...]]], ...] = (
     (

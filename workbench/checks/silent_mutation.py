@@ -15,6 +15,11 @@ After a line's first 8 backward passes, the digest waits until a call writes to 
 shares it. A write that no call shows, by C++, another thread or `to_dlpack`, is from then on looked
 for in the first pass of each cell, trace or spot check, and in every 16th.
 
+In the other steps of the light level, the digest is taken just before a write through `.data`, by a
+fused optimizer, or to what a Function may keep on `ctx`. A line whose write has reached a saved
+tensor is checked in every step, so a clamp that first changes a weight at step 5,000 is found. Any
+other line is checked in its first two steps, and then ever more rarely.
+
 A write that torch never sees is narrowed to its line by looking at the memory after each of your
 lines. That is done in the first steps for memory that NumPy or DLPack shares, and for any tensor
 whose change went unexplained in an earlier step.

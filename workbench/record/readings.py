@@ -204,17 +204,6 @@ class WriteToSaved(Reading, frozen=True, gc=False):
     line: Place | None = None
 
 
-class UnversionedWrite(Reading, frozen=True, gc=False):
-    """A write with no version bump went to memory that a node had saved."""
-
-    backward: Backward
-    node: Node
-    tensor: TensorState
-    writer: Op
-    was_compared: bool
-    """The step was watched closely, so a `ChangedTensor` tells if any value changed."""
-
-
 class CheckpointedOp(NamedTuple):
     op: Op
     key: object

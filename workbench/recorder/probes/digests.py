@@ -268,6 +268,11 @@ class DigestProbe(Probe):
         self._index.sweep()
 
 
+def is_watched(node: LiveNode) -> bool:
+    """What it saved was read as it was made."""
+    return _WATCHES in node.metadata
+
+
 def _has_metadata(node: LiveNode) -> bool:
     try:
         return node.metadata is not None

@@ -1,85 +1,257 @@
-"""Writes that move no version counter and go to saved tensors. It reads no values."""
+"""Comparing saved tensors in a step that is not watched closely, if a call may change them unseen.
+
+No digest was taken as they were saved, and no live node can be reached until backward starts. So
+the digest is taken just before such a write, of each view that an op has used since.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from workbench.analysis.op_facts import IN_PLACE, SKIPS_THE_VERSION
+from workbench.analysis.history import statistics_updated_by
+from workbench.analysis.op_facts import READS_ONLY_SIGNS, SKIPS_THE_VERSION
+from workbench.analysis.paths import reachable_from
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op, states_in
-from workbench.record.readings import UnversionedWrite
-from workbench.record.tensors import TensorState
-from workbench.recorder.probe import Probe, Probes, Watch
-from workbench.recorder.probes.novelty import Novelty
+from workbench.record.readings import ChangedTensor, SavedBy
+from workbench.record.recording import Recording
+from workbench.record.tensors import Footprint, TensorState
+from workbench.recorder.probe import Probe, Probes
+from workbench.recorder.probes.digests import is_watched
+from workbench.recorder.probes.saved_tensors import tensors_saved_by
+from workbench.recorder.values import Numbers, differ
 from workbench.torchapi import graph
+from workbench.torchapi.functions import is_in_torch
 from workbench.torchapi.graph import LiveNode
+from workbench.torchapi.modes import may_compute
+from workbench.torchapi.tensors import read_state, tensor_over
 
-_MOST_STORAGES, _WALKS_PER_LINE = 10_000, 2
+_LEAST_SWEPT, _MOST_VIEWS, _MOST_READS = 1024, 8, 8
+_PASSES_KEPT = 3
+"""A graph can be made a few passes before its own, as a generator's is."""
+_View = tuple[Footprint, bool]
+"""With whether only the signs of its elements count."""
+
+
+class _Write(NamedTuple):
+    op: Op
+    digests: dict[_View, Numbers]
+    """From just before it. Empty if it was not read."""
+
+
+class _Suspect(NamedTuple):
+    """A saved tensor whose memory has been written to."""
+
+    node: Node
+    name: str
+    saved_by: SavedBy
+    states: tuple[TensorState, TensorState]
+    """As it was saved, and as it is now."""
+    edges: tuple[int, ...] | None
+    is_custom: bool
+    writes: list[Op]
+    digests: list[Numbers]
+    """One from before each write, and one from after them all."""
 
 
 class UnversionedWriteProbe(Probe):
-    writes = (UnversionedWrite,)
+    writes = (ChangedTensor,)
 
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
         self._aliased: dict[int, TensorState] = {}
-        """The storages that have an alias from `.data`, since the last pass."""
-        self._writers: dict[int, Op] = {}
-        self._walks = Backoff(_WALKS_PER_LINE, then="never")
-        self._freed_at = -1
-        """The sequence number when the last graph was freed."""
-        self._found: list[tuple[Node, TensorState, Op]] = []
+        """The storages that have an alias from `.data`."""
+        self._next_sweep = _LEAST_SWEPT
+        self._passes = [0] * _PASSES_KEPT
+        """When each of the latest ended."""
+        self._function_applied_at = 0
+        self._lines = Backoff(2)
+        self._threats: set[Hashable] = set()
+        """The lines that have written to a saved tensor, if only the values that it had."""
+        self._writes: dict[int, list[_Write]] = {}
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self._is_due: dict[Hashable, bool] = {}
+        self._used: dict[int, dict[_View, tuple[int, TensorState]]] = defaultdict(dict)
+        """By storage, the views that ops of unfreed graphs have used, each with the latest op."""
+        self._listed_until = 0
+        self._suspects: list[_Suspect] = []
+        self._written_in_the_pass: set[int] = set()
+
+    # The writes.
 
     def after_escape(self, op: Op, args: Any, result: object) -> None:
-        if SKIPS_THE_VERSION[op.name] and len(self._aliased) < _MOST_STORAGES:
-            self._aliased.update((state.storage, state) for state in _targets_of(op))
-            self.after_write(op, [])
+        if SKIPS_THE_VERSION[op.name]:
+            # After `x.data = y`, a write to `y` changes `x`.
+            self._aliased.update((state.storage, state) for state in states_in(op.args[:2]))
+            if len(self._aliased) > self._next_sweep:
+                known = self._aliased.items()
+                self._aliased = {key: s for key, s in known if s.live_storage() is not None}
+                self._next_sweep = max(_LEAST_SWEPT, 2 * len(self._aliased))
 
-    def after_write(self, op: Op, targets: list[Tensor]) -> None:
-        if self._aliased and IN_PLACE[op.name] and graph.next_sequence_nr() != self._freed_at:
-            for state in _targets_of(op):
-                if state.storage in self._aliased:
-                    self._writers.setdefault(state.storage, op)
+    def function_applied(self, node: LiveNode, op: Op) -> None:
+        """No version is checked of what it keeps on `ctx`."""
+        if not is_in_torch(graph.function_of(node).__module__):
+            self._function_applied_at = op.id
+
+    def before_write(self, op: Op, targets: list[Tensor]) -> None:
+        if self.probes.running:
+            if self._suspects:
+                self._written_in_the_pass.update(read_state(each).storage for each in targets)
+            return
+        has_a_function = self._function_applied_at > self._passes[0]
+        is_any = SKIPS_THE_VERSION[op.name] or (has_a_function and not op.optimizer)
+        if op.in_function or not (is_any or self._aliased):
+            return
+        identities = {id(each) for each in targets if is_any or not each.requires_grad}
+        written = {s.storage for s in op.inputs if s.identity in identities} if identities else ()
+        for storage in written:
+            if is_any or storage in self._aliased:
+                self._note_write(op, storage)
+
+    def _note_write(self, op: Op, storage: int) -> None:
+        writes, line = self._writes.setdefault(storage, []), op.user_frame
+        if line not in self._is_due:
+            self._is_due[line] = line in self._threats or self._lines.is_due(line)
+        has_room = len(writes) < _MOST_READS or writes[-_MOST_READS].op.id < self._passes[-1]
+        used = self._views_of(storage) if self._is_due[line] and may_compute() else {}
+        latest = writes[-1] if writes else None
+        read_at = latest.op.id if latest and latest.digests and latest.op.user_frame == line else 0
+        if used and all(moment < read_at for moment, _ in used.values()):
+            return  # A loop that writes element by element counts as one write.
+        if used and has_room:
+            digests = {view: self._digest(state, view[1]) for view, (_, state) in used.items()}
+            writes.append(_Write(op, digests))
+        elif latest and not latest.digests:
+            writes[-1] = _Write(op, {})
+        else:
+            writes.append(_Write(op, {}))
+
+    def _digest(self, state: TensorState, of_signs: bool) -> Numbers:
+        tensor = tensor_over(state)
+        return [] if tensor is None else self.values.digest(tensor, of_signs)
+
+    def _views_of(self, storage: int) -> dict[_View, tuple[int, TensorState]]:
+        since, self._listed_until = self._listed_until or self._passes[0], tick()
+        unfreed = self._unfreed_ops(since)
+        for op in self.log.ops_since(since):
+            # A Function's node has no row until its result is used.
+            if op.id in unfreed or op.in_function or op.name.endswith(".apply"):
+                for state in (*op.inputs, *op.outputs):
+                    views, view = self._used[state.storage], (state.footprint, _signs_count(op))
+                    if view in views or len(views) < _MOST_VIEWS:
+                        views[view] = op.id, state
+        return self._used.get(storage, {})
+
+    def _unfreed_ops(self, since: int) -> set[int | None]:
+        recording = Recording(node_rows=self.log.nodes_since(since))
+        passes = (row for row in list(self.log.backwards) if row.id > since and row.finished)
+        freeing = [row for row in passes if not (row.retain_graph or row.is_partial)]
+        freed = reachable_from(recording, [root for row in freeing for root in row.roots])
+        return {node.op_id for node in recording.nodes.values() if node.id not in freed}
+
+    # What the pass reads.
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
-        """Saved tensors have to be read now, since the pass frees them."""
-        if backward.is_nested:
+        """Saved tensors have to be found now, since the pass frees them."""
+        has_read = any(each.digests for own in self._writes.values() for each in own)
+        if backward.is_nested or not (has_read and may_compute()):
             return
-        lines = {storage: op.user_frame for storage, op in self._writers.items()}
-        due = {
-            line for line in set(lines.values()) if self._walks.is_due((line, self.probes.watch))
-        }
-        writers = {storage: op for storage, op in self._writers.items() if lines[storage] in due}
-        self._writers, self._found = {}, []
-        for node in graph.reachable(roots) if writers else ():
-            if (row := graph.row_of(node)) is None:
+        now: dict[_View, Numbers] = {}
+        for node in graph.reachable(roots):
+            if (row := graph.row_of(node)) and row.op:
+                suspects = list(self._suspects_in(node, row, row.op, now))
+                self._threats.update(op.user_frame for each in suspects for op in each.writes)
+                if not (self.probes.is_close and is_watched(node)):
+                    self._suspects += suspects
+
+    def _suspects_in(
+        self, node: LiveNode, row: Node, op: Op, now: dict[_View, Numbers]
+    ) -> Iterator[_Suspect]:
+        is_custom, of_signs = isinstance(node, BackwardCFunction), _signs_count(op)
+        for name, saved_by, tensor in tensors_saved_by(node):
+            state = read_state(tensor)
+            saved = self._before_it_moved(state, op) or state
+            writes = [each for each in self._writes.get(saved.storage, ()) if each.op.id > op.id]
+            edges = None if is_custom or not writes else graph.edges_reading(node, name)
+            if not writes or (edges is not None and not any(row.parents[i] for i in edges)):
                 continue
-            for saved in graph.read_saved(node):
-                op = writers.get(saved.tensor.storage) if saved.tensor else None
-                if saved.tensor and op and row.op and row.op.id < op.id:
-                    edges = graph.edges_reading(node, saved.name)
-                    if edges is None or any(row.parents[edge] for edge in edges):
-                        self._found.append((row, saved.tensor, op))
+            # A node may have saved a view of its operand that no call shows, such as `weight.t()`.
+            views = (saved, *(s for s in (*op.inputs, *op.outputs) if s.storage == saved.storage))
+            read = next((s for s in views if (s.footprint, of_signs) in writes[0].digests), saved)
+            latest = state if read is saved else read
+            if (view := (latest.footprint, of_signs)) not in now:
+                now[view] = self._digest(latest, of_signs)
+            digests = [each.digests.get((read.footprint, of_signs), []) for each in writes]
+            facts = (saved, state), edges, is_custom, [each.op for each in writes]
+            yield _Suspect(row, name, saved_by, *facts, [*digests, now[view]])
 
-    def backward_returned(self, backward: Backward, result: object) -> None:
-        """The pass got through, so no version gave the write away."""
-        found, self._found = self._found, []
-        if found and backward.is_partial:
-            ran = {node.id for node in self.log.runs_since(backward.id)}
-            found = [each for each in found if each[0].id in ran]
-        for node, tensor, writer in found[:1]:
-            is_close = self.probes.watch is Watch.CLOSE
-            self.probes.write(UnversionedWrite(tick(), backward, node, tensor, writer, is_close))
-            if not is_close:
-                self.probes.get(Novelty).look_again(2)
-        self._aliased.clear()
-        self._freed_at = -1 if backward.retain_graph else graph.next_sequence_nr()
+    def _before_it_moved(self, state: TensorState, op: Op) -> TensorState | None:
+        """A node holds an operand itself, so `.data =` gives it other memory too."""
+        for operand in op.inputs:
+            if operand.identity == state.identity and operand.storage != state.storage:
+                moves = (each.op for each in self._writes.get(operand.storage, ()))
+                if any(each.name == "set_data" and each.id > op.id for each in moves):
+                    return operand
+        return None
+
+    def values_fetched(self, backward: Backward) -> None:
+        """The pass got through, so no version gave a write away."""
+        changed = [each for each in self._suspects if differ(each.digests[0], each.digests[-1])]
+        ran = {node.id: node for node in self.log.runs_since(backward.id)} if changed else {}
+        for each in changed:
+            # A hook may have put the values back in time.
+            if any(state.storage in self._written_in_the_pass for state in each.states):
+                continue
+            node = ran.get(each.node.id) or replace(each.node, run=None)
+            if backward.is_partial and not node.run:
+                continue
+            sent = (node.run and node.run.sent) or node.parents
+            sent_to = tuple(
+                parent
+                for edge, (parent, gradient) in enumerate(zip(node.parents, sent, strict=False))
+                if parent and gradient and (each.edges is None or edge in each.edges)
+            )
+            if sent_to and (writer := _writer_of(each)) and self._was_read_in_time(each):
+                kept = each.name, each.saved_by, *each.states
+                row = ChangedTensor(tick(), node, *kept, sent_to, writer, None, each.is_custom)
+                self.probes.write(row)
+
+    def _was_read_in_time(self, suspect: _Suspect) -> bool:
+        """Else the write that was read may have put back what an earlier one had changed."""
+        storage, first = suspect.states[0].storage, suspect.writes[0]
+        between = (op for op in self.log.ops_since(suspect.node.id) if op.id < first.id)
+        return not any(
+            each.storage == storage
+            for op in between
+            for each in (*statistics_updated_by(op), *(write.before for write in op.writes))
+        )
+
+    def backward_ended(self, backward: Backward) -> None:
+        self._passes = [*self._passes[1:], tick()]
+        since, known = self._passes[0], self._writes.items()
+        kept = ((key, [each for each in own if each.op.id > since]) for key, own in known)
+        self._writes = {key: own for key, own in kept if own}
+        self._start_anew()
 
 
-def _targets_of(op: Op) -> list[TensorState]:
-    """After `x.data = y`, what was saved lies in the memory of `y`."""
-    return states_in(op.args[1:2] if op.name == "set_data" else op.args[:1])
+def _signs_count(op: Op) -> bool:
+    return READS_ONLY_SIGNS[op.name]
+
+
+def _writer_of(suspect: _Suspect) -> Op | None:
+    """The write since which the values have differed. None if unread ones leave that open."""
+    digests = suspect.digests
+    last = max(index for index, each in enumerate(digests) if each == digests[0])
+    following = next(index for index in range(last + 1, len(digests)) if digests[index])
+    lines = {op.user_frame for op in suspect.writes[last:following]}
+    return suspect.writes[last] if len(lines) == 1 else None
