@@ -79,6 +79,66 @@ def test_other_values(region, reentrant, readings):
     assert "other shapes" not in finding.message
 
 
+@pytest.mark.parametrize(
+    "region", [own_generator, a_counter, a_buffer_that_it_updates, another_branch]
+)
+def test_a_step_that_is_not_watched_closely_goes_by_the_arguments(region, reentrant, routine):
+    finding = silent_finding_of(program_of(region(), reentrant), "light")
+    assert_located(finding, KIND, certain=False)
+    assert finding.severity == "warning"
+
+
+class Annealed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.temperature = nn.BatchNorm1d(8, momentum=None), 1.0
+        self.register_buffer("bound", torch.ones(8))
+
+    def forward(self, x):
+        self.bound.clamp_(max=1)
+        h = F.relu(self.norm(x) * self.bound, inplace=not torch.is_grad_enabled())
+        return F.dropout(h / self.temperature).softmax(1)  # @cause
+
+
+@pytest.mark.parametrize("bad_step", [None, 45])
+def test_a_setting_that_changes_once_late_in_a_run(bad_step, reentrant):
+    def program():
+        block = Annealed()
+        for step in range(50):
+            y = checkpoint(block, leaf(8, 8), use_reentrant=reentrant)
+            block.temperature *= 0.5 if step == bad_step else 1.0
+            y[:, 0].sum().backward()
+
+    findings = findings_of(program, "light")
+    assert len(findings) == (bad_step is not None)
+    for finding in findings:
+        assert_located(finding, KIND, certain=False)
+        assert "is 1.0, then 0.5" in finding.evidence[0].detail
+
+
+def test_a_draw_that_decides_a_shape_is_the_cause(reentrant, level):
+    generator = torch.Generator()
+
+    def region(x):
+        scores = torch.rand(64, generator=generator)  # @cause
+        return x.flatten()[scores > 0.5].sin()
+
+    finding = finding_of(program_of(region, reentrant), level)
+    assert "@cause" in finding.cause.source and "rerun" not in str(finding)
+
+
+def test_data_that_may_decide_a_shape_is_named(reentrant, routine):
+    scores = iter([[1.0] * 4 + [0.0] * 4, [1.0] * 6 + [0.0] * 2])
+
+    def region(x):
+        kept = torch.tensor(next(scores)) > 0.5
+        return x[kept].exp() * torch.ones(4, 8)  # @cause
+
+    finding = finding_of(program_of(region, reentrant), "light")
+    assert_located(finding, KIND)
+    assert finding.notes[0].startswith("Before it, tensor at")
+
+
 def test_under_a_trace_function(reentrant):
     sys.settrace(lambda *_: None)
     try:
@@ -116,10 +176,7 @@ def test_eval_mode_by_the_time_of_backward(reentrant, level):
         y = checkpoint(region, leaf(64), use_reentrant=reentrant)
         drop.eval()
         y.sum().backward()
-    is_unseen = reentrant and level == "light"
-    assert ["@cause" in finding.cause.source for finding in trace.findings] == [True] * (
-        not is_unseen
-    )
+    assert ["@cause" in finding.cause.source for finding in trace.findings] == [True]
 
 
 def test_a_flag_that_changed_after_the_forward_pass(reentrant):
@@ -152,9 +209,10 @@ def test_what_does_not_reach_a_gradient_draws_nothing(reentrant, readings):
         return out.exp()
 
     assert findings_of(program_of(region, reentrant)) == []
+    assert findings_of(lambda: [program_of(region, reentrant)() for _ in range(14)], "light") == []
 
 
-def test_nested_sequential_and_autocast(reentrant):
+def test_nested_sequential_and_autocast(reentrant, level):
     model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16) for _ in range(2)), nn.LSTM(8, 8))
 
     def region(x):
@@ -166,4 +224,4 @@ def test_nested_sequential_and_autocast(reentrant):
             y = checkpoint(model[0], leaf(8, 8), use_reentrant=reentrant)
         y.sum().backward()
 
-    assert findings_of(program) == []
+    assert findings_of(program, level) == []

@@ -2,27 +2,33 @@
 
 The calls of its two runs are paired by their place. The cause is the first call whose result
 differs, of those that lead to a value that backward uses. So a counter or a log that differs is no
-finding. Shapes are compared at both levels, when torch raises. Values are compared at the full
-level, to 0.1% of a tensor's norm, or 5% in half precision: the two runs may use different kernels.
+finding. A step that is watched closely compares values, to 0.1% of a tensor's norm, or 5% in half
+precision: the two runs may use different kernels.
+
+Any other step compares which calls were made, and what they were given: numbers, random states,
+and the versions of tensors from outside the region. A difference there is a warning, unless values
+have shown that it does no harm at that call.
 
 If that call takes what the first run left behind, such as a key-value cache, the finding says so.
 """
 
 from __future__ import annotations
 
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from workbench.analysis import history, naming, op_facts
 from workbench.checks.check import Breadth, Check, on
-from workbench.checks.support import phrases
+from workbench.record.data import Data
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.ops import Op, states_in, tensors_in
 from workbench.record.readings import CheckpointedOp, Recomputation
 from workbench.record.recording import Recording
 from workbench.record.source import Place
+from workbench.record.tensors import TensorState
 
 KIND = "checkpoint-mismatch"
 _SAME_INPUTS = "Have the region depend only on its arguments, and change state outside it."
@@ -39,27 +45,50 @@ class CheckpointMismatch(Check):
         self._reported: set[object] = set()
         """Each line counts once in a pass, however many regions it is in."""
         self._pass = 0
+        self._harmless: set[Hashable] = set()
+        """The calls that were given something else the second time, to no effect on a gradient."""
+        self._unread: set[Hashable] = set()
+        """The keys of the findings that no values bear out."""
+
+    def may_withdraw(self, key: Hashable) -> bool:
+        return key in self._unread
 
     @on(Recomputation)
     def on_recomputation(self, row: Recomputation) -> None:
-        if not (row.backward.finished and row.has_values):
+        if not row.backward.finished:
             return
         if row.backward.id != self._pass:
             self._reported, self._pass = set(), row.backward.id
-        if pair := _first_relevant_difference(row, has_failed=False):
-            key = self, next(filter(None, pair)).op.user_frame
-            if key not in self._reported:
-                self._reported.add(key)
-                self.findings.report(key, partial(_explain, row, pair))
+        unalike = set(_unalike_calls(row)) - self._harmless
+        if not (unalike or row.has_values):
+            return
+        if pair := _first_relevant_difference(row, False, self._harmless):
+            self._report(row, pair)
+        elif row.has_values:
+            self._harmless |= unalike
+            for call in unalike:
+                self.findings.withdraw((self, call))
+
+    def _report(self, row: Recomputation, pair: _Pair) -> None:
+        entry = next(filter(None, pair))
+        key, unread_key = (self, entry.op.user_frame), (self, _call_of(entry))
+        if key in self._reported:
+            return
+        self._reported.add(key)
+        if row.has_values:
+            self.findings.withdraw(unread_key)
+            self.findings.report(key, partial(_explain, row, pair))
+        elif not self.findings.report(key, None):
+            self._unread.add(unread_key)
+            self.findings.report(unread_key, partial(_explain, row, pair))
 
     def explain_failure(self, recording: Recording, failure: Failure) -> Finding | None:
         rows = (each for each in reversed(recording.readings) if isinstance(each, Recomputation))
         row = next(rows, None)
         if row is None or failure.backward is None or row.backward.id != failure.backward.id:
             return None
-        pair = _first_relevant_difference(row, has_failed=True) or _first_relevant_difference(
-            row, False
-        )
+        pair = _first_relevant_difference(row, True, self._harmless)
+        pair = pair or _first_relevant_difference(row, False, self._harmless)
         pair = pair or _first_with_other_settings(row)
         if pair is None and all(entry.has_finished for entry in row.again):
             keys = {entry.key for entry in row.again}
@@ -67,7 +96,44 @@ class CheckpointMismatch(Check):
         return _explain(row, pair, recording) if pair else None
 
 
-def _first_relevant_difference(row: Recomputation, has_failed: bool) -> _Pair | None:
+def _call_of(entry: CheckpointedOp) -> Hashable:
+    return entry.op.user_frame, entry.op.expression
+
+
+def _unalike_calls(row: Recomputation) -> Iterator[Hashable]:
+    """Those that only the recomputation makes, or that it gives something else."""
+    twins = {entry.key: entry for entry in row.first}
+    for entry in row.again:
+        twin = twins.get(entry.key)
+        if twin is None or _is_given_others(twin, entry):
+            yield _call_of(twin or entry)
+
+
+def _is_given_others(first: CheckpointedOp, again: CheckpointedOp) -> bool:
+    """As far as that shows with no values."""
+    is_redrawn = first.random_state != again.random_state
+    return is_redrawn or _arguments_differ(first.op.given, again.op.given)
+
+
+def _arguments_differ(first: tuple[Any, ...], again: tuple[Any, ...]) -> bool:
+    for old, new in zip(first, again, strict=False):
+        kind = type(old) if type(old) is type(new) else None
+        if kind is TensorState:
+            differs = old.storage == new.storage and old.version != new.version
+        elif kind is tuple:
+            differs = _arguments_differ(old, new)
+        elif kind is float:
+            differs = abs(old - new) > _TOLERANCE * abs(old)
+        else:
+            differs = old != new
+        if differs:
+            return True
+    return False
+
+
+def _first_relevant_difference(
+    row: Recomputation, has_failed: bool, harmless: Container[Hashable]
+) -> _Pair | None:
     """The op at which a difference began that went on to reach a saved value."""
     first_difference: dict[int, _Pair] = {}
     extra: _Pair | None = None
@@ -82,14 +148,17 @@ def _first_relevant_difference(row: Recomputation, has_failed: bool) -> _Pair | 
         is_differentiated = op.grad_enabled and any(
             state.requires_grad for state in (op.outputs or inputs)
         )
+        is_unalike = twin is None or _is_given_others(twin, entry)
+        is_suspect = is_unalike and _call_of(twin or entry) not in harmless
         if twin is None:
             # A reentrant first run has gradients off, and so may rightly take another branch.
             if is_differentiated and not row.is_reentrant:
                 return pair
-            extra = extra or (pair if is_differentiated else None)
-            is_different = True
+            is_different = row.has_values or (is_suspect and bool(op.new_storages or op.writes))
+            extra = extra or (pair if is_differentiated and is_different else None)
         elif not entry.has_finished:
             is_given_others = _sketches_differ(twin.constants, entry.constants, _TOLERANCE)
+            is_given_others |= is_suspect and not row.has_values
             if ((upstream or is_given_others) and is_differentiated) or (
                 has_failed and _takes_other_shapes(twin, entry)
             ):
@@ -98,16 +167,22 @@ def _first_relevant_difference(row: Recomputation, has_failed: bool) -> _Pair | 
         else:
             is_reshaped = _layouts(twin.op.outputs) != _layouts(op.outputs)
             unread = entry.sketches is None or twin.sketches is None
-            is_suspect = bool(upstream) or _settings(twin) != _settings(entry)
-            is_different = is_reshaped or (is_suspect if unread else _values_differ(twin, entry))
+            is_different = is_reshaped or (
+                is_suspect or bool(upstream) if unread else _values_differ(twin, entry)
+            )
+            # Among calls that were read, a view leaves the verdict to the next.
+            is_judged = not (unread and row.has_values)
             if is_differentiated and (
-                is_reshaped or (is_different and not unread and not has_failed)
+                is_reshaped or (is_different and is_judged and not has_failed)
             ):
                 return pair
         for state in op.outputs:
             if is_different:
                 first_difference[state.storage] = pair
-    return extra if extra and (has_failed or _values_differ(row.first[-1], row.again[-1])) else None
+    is_unsettled = has_failed or not row.has_values
+    return (
+        extra if extra and (is_unsettled or _values_differ(row.first[-1], row.again[-1])) else None
+    )
 
 
 def _first_with_other_settings(row: Recomputation) -> _Pair | None:
@@ -153,6 +228,8 @@ def _explain(row: Recomputation, pair: _Pair, recording: Recording) -> Finding:
     assert op is not None
     name = naming.op_in_module(op)
     writes, advice, notes = [], _SAME_INPUTS, []
+    is_unread = any(entry is None or entry.sketches is None for entry in pair)
+    is_doubtful = is_unread and not row.has_values and recording.failure is None
     if first is None or again is None:
         message = (
             f"{name} runs only in {'the recomputation' if again else 'the first run'} of "
@@ -162,9 +239,10 @@ def _explain(row: Recomputation, pair: _Pair, recording: Recording) -> Finding:
         advice = "Decide the branch outside the region, and pass the decision in."
     elif _shapes(first, again) != _shapes(again, first):
         message = f"{name} has other shapes when its checkpoint is recomputed"
-        detail = f"{_shapes(first, again)}, then {_shapes(again, first)}"
+        detail, is_doubtful = f"{_shapes(first, again)}, then {_shapes(again, first)}", False
     else:
-        message = f"{name} gives other values when its checkpoint is recomputed"
+        verb = "is given" if is_doubtful else "gives"
+        message = f"{name} {verb} other values when its checkpoint is recomputed"
         detail = _changed_arguments(first, again)
         writes = _writes_between(recording, first, again)
         if op_facts.RANDOM[op.name]:
@@ -185,9 +263,14 @@ def _explain(row: Recomputation, pair: _Pair, recording: Recording) -> Finding:
                 "outside the region."
             )
     if recording.failure is None:
-        message += ", so gradients are wrong"
-    elif not row.has_values:
-        notes = [f"An earlier call may differ in value alone. To find out, {phrases.RERUN}."]
+        message += f", so gradients are {'most likely ' * is_doubtful}wrong"
+    if is_doubtful:
+        notes = ["Its results were not read in this step."]
+    elif recording.failure and not row.has_values and (earlier := _taking_data(row, op)):
+        notes = [
+            f"Before it, {naming.op_name(earlier)} {naming.at(earlier.place)} takes new data in "
+            "each run. If that differs, it may be the cause."
+        ]
     end = [Evidence("recomputed", row.backward.place)]
     place = first.place if first else _forward_place(row, op)
     return Finding(
@@ -196,7 +279,22 @@ def _explain(row: Recomputation, pair: _Pair, recording: Recording) -> Finding:
         evidence=(Evidence("differs", place, detail, True, (first or op).id), *writes, *end),
         fix=Fix(advice, place),
         notes=tuple(notes),
+        severity="warning" if is_doubtful else "error",
+        certain=not is_doubtful,
     )
+
+
+def _taking_data(row: Recomputation, differing: Op) -> Op | None:
+    """The first call before it whose arguments the record does not show to be the same."""
+    twins = {entry.key: entry.op for entry in row.first}
+    made = set().union(*(entry.op.new_storages for entry in row.again))
+    for op, twin in ((each.op, twins.get(each.key)) for each in row.again):
+        if twin and op.id < differing.id:
+            known = made | {state.storage for state in twin.inputs}
+            is_new = any(not s.requires_grad and s.storage not in known for s in op.inputs)
+            if is_new or Data in map(type, op.given):
+                return twin
+    return None
 
 
 def _forward_place(row: Recomputation, again: Op) -> Place | None:

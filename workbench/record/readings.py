@@ -213,6 +213,8 @@ class CheckpointedOp(NamedTuple):
     """A norm and two projections for each result. None if its values were not read."""
     constants: list[list[float]]
     """The same for its operands from outside the region, for when it has no result to compare."""
+    random_state: int
+    """A digest of its generator's state before it. 0 if it draws nothing."""
 
 
 class Recomputation(Reading, frozen=True, gc=False):
@@ -223,6 +225,7 @@ class Recomputation(Reading, frozen=True, gc=False):
     first: tuple[CheckpointedOp, ...]
     again: tuple[CheckpointedOp, ...]
     has_values: bool
+    """Both runs were watched closely."""
 
 
 class ParameterUsed(Reading, frozen=True, gc=False):

@@ -17,6 +17,7 @@ from workbench.record.graph import Backward
 from workbench.record.ops import Op, states_in
 from workbench.record.readings import CheckpointedOp, Recomputation
 from workbench.recorder.probe import Probe, Probes
+from workbench.recorder.probes.tape import Tape
 from workbench.recorder.values import Numbers
 from workbench.torchapi.checkpoint import RegionRun
 from workbench.torchapi.modes import may_compute
@@ -30,10 +31,11 @@ class _Run:
     ops: list[CheckpointedOp] = field(default_factory=list)
     counts: Counter[Hashable] = field(default_factory=Counter)
     made: set[int] = field(default_factory=set)
+    has_values: bool = True
 
 
 class CheckpointProbe(Probe):
-    """At the full level, it also takes a sketch of each result's values."""
+    """In a step that is watched closely, it also takes a sketch of each result's values."""
 
     writes = (Recomputation,)
 
@@ -50,12 +52,15 @@ class CheckpointProbe(Probe):
         if self.probes.is_close and may_compute():
             sketches = None if results is None else self._sketches(op, results)
             constants = [] if frame.region.is_reentrant else self._constants(op, run)
+        else:
+            run.has_values = False
+        state = self.probes.get(Tape).digest_of_state(op) if op_facts.RANDOM[op.name] else 0
         # An op goes by its place and its number there, so that an extra op shifts no other.
         place = op.expression, op.name
         run.counts[place] += 1
         run.made.update(state.storage for state in op.outputs)
         key = place, run.counts[place]
-        run.ops.append(CheckpointedOp(op, key, results is not None, sketches, constants))
+        run.ops.append(CheckpointedOp(op, key, results is not None, sketches, constants, state))
 
     def _run_of(self, region: RegionRun) -> _Run | None:
         if (owner := region.owner()) is None:
@@ -84,12 +89,17 @@ class CheckpointProbe(Probe):
     def values_fetched(self, backward: Backward) -> None:
         for region, (first, again) in self._again.items():
             runs = tuple(first.ops), tuple(again.ops)
-            row = Recomputation(tick(), backward, region.is_reentrant, *runs, self.probes.is_close)
-            self.probes.write(row)
+            has_values = first.has_values and again.has_values
+            self.probes.write(
+                Recomputation(tick(), backward, region.is_reentrant, *runs, has_values)
+            )
 
     def backward_failed(self, backward: Backward, error: Exception, op: Op | None) -> None:
-        region = op and op.frame.region  # type: ignore[attr-defined]
-        is_its_error = type(error).__name__ == "CheckpointError"
+        frame: Any = None if op is None else op.frame
+        region = None if frame is None else frame.region
+        # A reentrant one checks nothing itself, but gives `backward` gradients for the first run.
+        is_refused = frame is not None and frame.code.in_checkpoint
+        is_its_error = is_refused or type(error).__name__ == "CheckpointError"
         if self._again and (is_its_error or (region and region.is_recomputation)):
             if not (messages.is_device_fault(str(error)) or messages.is_out_of_memory(str(error))):
                 self.values.fetch()

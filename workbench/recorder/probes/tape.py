@@ -13,6 +13,7 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
 from workbench.common import cpython
@@ -50,7 +51,7 @@ class Tape(Probe):
         """Kept as tensors, each would split the heap's room for an activation, and so cost one."""
         self._slots: list[tuple[int, torch.device, int, bool] | None] = [None] * _MOST_STATES
         """For each state, its op's id, its device, its length and whether it is the default one."""
-        self._next_slot = self._draws = 0
+        self._latest_slot, self._draws = -1, 0
         self._slots_in_use = _LEAST_STATES
         """The others take no memory, until a step needs them."""
         self.data: OrderedDict[int, list[Any]] = OrderedDict()
@@ -77,11 +78,19 @@ class Tape(Probe):
             else:
                 return
         if state.is_cpu and (length := state.nbytes) <= _LARGEST_STATE:
-            slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self._slots_in_use
+            slot = self._latest_slot = (self._latest_slot + 1) % self._slots_in_use
             self._draws += 1
             start = slot * _LARGEST_STATE
             self._states[start : start + length] = cpython.memory_at(storage_address(state), length)
             self._slots[slot] = op_id, device, length, generator is None
+
+    def digest_of_state(self, op: Op) -> int:
+        """For the latest call that may draw. 0 for any other."""
+        slot = self._latest_slot
+        if (kept := self._slots[slot]) is None or kept[0] != op.id:
+            return 0
+        start = slot * _LARGEST_STATE
+        return xxhash.xxh3_64_intdigest(self._states[start : start + kept[2]])
 
     def backward_ended(self, backward: Backward) -> None:
         self._slots_in_use = min(max(self._slots_in_use, 2 * self._draws), _MOST_STATES)
