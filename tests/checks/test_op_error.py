@@ -200,6 +200,41 @@ def test_an_error_that_the_program_handles_gets_nothing(level):
     assert trace.findings == []
 
 
+def an_ill_defined_loss(is_bad):
+    matrix = torch.randn(3, 3, dtype=torch.cfloat, requires_grad=True)
+    vectors = torch.linalg.eig(matrix)[1]  # @cause
+    (vectors.abs() + vectors.real.flip(0).roll(1) * is_bad).sum().backward()
+
+
+def a_table_that_does_not_fit(is_bad):
+    table = torch.ones(1, 3, requires_grad=True).exp().expand(2**38 if is_bad else 8, 3)
+    rows = F.embedding(torch.tensor([0, 1]), table)  # @cause
+    (rows + 1).t().reshape(-1).flip(0).mean().backward()
+
+
+def a_slice_of_what_does_not_fit(is_bad):
+    line = torch.ones(1, requires_grad=True).expand(2**40 if is_bad else 8)
+    part = line[:4]  # @cause
+    part.flip(0).repeat(2).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("step", "kind"),
+    [
+        (an_ill_defined_loss, KIND),
+        (a_table_that_does_not_fit, "out-of-memory"),
+        (a_slice_of_what_does_not_fit, "out-of-memory"),
+    ],
+)
+def test_a_node_that_fails_late_in_a_run_is_told_from_those_that_ran_before_it(step, kind):
+    with pytest.raises(RuntimeError), workbench.trace("light") as trace:
+        for index in range(45):
+            step(index == 44)
+    (finding,) = [each for each in trace.findings if each.kind == kind]
+    assert_located(finding, kind)
+    assert "rerun" not in str(finding) and finding.node.run is None
+
+
 @torch.library.custom_op("workbench_tests::report_assert", mutates_args=())
 def report_assert(x: torch.Tensor) -> torch.Tensor:
     """Stands for whichever call next synchronises with a GPU whose kernel has asserted."""

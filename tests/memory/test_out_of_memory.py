@@ -59,14 +59,22 @@ def test_a_broadcast_is_pointed_out(level):
     assert "broadcast to [8000000, 8000000]" in finding.fix.message
 
 
-def test_in_a_backward_node(routine):
+def test_in_a_backward_node(level):
     def program():
         huge = leaf(1).expand(TOO_MANY)
         huge[:2].sum().backward()  # @cause @node
 
-    assert_located(finding_of(program, "full"), "out-of-memory", node=True)
+    assert_located(finding_of(program, level), "out-of-memory", node=True)
+
+
+def test_two_nodes_that_ask_for_as_much_are_both_suspects(routine):
+    def program():
+        huge = leaf(1).expand(TOO_MANY)
+        (huge[:2].flip(0).sum() + huge[0]).backward()
+
     vague = finding_of(program, "light")
-    assert not vague.certain and "SliceBackward0" in [item.detail for item in vague.evidence]
+    suspects = {item.detail for item in vague.evidence if item.label == "suspect"}
+    assert not vague.certain and suspects == {"SliceBackward0", "SelectBackward0"}
 
 
 def test_in_a_custom_backward(level):

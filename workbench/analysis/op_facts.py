@@ -311,6 +311,8 @@ MOVE_NODES = Names(r"""
     (Split|SplitWithSizes)Backward.*
 """)
 """They only rearrange, add up or cast a gradient whose shape the engine has already checked."""
+WRAPS_A_NODE = Names(".*CopySlices")
+"""It may run any other node, a custom one too."""
 PICK_NODES = Names("(Select|Unbind|Index|Slice)Backward.*")
 """Their forward op took a part of a tensor."""
 JOIN_NODES = Names("(Stack|Cat)Backward.* CopySlices.*")

@@ -3,30 +3,49 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
+import torch
 from msgspec.structs import replace
+from torch import Tensor
 
-from workbench.analysis.op_facts import MOVE_NODES
+from workbench.analysis.op_facts import MOVE_NODES, RESHAPE_NODES, SUM_NODES, WRAPS_A_NODE
+from workbench.common.quiet import without_warnings
 from workbench.record.failures import Suspect
 from workbench.record.graph import Backward, Node
 from workbench.record.log import Log
-from workbench.record.messages import is_freed_graph, stale_version
+from workbench.record.messages import (
+    is_device_fault,
+    is_freed_graph,
+    is_out_of_memory,
+    shortage,
+    stale_version,
+)
 from workbench.recorder.custom import CustomRun
-from workbench.recorder.failures import RaisedError
+from workbench.recorder.failures import RaisedError, message_of
 from workbench.recorder.nodes import saved_now
+from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import (
     ACCUMULATE_GRAD,
+    BUILTIN_NAMES,
     ROW,
     LiveNode,
+    expected_gradients,
     read_saved,
     saved_slots,
     saving_node,
     sequence_nr,
     unpack_error,
 )
+from workbench.torchapi.modes import may_compute
+from workbench.torchapi.tensors import storage_key
 
 _NO_DERIVATIVE = re.compile(r"derivative for '?(?:\w+::)?(\w+)")
 _CAN_BREAK_ANY_NODE = re.compile(r"memory|alloc|sparse|backend|CUDA", re.IGNORECASE)
+_MOST_ROUNDED, _LARGEST_SEGMENT = 1.25, 20 * 2**20
+"""CUDA's allocator rounds a request up, and asks for 20 MiB on behalf of one below 10 MiB."""
 
 
 def examine(
@@ -103,9 +122,72 @@ def _infer(message: str, nodes: list[LiveNode]) -> list[LiveNode]:
         return []  # Nodes that this pass freed look the same; `first_freed` tells them apart.
     unfinished = _between_freed_and_holding(in_order)
     named = [node for node in unfinished if _names(message, node.metadata[ROW])]
-    if named or _CAN_BREAK_ANY_NODE.search(message):
+    if named or len(unfinished) < 2 or is_device_fault(message) or not may_compute():
         return named or unfinished
-    return [node for node in unfinished if not MOVE_NODES[node.name()]] or unfinished
+    if is_out_of_memory(message):
+        requested = shortage(message).requested or 0
+        senders = Counter(edge for node in in_order for edge in node.next_functions)
+        return [node for node in unfinished if _may_ask_for(node, requested, senders)] or unfinished
+    if _CAN_BREAK_ANY_NODE.search(message):
+        return unfinished
+    errors = {node: _errors_of(node) for node in unfinished if _can_be_tried(node)}
+    alike = [node for node, own in errors.items() if message in own]
+    return alike or [node for node in unfinished if errors.get(node, True)] or unfinished
+
+
+def _can_be_tried(node: LiveNode) -> bool:
+    """What it does then depends only on its gradient's layout, and calling it changes nothing."""
+    is_plain = type(node) in BUILTIN_NAMES and not WRAPS_A_NODE[node.name()]
+    return is_plain and not _holds_tensors(node)
+
+
+def _tried_on(node: LiveNode, gradient_like: Callable[[Any], Tensor]) -> list[Tensor]:
+    """The gradients that it sends, if they lie in new memory."""
+    with torch.no_grad(), without_warnings():
+        given = list(map(gradient_like, expected_gradients(node)))
+        known = set(map(storage_key, given))
+        return [each for each in flatten_tensors(node(*given)) if storage_key(each) not in known]
+
+
+def _errors_of(node: LiveNode) -> list[str]:
+    def dense(like: Any) -> Tensor:
+        return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+
+    def expanded(like: Any) -> Tensor:
+        return torch.zeros(2, dtype=like.dtype, device=like.device)[1].expand(like.shape)
+
+    errors = []
+    for gradient_like in (dense, expanded):
+        try:
+            _tried_on(node, gradient_like)
+        except Exception as error:
+            errors.append(message_of(error))
+    return errors
+
+
+def _may_ask_for(node: LiveNode, requested: int, senders: Counter[Any]) -> bool:
+    """On the meta device it shows how much it takes, and takes nothing."""
+
+    def on_meta(like: Any) -> Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device="meta")
+
+    if not _can_be_tried(node):
+        return True
+    try:
+        made = _tried_on(node, on_meta)
+    except Exception:  # It names a device, as the backward of `.cuda()` does.
+        return True
+    given, name = expected_gradients(node), node.name()
+    # Even the backward of a view copies a gradient whose strides do not allow one.
+    likes = given[:] if RESHAPE_NODES[name] or (made and not MOVE_NODES[name]) else []
+    for parent, slot in node.next_functions:
+        # The engine adds it to another, sums it over what was broadcast, or copies it to `.grad`.
+        like = None if parent is None else expected_gradients(parent)[slot]
+        is_summed = like is not None and SUM_NODES[name] and like.shape != given[0].shape
+        if like and (is_summed or senders[parent, slot] > 1 or type(parent) is ACCUMULATE_GRAD):
+            likes.append(like)
+    sizes = [each.untyped_storage().nbytes() for each in (*made, *map(on_meta, likes))]
+    return any(requested <= max(size * _MOST_ROUNDED, _LARGEST_SEGMENT) for size in sizes)
 
 
 def _with_stale_tensor(message: str, version: int, in_order: list[LiveNode]) -> list[LiveNode]:

@@ -179,7 +179,9 @@ def _public_path(function: Callable[..., Any] | None) -> str | None:
     for path in _NAMESPACES:
         owner = functools.reduce(getattr, path.split(".")[1:], torch)
         for spelling in (name, bare):
-            if inspect.getattr_static(owner, spelling, None) is function:
+            found = inspect.getattr_static(owner, spelling, None)
+            # While we record, one of our wrappers may stand in its place.
+            if found is function or getattr(found, "__wrapped__", None) is function:
                 return f"{path}.{spelling}"
     if inspect.getattr_static(torch._C.TensorBase, name, None) is function:
         return f"torch.Tensor.{name}"

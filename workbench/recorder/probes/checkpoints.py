@@ -19,7 +19,7 @@ from workbench.record.readings import CheckpointedOp, Recomputation
 from workbench.recorder.probe import Probe, Probes
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.values import Numbers
-from workbench.torchapi.checkpoint import RegionRun
+from workbench.torchapi.checkpoint import CHECKPOINT_FILE, RegionRun
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import is_readable, tensor_over
 
@@ -95,10 +95,9 @@ class CheckpointProbe(Probe):
             )
 
     def backward_failed(self, backward: Backward, error: Exception, op: Op | None) -> None:
-        frame: Any = None if op is None else op.frame
-        region = None if frame is None else frame.region
+        region = op and op.frame.region  # type: ignore[attr-defined]
         # A reentrant one checks nothing itself, but gives `backward` gradients for the first run.
-        is_refused = frame is not None and frame.code.in_checkpoint
+        is_refused = op and op.starts_backward and op.stack[-1].label == CHECKPOINT_FILE
         is_its_error = is_refused or type(error).__name__ == "CheckpointError"
         if self._again and (is_its_error or (region and region.is_recomputation)):
             if not (messages.is_device_fault(str(error)) or messages.is_out_of_memory(str(error))):
