@@ -186,9 +186,10 @@ def weighted(y):
     return (y * torch.ones(y.shape)).sum()
 
 
-def test_a_gradient_laid_out_by_a_later_transpose(level):
+@pytest.mark.parametrize("healthy_steps", [2, 45])
+def test_a_gradient_laid_out_by_a_later_transpose(healthy_steps, level):
     def program():
-        for rows in (1, 1, 3):
+        for rows in [1] * healthy_steps + [3]:
             y = Flattening.apply(torch.ones(rows, 4, requires_grad=True))  # @node
             y = Passing.apply(y * 3) + 1
             y = y.t()  # @cause

@@ -129,6 +129,7 @@ class Backward(Event, frozen=True, gc=False):
     op: Op | None = None
     """The call itself, which is among the ops only once it has returned."""
     has_hooks: bool = False
+    """On every node. Those of custom Functions have them in any pass."""
     has_ended: bool = False
     finished: bool = False
     """It ended without an error."""

@@ -172,6 +172,10 @@ class Log:
     def nodes_since(self, moment: int) -> list[Node]:
         return [node for entry in _since(self.nodes, moment) for node in _nodes(entry)]
 
+    def written_nodes_since(self, moment: int) -> list[Node]:
+        """Without those whose rows have yet to be made."""
+        return [entry for entry in _since(self.nodes, moment) if type(entry) is Node]
+
     def newest_ops(self, count: int) -> list[Op]:
         return list(map(_op, itertools.islice(_newest(self.ops), count)))
 

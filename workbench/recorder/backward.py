@@ -1,7 +1,8 @@
 """Following a backward pass.
 
 Hooks on every node record its gradients and say exactly which one broke, but cost more than tiny
-ops do. So the light level adds them only when a failure could not be explained afterwards.
+ops do. So the light level adds them only when a failure could not be explained afterwards. A custom
+Function's nodes always get them, since no replay runs those.
 """
 
 from __future__ import annotations
@@ -19,12 +20,13 @@ from workbench.common.clock import tick
 from workbench.common.collector import without_gc
 from workbench.common.ranks import current_rank
 from workbench.record.frames import Frame
-from workbench.record.graph import Backward
+from workbench.record.graph import Backward, Node
 from workbench.record.messages import is_anomaly, is_freed_graph
 from workbench.record.ops import Op
 from workbench.recorder import postmortem
 from workbench.recorder.custom import CustomRun
 from workbench.recorder.failures import RecentErrors
+from workbench.recorder.new_nodes import NewNodes
 from workbench.recorder.node_hooks import HookedPass
 from workbench.recorder.nodes import NodeWriter
 from workbench.recorder.probe import Probes, Watch
@@ -49,6 +51,7 @@ class BackwardPasses:
         self._probes, self._nodes, self._errors = probes, nodes, errors
         self.tensor_hook_was_added = False
         self.running: list[RunningPass] = []
+        self._new_nodes = NewNodes(probes.log, nodes.differentiated_twice)
 
     @without_gc
     def begin(
@@ -59,16 +62,20 @@ class BackwardPasses:
         nodes = (grad_fn_of(o) if isinstance(o, torch.Tensor) else o.node for o in outputs)
         roots = [node for node in nodes if node is not None]
         rows = [self._nodes.write(root, operands=outputs) for root in roots]
+        self._probes.workers_use_graphs |= self._nodes.is_for_a_worker
         # A pass that frees nothing, or runs only part of the graph, leaves no trail to read later.
         leaves_no_trail = retain_graph or inputs or torch.is_anomaly_enabled()
-        # Python code can trip over a gradient's layout, whose origin only the hooks see.
-        is_asked = self.tensor_hook_was_added or any(row.needs_hooks for row in rows)
-        self.tensor_hook_was_added = False
+        # Only the nodes' runs show whose hook has made a call.
+        is_asked, self.tensor_hook_was_added = self.tensor_hook_was_added, False
         # No replay runs the pass that a custom backward makes, as a hand-written checkpoint does.
         outer = self.running[-1].last_custom if self.running else None
         is_asked = is_asked or (outer is not None and not outer.is_torchs)
         is_watched = self._probes.reads_each_call and self._probes.watch is not Watch.ROUTINE
         needs_hooks = is_watched or leaves_no_trail or is_asked
+        custom: list[LiveNode] = []
+        if not needs_hooks and any(row.needs_hooks for row in rows):
+            custom = self._custom_nodes(rows, outer)
+            needs_hooks = not custom
         backward = Backward(
             tick(),
             frame,
@@ -89,13 +96,24 @@ class BackwardPasses:
             current_rank()  # It is remembered, for the group may be gone when the trace ends.
             self._probes.notify("backward_started", backward, roots, outputs)
             self._probes.write(backward)
-            if backward.has_hooks:
+            hooked = self._nodes.write_all(roots) if backward.has_hooks else custom
+            if backward.has_hooks or (hooked and not is_compiling_autograd()):
                 current.hooks = HookedPass(backward, self._nodes, self._probes)
-                current.hooks.add_hooks(self._nodes.write_all(roots))
+                current.hooks.add_hooks(hooked)
         except BaseException:
             self.end(current)
             raise
         return current
+
+    def _custom_nodes(self, roots: list[Node], outer: CustomRun | None) -> list[LiveNode]:
+        """Empty unless hooks on these are enough. Those in other graphs take no harm from them."""
+        since = outer.id if outer else self._new_nodes.since
+        is_old = any(root.id < since for root in roots)
+        # Another thread may have made some of the nodes, or be about to run them.
+        if is_old or self._probes.workers_use_graphs:
+            return []
+        nodes = self._nodes.custom_nodes_since(since)
+        return [] if not nodes or self._new_nodes.are_there() else nodes
 
     def _enter(self, current: RunningPass) -> None:
         probes = self._probes
@@ -112,6 +130,7 @@ class BackwardPasses:
         self.running = [each for each in self.running if each is not current]
         self._probes.running = [row for row in self._probes.running if row.id != current.row.id]
         if not current.row.is_nested:
+            self._new_nodes.pass_ended()
             self._probes.notify("backward_ended", current.row)
 
     def _final_row(self, current: RunningPass, finished: bool) -> Backward:
@@ -141,7 +160,7 @@ class BackwardPasses:
         nodes, running = self._nodes.write_all(current.roots), None
         if current.hooks:
             current.hooks.write_unfinished(nodes)
-            running = list(current.hooks.running)
+            running = list(current.hooks.running) or ([] if backward.has_hooks else None)
         raised.graph = [node.metadata[ROW] for node in nodes]
         if running == [] and is_anomaly(raised.message):  # It is raised after the node's hooks.
             running = [max(raised.graph, key=lambda row: row.run_id or 0).id]

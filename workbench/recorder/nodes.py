@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
+from weakref import ref
 
 from msgspec.structs import replace
 from torch import Tensor
@@ -26,6 +28,7 @@ from workbench.torchapi.graph import (
     ROW,
     LiveNode,
     grad_fn_of,
+    is_in_a_graph,
     reachable,
     read_saved,
     row_by_number,
@@ -35,7 +38,7 @@ from workbench.torchapi.modes import is_in_a_transform
 from workbench.torchapi.tensors import backward_hooks_of, read_state
 from workbench.torchapi.tracebacks import restore_formatted_stack
 
-_UNCLAIMED_OPS_KEPT = 1024
+_UNCLAIMED_OPS_KEPT, _MOST_CUSTOM_NODES = 1024, 16_384
 _LEAF_NAME = ACCUMULATE_GRAD.__name__
 
 
@@ -44,12 +47,14 @@ class NodeWriter:
         """`other` is another thread's, which may use what this one's Functions return."""
         self._probes, self._log = probes, probes.log
         self._custom_ops: dict[tuple[int, int], Op] = other._custom_ops if other else {}
-        self.repeats = Repeats(probes)
+        self.repeats, self.is_for_a_worker = Repeats(probes), other is not None
         self._row_of_parameter: Callable[[Tensor], Node | None] = (
             other._row_of_parameter if other else self.repeats.row_of_parameter
         )
         self.moved: set[int] = other.moved if other else set()
         """The leaves that `.data =` has given other memory. Their nodes may outlive that."""
+        self._custom_nodes: deque[tuple[int, ref[LiveNode]]] = deque(maxlen=_MOST_CUSTOM_NODES)
+        """Each after the moment at which it got its row."""
         self.deriving: Node | None = None
         """The node whose backward is making new ones."""
         self.differentiated_twice: set[tuple[str, str]] = set()
@@ -64,6 +69,19 @@ class NodeWriter:
 
     def custom_op(self, node: LiveNode) -> Op | None:
         return self._custom_ops.get((id(node), id(type(node))))
+
+    def custom_nodes_since(self, moment: int) -> list[LiveNode]:
+        """Those that are still there and that no pass has freed. Empty if there were too many."""
+        nodes = []
+        for count, (made_at, reference) in enumerate(reversed(self._custom_nodes), 1):
+            if made_at < moment:
+                break
+            if count == _MOST_CUSTOM_NODES:
+                return []
+            node = reference()
+            if node is not None and is_in_a_graph(node) and not node.metadata[ROW].freed_by:
+                nodes.append(node)
+        return nodes
 
     def write(
         self,
@@ -142,7 +160,7 @@ class NodeWriter:
                     self._tell_of_results(parent, None, operands)
             depth = max(depth, known.depth + 1)
         probes, kind = self._probes, type(node)
-        is_close, is_fresh = probes.is_close, False
+        is_close, is_fresh, is_custom = probes.is_close, False, False
         if kind is ACCUMULATE_GRAD:
             leaf = node.variable
             if (row := self._row_of_parameter(leaf)) is None:
@@ -151,7 +169,7 @@ class NodeWriter:
             call_each(probes.on["leaf_added"], node, op)
         else:
             maker = op if is_made else None
-            is_fresh, is_custom, saved = maker is not None, False, None
+            is_fresh, saved = maker is not None, None
             if (name := BUILTIN_NAMES.get(kind)) is None:
                 if is_custom := isinstance(node, BackwardCFunction):
                     needs_hooks, maker = True, self._claim_custom_op(node, operands) or maker
@@ -196,6 +214,9 @@ class NodeWriter:
         cpython.untrack(parents)
         cpython.untrack(metadata)
         self._log.nodes.append(row)
+        if is_custom:
+            self._custom_nodes.append((row.id, ref(node)))
+            probes.workers_use_graphs |= self.is_for_a_worker
         return row
 
     def _with_its_new_memory(self, node: LiveNode, row: Node) -> Node:

@@ -33,6 +33,7 @@ from workbench.torchapi.graph import (
     ROW,
     LiveNode,
     expected_gradients,
+    function_of,
     read_saved,
     saved_slots,
     saving_node,
@@ -120,7 +121,9 @@ def _infer(message: str, nodes: list[LiveNode]) -> list[LiveNode]:
         return _with_stale_tensor(message, stale.found, in_order)
     if is_freed_graph(message):
         return []  # Nodes that this pass freed look the same; `first_freed` tells them apart.
-    unfinished = _between_freed_and_holding(in_order)
+    # A custom node is seen to start.
+    between = _between_freed_and_holding(in_order)
+    unfinished = [node for node in between if function_of(node) is None]
     named = [node for node in unfinished if _names(message, node.metadata[ROW])]
     if named or len(unfinished) < 2 or is_device_fault(message) or not may_compute():
         return named or unfinished

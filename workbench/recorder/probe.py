@@ -223,6 +223,8 @@ class Probes:
         self.lock = ExpiringLock()
         self._has_threads = False
         self.has_overlapped = False
+        self.workers_use_graphs = False
+        """A thread other than the first has begun a pass, or recorded a custom node."""
         self.on_overlap: Callable[[], None] = lambda: None
         """A thread is about to start a backward pass while another's is under way."""
 

@@ -237,6 +237,14 @@ def function_of(node: LiveNode) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
+def is_in_a_graph(ctx: LiveNode) -> bool:
+    """Not if it was applied with gradients off, or if the program has kept it past its graph."""
+    try:
+        return ctx.metadata is not None
+    except RuntimeError:
+        return False
+
+
 def is_compiled(node: LiveNode) -> bool:
     return hasattr(node._forward_cls, "_aot_id")
 

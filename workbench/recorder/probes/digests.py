@@ -27,7 +27,7 @@ from workbench.recorder.probes.saved_tensors import (
     tensors_saved_by,
 )
 from workbench.recorder.values import Numbers, differ
-from workbench.torchapi.graph import LiveNode, edges_reading, is_compiled
+from workbench.torchapi.graph import LiveNode, edges_reading, is_compiled, is_in_a_graph
 from workbench.torchapi.modes import is_forward_ad_enabled, may_compute
 from workbench.torchapi.tensors import base_of, is_readable, read_state
 
@@ -125,7 +125,7 @@ class DigestProbe(Probe):
             applied, self._applied = self._applied, []
             for reference, own in applied:
                 node = reference()
-                if node is not None and any(node.needs_input_grad) and _has_metadata(node):
+                if node is not None and any(node.needs_input_grad) and is_in_a_graph(node):
                     self._watch(node, type(node).__name__, own, None)
 
     def _watch(self, node: LiveNode, node_name: str, op: Op, visible: set[int] | None) -> None:
@@ -271,13 +271,6 @@ class DigestProbe(Probe):
 def is_watched(node: LiveNode) -> bool:
     """What it saved was read as it was made."""
     return _WATCHES in node.metadata
-
-
-def _has_metadata(node: LiveNode) -> bool:
-    try:
-        return node.metadata is not None
-    except RuntimeError:  # It was applied with gradients off, so it never joined a graph.
-        return False
 
 
 def _is_torchs(state: TensorState) -> bool:

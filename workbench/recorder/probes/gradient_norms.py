@@ -37,7 +37,14 @@ from workbench.recorder.probes.training import Training
 from workbench.recorder.values import LEAST_FLOAT32_ROOT, Numbers
 from workbench.torchapi import module_calls, modules, tensors
 from workbench.torchapi.frames import LiveFrame
-from workbench.torchapi.graph import ACCUMULATE_GRAD, HeldLeaf, LiveNode, reachable, weak_leaf
+from workbench.torchapi.graph import (
+    ACCUMULATE_GRAD,
+    HeldLeaf,
+    LiveNode,
+    reachable,
+    row_of,
+    weak_leaf,
+)
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import (
     LAZY_DEVICES,
@@ -83,7 +90,8 @@ class GradientNormProbe(Probe):
         self._reached: dict[int, tuple[Tensor, bool]] = {}
         """By id, each leaf that the pass came to, and whether a gradient arrived there."""
         self._has_an_unhooked_pass = False
-        """In a routine step, a reentrant checkpoint's own pass has none, though the outer has."""
+        """In a routine step, a reentrant checkpoint's own pass has none, even if the outer has."""
+        self._runs_python = False
         self._sent: dict[int, float | None] = {}
         """By a leaf's node, the norm on its way there. None once a second one has been sent."""
         self._norms: dict[int, float] = {}
@@ -117,6 +125,9 @@ class GradientNormProbe(Probe):
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
         self._has_an_unhooked_pass |= not backward.has_hooks
+        self._runs_python |= backward.has_hooks or any(
+            row and row.needs_hooks for row in map(row_of, roots)
+        )
         if backward.is_nested or backward.has_hooks:
             return
         # A leaf's node can be older than the trace, if each graph overlaps with the next.
@@ -132,7 +143,8 @@ class GradientNormProbe(Probe):
             for key, (leaf, mark) in now.items():
                 if mark not in (None, self._before[key][1]):
                     filled.append(leaf)
-            self._reached = {cpython.identity(tensor): (tensor, True) for tensor in filled}
+            self._reached |= {cpython.identity(tensor): (tensor, True) for tensor in filled}
+            self._norms.clear()  # An inner pass may have had hooks, and this one has added more.
 
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool
@@ -258,7 +270,7 @@ class GradientNormProbe(Probe):
     def _parameters_of_models(self, backward: Backward) -> dict[int, tuple[Tensor, ParameterPath]]:
         models, known, self._paths = [], self._paths, {}
         # FSDP's hooks put other parameters into the modules as the pass goes.
-        walks = {} if backward.has_hooks else self.probes.get(Training).walks
+        walks = {} if self._runs_python else self.probes.get(Training).walks
         for called, model in module_calls.outermost_modules().items():
             parameters, _, names = walks.get(id(model)) or modules.walk_parameters(model)
             listed, paths = known.get(called.id, ((), ()))

@@ -226,7 +226,7 @@ class Recomputation:
         later = (each for each in self.record.backwards if each > backward.id)
         end = next(later, END_OF_TIME)
         ran = {n.run.id: n for n in self.record.node_rows if n.run and backward.id < n.run.id < end}
-        moments = sorted(ran)
+        moments = sorted(ran) if backward.has_hooks else []
         for op in self.ops:
             # `save_on_cpu` only moves what was saved.
             is_a_hook = op.is_in_a_hook and op.frame.library_file != "torch/autograd/graph.py"
