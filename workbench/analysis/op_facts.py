@@ -311,6 +311,10 @@ MOVE_NODES = Names(r"""
     (Split|SplitWithSizes)Backward.*
 """)
 """They only rearrange, add up or cast a gradient whose shape the engine has already checked."""
+REFUSING_NODES = Names(r"""
+    (Linalg(?!VectorNorm|Cross)|Cholesky|TriangularSolve|Lu|Ormqr|Geqrf|(Cudnn)?CtcLoss)\w*Backward\d
+""")
+"""They can raise for some values and not for others."""
 WRAPS_A_NODE = Names(".*CopySlices")
 """It may run any other node, a custom one too."""
 PICK_NODES = Names("(Select|Unbind|Index|Slice)Backward.*")

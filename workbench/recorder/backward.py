@@ -63,17 +63,20 @@ class BackwardPasses:
         roots = [node for node in nodes if node is not None]
         rows = [self._nodes.write(root, operands=outputs) for root in roots]
         self._probes.workers_use_graphs |= self._nodes.is_for_a_worker
-        # A pass that frees nothing, or runs only part of the graph, leaves no trail to read later.
-        leaves_no_trail = retain_graph or inputs or torch.is_anomaly_enabled()
         # Only the nodes' runs show whose hook has made a call.
         is_asked, self.tensor_hook_was_added = self.tensor_hook_was_added, False
         # No replay runs the pass that a custom backward makes, as a hand-written checkpoint does.
         outer = self.running[-1].last_custom if self.running else None
         is_asked = is_asked or (outer is not None and not outer.is_torchs)
         is_watched = self._probes.reads_each_call and self._probes.watch is not Watch.ROUTINE
-        needs_hooks = is_watched or leaves_no_trail or is_asked
+        needs_hooks = is_watched or is_asked or create_graph or torch.is_anomaly_enabled()
+        runs_python = any(row.needs_hooks for row in rows)
         custom: list[LiveNode] = []
-        if not needs_hooks and any(row.needs_hooks for row in rows):
+        # A pass that frees nothing, or runs only part of the graph, leaves no trail to read later.
+        if not needs_hooks and (retain_graph or inputs):
+            is_wanted = runs_python or (inputs and self._probes.needs_runs)
+            needs_hooks = is_wanted or self._new_nodes.may_fail()
+        elif not needs_hooks and runs_python:
             custom = self._custom_nodes(rows, outer)
             needs_hooks = not custom
         backward = Backward(

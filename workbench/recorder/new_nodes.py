@@ -1,7 +1,7 @@
 """Whether a graph has a node of a sort that no pass with hooks has run.
 
-Python code in backward can trip over a gradient's layout, whose origin only hooks on every node
-show. But nodes that were made from the same layouts send the same layouts again.
+Only hooks on every node show where a gradient got its layout, or which node failed in a pass that
+frees nothing. But nodes that were made from the same layouts do the same again.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Hashable
 
+from workbench.analysis.op_facts import REFUSING_NODES
 from workbench.common.clock import tick
 from workbench.record.graph import Node
 from workbench.record.log import Log
@@ -24,6 +25,7 @@ class NewNodes:
         self._passes = deque([0], maxlen=_PASSES)
         """When each of the latest ended."""
         self._read_until = self._latest_new = 0
+        self._may_refuse_values = False
 
     @property
     def since(self) -> int:
@@ -43,7 +45,12 @@ class NewNodes:
             if key not in self._known or self._is_never_routine(node):
                 self._known.add(key)
                 self._latest_new = node.id
+                self._may_refuse_values |= REFUSING_NODES[node.name]
         return self._latest_new > self.since
+
+    def may_fail(self) -> bool:
+        """In a way that only the order of the nodes' runs would tie to one of them."""
+        return self.are_there() or self._may_refuse_values
 
     def _is_never_routine(self, node: Node) -> bool:
         """No replay can run it, or only hooks would show that it has no derivative."""

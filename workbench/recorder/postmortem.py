@@ -20,6 +20,7 @@ from workbench.record.messages import (
     is_device_fault,
     is_freed_graph,
     is_out_of_memory,
+    is_unused_input,
     shortage,
     stale_version,
 )
@@ -64,12 +65,13 @@ def examine(
     if running is not None:
         suspects = [node for node in nodes if node.metadata[ROW].id in running]
     else:
-        suspects = [] if raised_in_python else _infer(raised.message, nodes)
+        suspects = [] if raised_in_python else _infer(raised.message, nodes, raised.backward)
     for node in suspects:
         saved = saved_now(node, row := node.metadata[ROW])
         raised.suspects.append(Suspect(replace(row, saved=row.saved or saved), saved))
+    is_refused = running is None and is_unused_input(raised.message)
     raised.in_hook = raised_in_python and not suspects
-    raised.outside_any_node = not raised_in_python and (running == [] or not nodes)
+    raised.outside_any_node = not raised_in_python and (running == [] or not nodes or is_refused)
     custom = raised.custom or last_custom
     if custom is not None and [suspect.node for suspect in raised.suspects] == [custom.node]:
         custom.read_expected(suspects[0])
@@ -86,7 +88,8 @@ def first_freed(
     earlier = {b.id: b for b in list(log.backwards) if b.id < failed.id and not b.retain_graph}
     # A pass with hooks marks its own nodes. Any other freed all that it led to.
     freed_by: dict[int, Backward] = {}
-    for backward in earlier.values():
+    # One that was given `inputs` may have freed less, so it comes last.
+    for backward in sorted(earlier.values(), key=lambda each: each.is_partial):
         queue = [] if backward.has_hooks else list(backward.roots)
         for node_id in queue:
             if node_id in rows and node_id not in freed_by:
@@ -109,7 +112,7 @@ def _names(message: str, row: Node) -> bool:
     return re.search(rf"[Ff]unction '?{re.escape(row.name)}\b", message) is not None
 
 
-def _infer(message: str, nodes: list[LiveNode]) -> list[LiveNode]:
+def _infer(message: str, nodes: list[LiveNode], backward: Backward | None) -> list[LiveNode]:
     # The engine runs the newest node first, and frees a node's saved tensors once it has run.
     in_order = sorted(
         (node for node in nodes if type(node) is not ACCUMULATE_GRAD),
@@ -121,6 +124,8 @@ def _infer(message: str, nodes: list[LiveNode]) -> list[LiveNode]:
         return _with_stale_tensor(message, stale.found, in_order)
     if is_freed_graph(message):
         return []  # Nodes that this pass freed look the same; `first_freed` tells them apart.
+    if backward and (backward.retain_graph or backward.is_partial):  # It has left no trail.
+        return [node for node in in_order if _names(message, node.metadata[ROW])]
     # A custom node is seen to start.
     between = _between_freed_and_holding(in_order)
     unfinished = [node for node in between if function_of(node) is None]

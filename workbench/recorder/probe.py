@@ -209,6 +209,8 @@ class Probes:
         self.reads_finiteness = False
         """Each result and gradient of this step is looked at for a NaN, so it needs no replay."""
         self.reads_each_call = False
+        self.needs_runs = False
+        """A probe has to know which nodes the next pass runs."""
         self._plans: Mapping[Watch, Sequence[type[Probe]]] = {}
         self.running: list[Backward] = []
         """The backward passes that are under way, outermost first."""

@@ -131,6 +131,7 @@ class UnversionedWriteProbe(Probe):
         if used and has_room:
             digests = {view: self._digest(state, view[1]) for view, (_, state) in used.items()}
             writes.append(_Write(op, digests))
+            self.probes.needs_runs = True
         elif latest and not latest.digests:
             writes[-1] = _Write(op, {})
         else:
@@ -163,8 +164,7 @@ class UnversionedWriteProbe(Probe):
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:
         """Saved tensors have to be found now, since the pass frees them."""
-        has_read = any(each.digests for own in self._writes.values() for each in own)
-        if backward.is_nested or not (has_read and may_compute()):
+        if backward.is_nested or not (self.probes.needs_runs and may_compute()):
             return
         now: dict[_View, Numbers] = {}
         for node in graph.reachable(roots):
@@ -241,6 +241,7 @@ class UnversionedWriteProbe(Probe):
         since, known = self._passes[0], self._writes.items()
         kept = ((key, [each for each in own if each.op.id > since]) for key, own in known)
         self._writes = {key: own for key, own in kept if own}
+        self.probes.needs_runs = any(each.digests for own in self._writes.values() for each in own)
         self._start_anew()
 
 

@@ -1,11 +1,11 @@
-"""Late in a run, a custom Function's nodes are the only ones that get hooks."""
+"""Late in a run, a graph with no new layout gets hooks on its custom nodes alone."""
 
 import contextlib
 import threading
 
 import pytest
 import torch
-from support import assert_located, both_ways, in_backward, in_forward, leaf
+from support import assert_located, both_ways, evidence, in_backward, in_forward, leaf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -124,3 +124,88 @@ def test_nodes_that_another_thread_has_made_get_theirs():
 
     _, ran = traced(lambda: loop(last_op, wrap=in_a_thread))
     assert "TanhBackward0" in ran
+
+
+def keeping(loss, x):
+    loss.backward(retain_graph=True)
+
+
+def into_one_leaf(loss, x):
+    loss.backward(inputs=[x])
+
+
+def returning(loss, x):
+    return torch.autograd.grad(loss, x)  # @call
+
+
+WAYS = pytest.mark.parametrize("differentiate", [keeping, into_one_leaf, returning])
+
+
+def passes(loss_of, differentiate):
+    x = leaf(3, 3)
+    for step in range(1, STEPS + 1):
+        x.grad = None
+        differentiate(loss_of(x, step == STEPS).sum(), x)
+
+
+@WAYS
+def test_a_pass_that_leaves_no_trail_has_none_either(differentiate):
+    assert traced(lambda: passes(lambda x, _: x.tanh(), differentiate)) == ([], set())
+
+
+def a_stale_result(x, is_bad):
+    first, second = x.exp(), x.exp()
+    [second, first][is_bad].add_(1)  # @cause
+    return first.sin()
+
+
+def a_late_clamp(x, is_bad):
+    y = x.tanh()
+    y.data.clamp_(max=-2 if is_bad else 2)  # @cause
+    return y.sin()
+
+
+def an_ill_defined_loss(x, is_bad):
+    vectors = torch.linalg.eig(torch.complex(x, x.t()))[1]  # @cause
+    return vectors.abs() + vectors.real * is_bad
+
+
+def a_new_size(x, is_bad):
+    line = x[0, :1].exp().expand(2**40 if is_bad else 8)
+    return line[:4]  # @cause
+
+
+@WAYS
+@pytest.mark.parametrize(
+    ("loss_of", "kind"),
+    [
+        (a_stale_result, "inplace-mutation"),
+        (a_late_clamp, "silent-mutation"),
+        (an_ill_defined_loss, "op-error"),
+        (a_new_size, "out-of-memory"),
+        (in_forward, "nonfinite"),
+        (in_backward, "nonfinite"),
+    ],
+)
+def test_what_goes_wrong_in_such_a_pass_still_gets_its_line(loss_of, kind, differentiate):
+    (finding,), _ = traced(lambda: passes(loss_of, differentiate))
+    assert_located(finding, kind)
+
+
+def test_an_input_that_one_step_does_not_use():
+    other = leaf(3, 3)
+    (finding,), ran = traced(lambda: passes(lambda x, bad: [x, other][bad].sin(), returning))
+    assert finding.kind == "detached-graph" and finding.certain and not ran
+
+
+def test_the_pass_that_freed_a_node_is_told_from_one_that_went_past_it():
+    def program():
+        x, w = leaf(), leaf()
+        for step in range(1, STEPS + 1):
+            left, right = x.exp(), w.exp()
+            torch.autograd.grad((left + right).sum(), w)
+            left.sum().backward(retain_graph=step < STEPS)  # @freed
+            left.mean().backward()
+
+    (finding,), _ = traced(program)
+    assert finding.kind == "freed-graph" and "@freed" in evidence(finding, "freed").place.source
