@@ -17,6 +17,8 @@ from workbench import compiled
 ANOMALY, EMPTY, WAIT = "detect_anomaly", "empty mode", "one wait"
 TARGETS = {
     "RNN": {"light": 1.6, "full": 5.0},
+    "RNN-Function": {},
+    "RNN-grad": {},
     "policy": {"light": 1.6, "full": 5.0},
     "PINN": {},
     "ResNet-18": {"light": 1.05, "full": ANOMALY},
@@ -27,6 +29,7 @@ TARGETS = {
 }
 TOO_LARGE_FOR_A_CPU = ("ResNet-50", "GPT-2-124M")
 STEPS_OF_SMALL_OPS, STEPS_OF_A_MODEL = {"RNN": 2000, "policy": 600, "PINN": 4000}, 400
+STEPS_OF_SMALL_OPS |= dict.fromkeys(("RNN-Function", "RNN-grad"), STEPS_OF_SMALL_OPS["RNN"])
 PLACES = ("script", "kernel")
 
 

@@ -14,7 +14,19 @@ from torch.distributions import Categorical
 Step = Callable[[], None]
 
 
-def rnn(device: str) -> Step:
+class Rounding(torch.autograd.Function):
+    """A straight-through estimator."""
+
+    @staticmethod
+    def forward(ctx: object, x: torch.Tensor) -> torch.Tensor:
+        return x.round()
+
+    @staticmethod
+    def backward(ctx: object, grad: torch.Tensor) -> torch.Tensor:
+        return grad
+
+
+def rnn(device: str, is_rounded: bool = False, returns_gradients: bool = False) -> Step:
     u, w = (torch.randn(32, 32, requires_grad=True, device=device) for _ in range(2))
     inputs = list(torch.randn(200, 32, 32, device=device))
 
@@ -22,7 +34,11 @@ def rnn(device: str) -> Step:
         h = torch.zeros(32, 32, device=device)
         for x in inputs:
             h = torch.tanh(x @ u * 0.1 + h @ w * 0.1)
-        h.sum().backward()
+        loss = (Rounding.apply(h) if is_rounded else h).sum()
+        if returns_gradients:
+            torch.autograd.grad(loss, (u, w))
+        else:
+            loss.backward()
 
     return step
 
@@ -128,5 +144,7 @@ def _training_step(model: nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
 
 
 WORKLOADS = {"RNN": rnn, "policy": policy_loop, "PINN": pinn, "ResNet-18": resnet18, "GPT-2": gpt2}
+WORKLOADS |= {"RNN-Function": partial(rnn, is_rounded=True)}
+WORKLOADS |= {"RNN-grad": partial(rnn, returns_gradients=True)}
 WORKLOADS |= {"GPT-2-FSDP": partial(gpt2, is_sharded=True)}
 WORKLOADS |= {"ResNet-50": resnet50, "GPT-2-124M": gpt2_124m}
