@@ -212,6 +212,31 @@ def test_what_does_not_reach_a_gradient_draws_nothing(reentrant, readings):
     assert findings_of(lambda: [program_of(region, reentrant)() for _ in range(14)], "light") == []
 
 
+@pytest.mark.parametrize("is_logged_last", [False, True])
+def test_nor_does_a_metric_that_has_a_graph(is_logged_last, reentrant, level):
+    calls, logged = itertools.count(1), []
+
+    def region(x):
+        h = x.sin()
+        logged.append(h.square().mean() / next(calls))
+        return h if is_logged_last else h.exp()
+
+    assert findings_of(program_of(region, reentrant), level) == []
+
+
+def test_but_such_a_metric_does_not_hide_a_later_difference(reentrant, level):
+    calls = itertools.count(1)
+
+    def region(x):
+        h, count = x.sin(), next(calls)
+        h.square().mean() / count
+        return (h * count).exp()  # @cause
+
+    assert_located(
+        silent_finding_of(program_of(region, reentrant), level), KIND, certain=level == "full"
+    )
+
+
 def test_nested_sequential_and_autocast(reentrant, level):
     model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16) for _ in range(2)), nn.LSTM(8, 8))
 

@@ -431,6 +431,18 @@ def test_a_write_that_first_changes_a_value_late_in_a_run(
         assert finding.count == 1 and not finding.message.startswith("`layer`")
 
 
+@pytest.mark.parametrize(("rows", "count"), [(slice(0, 2), 1), (slice(2, 4), 0)])
+def test_a_weight_of_which_only_a_part_is_saved(rows, count, readings):
+    def program():
+        attention, keys = nn.MultiheadAttention(2, 1), torch.randn(3, 2)
+        for step in range(50):
+            y = attention(leaf(3, 2), keys, keys)[0]
+            attention.in_proj_weight.data[rows].add_(0.01 * (step > 44))
+            y.sum().backward()
+
+    assert [each.kind for each in findings_of(program, "light")] == [KIND] * count
+
+
 def test_a_line_that_runs_once_late_in_a_run(readings):
     def program():
         teacher, x = nn.Linear(4, 4).requires_grad_(False), leaf(2, 4)

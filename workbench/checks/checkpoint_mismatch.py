@@ -14,16 +14,18 @@ If that call takes what the first run left behind, such as a key-value cache, th
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from workbench.analysis import history, naming, op_facts
+from workbench.analysis.paths import reachable_from
 from workbench.checks.check import Breadth, Check, on
 from workbench.record.data import Data
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.log import Log
 from workbench.record.ops import Op, states_in, tensors_in
 from workbench.record.readings import CheckpointedOp, Recomputation
 from workbench.record.recording import Recording
@@ -62,7 +64,8 @@ class CheckpointMismatch(Check):
         unalike = set(_unalike_calls(row)) - self._harmless
         if not (unalike or row.has_values):
             return
-        if pair := _first_relevant_difference(row, False, self._harmless):
+        unused = cache(partial(_unused_calls, self.log, row))
+        if pair := _first_relevant_difference(row, False, self._harmless, unused):
             self._report(row, pair)
         elif row.has_values:
             self._harmless |= unalike
@@ -94,6 +97,16 @@ class CheckpointMismatch(Check):
             keys = {entry.key for entry in row.again}
             pair = next(((entry, None) for entry in row.first if entry.key not in keys), None)
         return _explain(row, pair, recording) if pair else None
+
+
+def _unused_calls(log: Log, row: Recomputation) -> set[int | None]:
+    """Those with nodes that no gradient came to, as of a metric that is only logged."""
+    start = (row.again if row.is_reentrant else row.first)[0].op.id
+    recording = Recording(node_rows=log.nodes_since(start))
+    passes = (each for each in list(log.backwards) if each.id >= row.backward.id)
+    used = reachable_from(recording, [root for each in passes for root in each.roots])
+    nodes = recording.nodes.values()
+    return {node.op_id for node in nodes} - {node.op_id for node in nodes if node.id in used}
 
 
 def _call_of(entry: CheckpointedOp) -> Hashable:
@@ -132,7 +145,10 @@ def _arguments_differ(first: tuple[Any, ...], again: tuple[Any, ...]) -> bool:
 
 
 def _first_relevant_difference(
-    row: Recomputation, has_failed: bool, harmless: Container[Hashable]
+    row: Recomputation,
+    has_failed: bool,
+    harmless: Container[Hashable],
+    unused: Callable[[], set[int | None]] = set,
 ) -> _Pair | None:
     """The op at which a difference began that went on to reach a saved value."""
     first_difference: dict[int, _Pair] = {}
@@ -159,7 +175,8 @@ def _first_relevant_difference(
         elif not entry.has_finished:
             is_given_others = _sketches_differ(twin.constants, entry.constants, _TOLERANCE)
             is_given_others |= is_suspect and not row.has_values
-            if ((upstream or is_given_others) and is_differentiated) or (
+            is_wrong = (upstream or is_given_others) and is_differentiated
+            if (is_wrong and twin.op.id not in unused()) or (
                 has_failed and _takes_other_shapes(twin, entry)
             ):
                 return pair
@@ -172,9 +189,9 @@ def _first_relevant_difference(
             )
             # Among calls that were read, a view leaves the verdict to the next.
             is_judged = not (unread and row.has_values)
-            if is_differentiated and (
-                is_reshaped or (is_different and is_judged and not has_failed)
-            ):
+            is_wrong = is_reshaped or (is_different and is_judged and not has_failed)
+            in_the_graph = op if row.is_reentrant else twin.op
+            if is_differentiated and is_wrong and in_the_graph.id not in unused():
                 return pair
         for state in op.outputs:
             if is_different:

@@ -26,6 +26,7 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import Footprint, TensorState
 from workbench.recorder.probe import Probe, Probes
 from workbench.recorder.probes.digests import is_watched
+from workbench.recorder.probes.novelty import Novelty
 from workbench.recorder.probes.saved_tensors import tensors_saved_by
 from workbench.recorder.values import Numbers, differ
 from workbench.torchapi import graph
@@ -60,6 +61,8 @@ class _Suspect(NamedTuple):
     writes: list[Op]
     digests: list[Numbers]
     """One from before each write, and one from after them all."""
+    is_a_part: bool
+    """The digests are of a larger tensor, so what changed may lie outside it."""
 
 
 class UnversionedWriteProbe(Probe):
@@ -73,7 +76,7 @@ class UnversionedWriteProbe(Probe):
         self._passes = [0] * _PASSES_KEPT
         """When each of the latest ended."""
         self._function_applied_at = 0
-        self._lines = Backoff(2)
+        self._lines, self._unsettled = Backoff(2), Backoff()
         self._threats: set[Hashable] = set()
         """The lines that have written to a saved tensor, if only the values that it had."""
         self._writes: dict[int, list[_Write]] = {}
@@ -193,7 +196,8 @@ class UnversionedWriteProbe(Probe):
                 now[view] = self._digest(latest, of_signs)
             digests = [each.digests.get((read.footprint, of_signs), []) for each in writes]
             facts = (saved, state), edges, is_custom, [each.op for each in writes]
-            yield _Suspect(row, name, saved_by, *facts, [*digests, now[view]])
+            is_a_part = read.unexpanded_numel != saved.unexpanded_numel
+            yield _Suspect(row, name, saved_by, *facts, [*digests, now[view]], is_a_part)
 
     def _before_it_moved(self, state: TensorState, op: Op) -> TensorState | None:
         """A node holds an operand itself, so `.data =` gives it other memory too."""
@@ -211,6 +215,10 @@ class UnversionedWriteProbe(Probe):
         for each in changed:
             # A hook may have put the values back in time.
             if any(state.storage in self._written_in_the_pass for state in each.states):
+                continue
+            if each.is_a_part:
+                if self._unsettled.is_due(each.writes[0].user_frame):
+                    self.probes.get(Novelty).look_again(2)
                 continue
             node = ran.get(each.node.id) or replace(each.node, run=None)
             if backward.is_partial and not node.run:
