@@ -39,6 +39,81 @@ def test_the_op_where_the_gradient_dies(words):
     assert "inner.weight and inner.bias" in finding.message
 
 
+def old_policy(score, fixed):
+    ratio = (score() - fixed(score())).exp()  # @cause
+    return -torch.min(ratio, ratio.clamp(0.8, 1.2)).mean()
+
+
+def the_same_tensor(score, fixed):
+    own = score()
+    return -(own - fixed(own)).exp().mean()  # @cause
+
+
+def reference_model(score, fixed):
+    own, reference = score(), fixed(score())
+    margin = (own[:, 0] - own[:, 1]) - (reference[:, 0] - reference[:, 1])  # @cause
+    return -F.logsigmoid(margin).mean()
+
+
+def mean_of_one(score, fixed):
+    advantage = score()[:, :1]
+    value = 1 + advantage
+    return (value - fixed(advantage.mean(1, keepdim=True))).square().mean()  # @cause
+
+
+@pytest.mark.parametrize("loss_of", [old_policy, the_same_tensor, reference_model, mean_of_one])
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_gradients_that_cancel(loss_of, level, readings):
+    actor, critic, x = (
+        nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)),
+        nn.Linear(4, 1),
+        torch.rand(8, 4),
+    )
+
+    def program(fixed):
+        parameters = [*actor.parameters(), *critic.parameters()]
+        train(lambda: loss_of(lambda: actor(x), fixed) + critic(x).square().mean(), parameters, 6)
+
+    with workbench.trace(level) as trace:
+        program(lambda tensor: tensor)
+    (finding,) = trace.findings
+    assert_located(finding, "zero-gradient")
+    assert "cancel" in finding.evidence[0].detail and "`.detach()`" in finding.fix.message
+    assert "@cause" in trace.why(actor[0].weight).cause.source
+    assert findings_of(lambda: program(torch.detach), level) == [] and actor[0].weight.grad.any()
+
+
+def a_shared_bias(model, x):
+    bias = model["table"](torch.arange(8))
+    return F.logsigmoid((model["a"](x) + bias) - (model["b"](x) + bias)).mean()
+
+
+def a_difference_of_scores(model, x):
+    scores = model["a"](x) + model["b"](x) + model["table"].weight
+    return F.logsigmoid(scores[:4] - scores[4:]).mean()
+
+
+def a_term_that_only_joins_the_graph(model, x):
+    unused = model["b"](x).sum()
+    return (model["a"](x) + model["table"].weight).square().mean() + (unused - unused)
+
+
+def a_hook_that_masks(model, x):
+    hidden = model["b"](x)
+    hidden.register_hook(lambda grad: grad * 0)
+    return (model["a"](x) + model["table"].weight + hidden.sin() + hidden).square().mean()
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [a_shared_bias, a_difference_of_scores, a_term_that_only_joins_the_graph, a_hook_that_masks],
+)
+def test_what_cancels_by_design_draws_nothing(loss_of):
+    layers = {"a": nn.Linear(4, 1), "b": nn.Linear(4, 1), "table": nn.Embedding(8, 1)}
+    model, x = nn.ModuleDict(layers), torch.rand(8, 4)
+    assert findings_of(lambda: train(lambda: loss_of(model, x), model.parameters(), 6)) == []
+
+
 def dead(x):
     return F.relu(x - 100)  # @cause
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.analysis import op_facts
+from workbench.record.failures import Failure
 from workbench.record.graph import Backward
 from workbench.record.ops import CHECKPOINT, UPDATE, Op, Write
 from workbench.record.recording import END_OF_TIME, Recording
@@ -117,6 +118,12 @@ def latest_ops(recording: Recording, count: int = 3000, before: int = END_OF_TIM
     ids = list(recording.ops)
     end = bisect_left(ids, before)
     return [recording.ops[key] for key in ids[max(end - count, 0) : end]]
+
+
+def that_may_have_failed(recording: Recording, failure: Failure) -> list[Op]:
+    """Earliest first. A device's kernel runs after the call that launched it has returned."""
+    earlier = latest_ops(recording, 5000, before=failure.id) if failure.may_be_late else []
+    return [*earlier, *filter(None, [failure.op])]
 
 
 def last_full_pass(recording: Recording, before: int) -> int:

@@ -500,6 +500,7 @@ def _zero(leaf: History) -> Finding | None:
         notes += ["Only this rank's shard was measured."] * bool(leaf.tensor.shard)
         return _reason("zero", claim, notes=notes, certain=False)
     does = "underflows" if zeroed.is_underflow else "sends only zeros"
+    does = "sends gradients that cancel" if zeroed.is_cancelled else does
     source, detail = zeroed.source, f"the backward of {zeroed.name} {does}"
     rows = [Evidence("used" if source else "zeroed", zeroed.place, detail, not source)]
     if source:

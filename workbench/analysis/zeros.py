@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from workbench.analysis import op_facts, weights
+from workbench.analysis.paths import reachable_from
 from workbench.record.graph import Node
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
@@ -36,6 +38,22 @@ def is_starved_by(node: Node, source: Op) -> bool:
     return has_a_graph or op_facts.PRODUCT_NODES[name]
 
 
+def fork_before(receiver: int, senders: Mapping[int, Sequence[Node]]) -> Node | None:
+    """The last node that all the gradients went through which came to another."""
+    pending: list[tuple[int, Node]] = []
+    seen = set()
+    while True:
+        for node in senders.get(receiver, ()):
+            if node.id not in seen:
+                seen.add(node.id)
+                heapq.heappush(pending, (-(node.run_id or 0), node))
+        node = heapq.heappop(pending)[1]
+        if not pending:
+            return node
+        if not senders.get(receiver := node.id):  # It is one of several roots.
+            return None
+
+
 def first_node(recording: Recording, row: ZeroedGradient) -> Node:
     """The ReLU or the clamp whose result of zeros the row's node was given, or else that node."""
     made = (n for n in recording.nodes.values() if row.source and _is_made_by(n, row.source))
@@ -58,6 +76,8 @@ def factor_edges(node: Node) -> list[int]:
 
 def _is_to_blame(row: ZeroedGradient, node: Node) -> bool:
     name = node.name
+    if row.is_cancelled:
+        return True
     if row.is_underflow or op_facts.MOVE_NODES[name] or op_facts.SELECTION_NODES[name]:
         return False
     if op_facts.FLAT[row.name] or op_facts.RECURRENT[row.name] or op_facts.ROUNDING_NODES[name]:
@@ -73,6 +93,18 @@ def weighs_a_term(node: Node) -> bool:
     """It multiplies one number, such as a loss, by another."""
     sizes = [math.prod(each.shape or ()) for each in node.outputs]
     return node.name.startswith("MulBackward") and sizes == [1]
+
+
+def cancels_harmlessly(recording: Recording, row: ZeroedGradient) -> bool:
+    """It is only a bias, as in a difference of two scores, or a term such as `unused - unused`."""
+    node = recording.nodes[row.node]
+    if len(set(node.parents)) == 1 and [each.shape for each in node.outputs] == [()]:
+        return True
+    behind = filter(None, map(recording.nodes.get, reachable_from(recording, [node.id])))
+    ops = (each.op for each in behind if each.op)
+    products = (op for op in ops if op_facts.LAYERS[op.name] or op_facts.MATRIX_PRODUCTS[op.name])
+    matrices = (each for op in products for each in op.inputs if len(each.shape or ()) > 1)
+    return not any(each.identity in row.leaves for each in matrices)
 
 
 def switches_off_a_term(recording: Recording, row: ZeroedGradient) -> bool:

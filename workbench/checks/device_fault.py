@@ -30,7 +30,7 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 KIND = "op-error"
-_OPS_SEARCHED, _LINES_LISTED, _CALLS_JUDGED = 5000, 5, 64
+_LINES_LISTED, _CALLS_JUDGED = 5, 64
 _RESTART = "Then restart Python, since the device stays unusable until then."
 
 
@@ -120,11 +120,8 @@ def _advice(op: Op, lookup: Lookup, bounds: Bounds) -> str:
 
 def _recent_indexing(recording: Recording, failure: Failure) -> Iterator[_Call]:
     """Newest first. Each line comes once, with its worst call."""
-    ops = [failure.op] if failure.op else []
-    if failure.may_be_late:
-        ops += reversed(history.latest_ops(recording, _OPS_SEARCHED, before=failure.id))
     by_line: dict[object, list[Op]] = defaultdict(list)
-    for op in filter(_may_assert, ops):
+    for op in filter(_may_assert, reversed(history.that_may_have_failed(recording, failure))):
         by_line[op.user_frame, op.expression, op.module].append(op)
     for own in by_line.values():
         calls = [_judged(recording, failure, op) for op in own[:_CALLS_JUDGED]]

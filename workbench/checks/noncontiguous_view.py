@@ -180,8 +180,8 @@ def _named_by(message: str, op: Op | None) -> list[TensorState]:
     name = refused_for_its_layout(message)
     if name is None or op is None:
         return []
-    if name in _RNN_STATES:  # They follow the input, and the batch sizes of a packed one.
-        return [each for each in op.inputs[1:] if each.is_floating][_RNN_STATES.index(name) :][:1]
+    if name in _RNN_STATES:  # An LSTM's one argument has both.
+        return [*tensors_in(op.argument("hx"))][_RNN_STATES.index(name) :][:1]
     return [*tensors_in(op.argument(name))]
 
 

@@ -71,7 +71,6 @@ from workbench.record.training import GradientState
 
 KIND = "nonfinite"
 _SKIPS_ALLOWED, _OPS_OF_A_VALIDATION, _SUSPECTS_SHOWN = 10, 12, 3
-_OPS_BEFORE_AN_ASSERTION = 5000
 
 
 class _Case(NamedTuple):
@@ -330,7 +329,7 @@ class Nonfinite(Check):
         """The error comes from some later call, and does not say what was asserted."""
         if not messages.is_a_kernels_assertion(failure.device_error or failure.message):
             return None
-        ops = [*recording.op_rows[-_OPS_BEFORE_AN_ASSERTION:], *filter(None, [failure.op])]
+        ops = history.that_may_have_failed(recording, failure)
         for op in (each for each in ops if op_facts.TAKES_PROBABILITIES[each.name]):
             given = op.inputs[0]
             # A part of a tensor need not have its NaN.

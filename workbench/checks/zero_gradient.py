@@ -4,7 +4,8 @@ The cause is the op whose backward turns a gradient into zeros, and not the laye
 behind it: a ReLU whose units are all dead, a saturated `clamp`, a factor of 0, a softmax over one
 element, or a product of two weights that both start at zero. If that op was given only zeros, the
 cause is the call where they began, such as a dead ReLU before a square, or a mask that is never
-true.
+true. Where two gradients cancel, the cause is the op at which they part, such as the subtraction of
+an old policy that is not detached.
 
 This is a warning, from the third such step. It is withdrawn if they get a gradient later.
 Parameters that did learn at first draw one only if a layer's ReLU has died altogether.
@@ -38,6 +39,12 @@ _ONLY_ZEROS = (
     "gives only zeros",
     "Look at what it is given. A comparison that never holds gives only zeros, as do a factor of "
     "0, and a `//` or a cast to an integer of values below 1.",
+)
+_CANCELS = (
+    "sends its operands gradients that cancel",
+    "If one operand is meant to stay fixed, as an old policy's or a reference model's result is, "
+    "call `.detach()` on it. If one is a mean or a sum of the other, check its `dim`: over one "
+    "element, the two are the same.",
 )
 
 
@@ -147,6 +154,7 @@ def _explain(
         # A recurrence that gives its layer zeros at every turn has lost its state.
         is_once = sum(each.leaves == row.leaves for each in rows) == 1
         is_meant = is_a_term or (is_once and zeros.starts_from_zeros(recording, node))
+        is_meant |= row.is_cancelled and zeros.cancels_harmlessly(recording, row)
         if not leaves or (is_meant and not is_all_zero):
             continue
         found |= leaves
@@ -171,7 +179,7 @@ def _finding(
     starved = among([step.optimizer], leaves)
     names = phrases.names_of(recording, starved)
     when = "has become zero" if is_late else "is zero at every step"
-    detail, advice = _wording(node)
+    detail, advice = _CANCELS if row.is_cancelled else _wording(node)
     detail = f"{naming.op_in_module(node.op)} {detail}" if node.op else detail
     causes = [Evidence("zeroed", row.place, detail, True, node.id)]
     if source := row.source:

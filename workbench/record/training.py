@@ -214,6 +214,8 @@ class ZeroedGradient(Event, frozen=True, gc=False):
     """What it should have sent is too small for the dtype. Some elements may have got through."""
     source: Op | None = None
     """If that is because its op was given only zeros, the call that made those of other values."""
+    is_cancelled: bool = False
+    """The node sent gradients along several edges, which met again and added up to zeros."""
 
 
 TrainingRow = Model | LooseLeaf | Optimizer | Step | Clip | GradEvent | ZeroedGradient

@@ -217,9 +217,7 @@ def _draws_in_cudnn(op: Op) -> bool:
     """cuDNN keeps the random state of an RNN's dropout to itself, and each call moves that on."""
     if not (op_facts.RUNS_A_SEQUENCE[op.name] and op.inputs[0].device.startswith("cuda")):
         return False
-    # With a packed sequence or without: has_biases, num_layers, dropout, train, and the rest.
-    settings = [each for each in op.args if isinstance(each, (int, float))]
-    return all(settings[2:4])
+    return bool(op.argument("dropout") and op.argument("train"))
 
 
 def autocast_dtype(args: tuple[Any, ...]) -> str | None:

@@ -6,6 +6,7 @@ the same line left a leaf's gradient at zero, and ever more rarely while that st
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 
 from workbench.analysis import naming
 from workbench.analysis.op_facts import MAY_UNDERFLOW_NODES, PICK_NODES
-from workbench.analysis.zeros import is_starved_by
+from workbench.analysis.zeros import fork_before, is_starved_by
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node, NodeRun
@@ -28,7 +29,7 @@ from workbench.torchapi.graph import LiveNode, row_of, running_node
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import is_readable
 
-_MOST_LINES, _MOST_ROWS = 256, 64
+_MOST_LINES, _MOST_ROWS, _MOST_FOLLOWED = 256, 64, 256
 _MOSTLY = 0.5
 
 
@@ -180,6 +181,31 @@ class ZeroProbe(Probe):
                     if is_underflow or not (source and is_starved_by(node, source)):
                         source = None
                     rows.append(ZeroedGradient(tick(), op.frame, op.offset, *facts, source))
+        return rows + self._cancelled(
+            backward, [leaf for leaf in leaves if leaf in zeros], bits, starving
+        )
+
+    def _cancelled(
+        self, backward: Backward, zeros: list[int], bits: dict[int, int], starving: dict[int, int]
+    ) -> list[ZeroedGradient]:
+        """`starving` has, by node, the `bits` of the leaves that it had only zeros to send to."""
+        senders: dict[int, list[Node]] = defaultdict(list)
+        for run in self._runs:
+            for parent, count in zip(run.node.parents, run.sent, strict=False):
+                if parent and count and count[0]:
+                    senders[parent].append(run.node)
+        met = [key for key, own in senders.items() if len(own) > 1 and starving.get(key)]
+        # A hook may have put the zeros in the place of their sum.
+        if not met or any(op.is_in_a_hook for op in self.log.ops_since(backward.id)):
+            return []
+        masks: dict[Node | None, int] = defaultdict(int)
+        for receiver in met[:_MOST_FOLLOWED]:
+            masks[fork_before(receiver, senders)] |= starving[receiver]
+        rows = []
+        for node, mask in masks.items():
+            if node and node.op and (starved := tuple(k for k in zeros if mask & bits[k])):
+                op, facts = node.op, (backward.id, node.id, naming.forward_name(node), starved)
+                rows.append(ZeroedGradient(tick(), op.frame, op.offset, *facts, is_cancelled=True))
         return rows
 
 
