@@ -3,6 +3,8 @@ import torch
 from support import Loop, assert_located, findings_of, silent_finding_of, weights_after
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
+import workbench
+
 
 def by_norm(parameters, limit=0.01):
     clip_grad_norm_(parameters, limit)  # @cause
@@ -110,3 +112,54 @@ def test_a_step_that_goes_round_the_scaler(level):
 )
 def test_correct_orders(order, options, level):
     assert not findings_of(lambda: train(order, **options), level)
+
+
+def to_a_value(parameters, limit, foreach):
+    clip_grad_value_(parameters, limit, foreach)  # @cause
+
+
+@pytest.mark.parametrize(
+    ("clip", "limit", "effect"),
+    [
+        (by_norm, 0, "on zeros"),
+        (by_norm, -1, "the wrong way"),
+        (lambda parameters, limit: to_a_value(parameters, limit, True), 0.0, "on zeros"),
+        (lambda parameters, limit: to_a_value(parameters, limit, False), 0.0, "on zeros"),
+    ],
+)
+def test_a_limit_that_was_meant_to_turn_clipping_off(clip, limit, effect, level):
+    def program(limit):
+        loop = Loop()
+        for _ in range(5):
+            loop.optimizer.zero_grad()
+            loop.loss().backward()
+            if limit is not None:
+                clip(loop.model.parameters(), limit)
+            loop.optimizer.step()
+        return loop.model
+
+    with workbench.trace(level) as trace:
+        model = program(limit)
+    (finding,) = trace.findings
+    assert_located(finding, "misplaced-clip")
+    assert "@cause" in trace.why(model[0].weight).cause.source
+    assert finding.message.endswith(effect) and '`float("inf")`' in finding.fix.message
+    assert findings_of(lambda: program(float("inf")), level) == []
+    assert weights_after(lambda: program(float("inf"))) == weights_after(lambda: program(None))
+
+
+@pytest.mark.parametrize("way", ["after the step", "in one step", "by hand"])
+def test_a_limit_of_zero_that_is_meant(way, level):
+    def program():
+        loop = Loop()
+        for step in range(6):
+            loop.optimizer.zero_grad()
+            loop.loss().backward()
+            clip_grad_norm_(loop.model.parameters(), 0 if (way, step) == ("in one step", 3) else 1)
+            for parameter in loop.model.parameters() if way == "by hand" else ():
+                parameter.grad.clamp_(min=0)
+            loop.optimizer.step()
+            if way == "after the step":
+                clip_grad_norm_(loop.model.parameters(), 0)
+
+    assert findings_of(program, level) == []

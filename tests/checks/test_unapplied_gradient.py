@@ -510,3 +510,21 @@ def test_a_hand_written_update_after_the_clearing(takes, set_to_none, is_logged,
     assert len(findings) == (takes == "itself" and not set_to_none)
     for finding in findings:
         assert_located(finding, KIND)
+
+
+@pytest.mark.parametrize("is_per_batch", [True, False])
+def test_a_schedule_for_epochs_that_is_stepped_at_every_batch(is_per_batch, level):
+    def program():
+        loop = Loop()
+        schedule = torch.optim.lr_scheduler.StepLR(loop.optimizer, 1, 0.1)
+        for _epoch in range(3):
+            for _batch in range(16):
+                loop.run(1)
+                if is_per_batch:
+                    schedule.step()
+            if not is_per_batch:
+                schedule.step()
+
+    findings = findings_of(program, level)
+    assert [each.kind for each in findings] == ["unapplied-gradient"] * is_per_batch
+    assert all("has fallen from 0.1 to" in each.message for each in findings)

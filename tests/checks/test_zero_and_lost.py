@@ -39,6 +39,17 @@ def test_the_op_where_the_gradient_dies(words):
     assert "inner.weight and inner.bias" in finding.message
 
 
+def test_a_layer_norm_over_one_element():
+    def program(width):
+        layer = nn.LayerNorm(width)
+        nn.init.constant_(layer.weight, width == 1)  # A weight of zero moves, and so lets go.
+        return Loop(nn.Sequential(nn.Linear(4, width), layer, nn.Linear(width, 2))).run()
+
+    finding = silent_finding_of(lambda: program(1))
+    assert finding.kind == "zero-gradient" and "over one element" in finding.fix.message
+    assert findings_of(lambda: program(3)) == []
+
+
 def old_policy(score, fixed):
     ratio = (score() - fixed(score())).exp()  # @cause
     return -torch.min(ratio, ratio.clamp(0.8, 1.2)).mean()

@@ -36,6 +36,7 @@ VERDICT_OF_KIND = {
     "zero-gradient": "zero",
     "lost-update": "lost",
     "unapplied-gradient": "unapplied",
+    "misplaced-clip": "unapplied",
 }
 _CUTS = {
     CutReason.GRAD_OFF: "runs with gradients off",

@@ -82,11 +82,17 @@ def _is_to_blame(row: ZeroedGradient, node: Node) -> bool:
         return False
     if op_facts.FLAT[row.name] or op_facts.RECURRENT[row.name] or op_facts.ROUNDING_NODES[name]:
         return False
-    if not op_facts.PRODUCT_NODES[name]:
+    if not op_facts.PRODUCT_NODES[name] or (row.edge == 0 and _normalises_one_element(node.op)):
         return True
     # A factor that does get a gradient will move, and then the other gets one too.
     factors = factor_edges(node)
     return row.edge in factors and set(factors).isdisjoint(row.live_edges)
+
+
+def _normalises_one_element(op: Op | None) -> bool:
+    """Its result is its bias, however its weight moves."""
+    sizes = op.argument("normalized_shape") if op else None
+    return isinstance(sizes, tuple) and set(sizes) == {1}
 
 
 def weighs_a_term(node: Node) -> bool:

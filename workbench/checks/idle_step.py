@@ -5,6 +5,9 @@ That holds too for gradients that the program assigns, as to master weights. If 
 called, or the rate of every group is 0, it is the `step()`. This is a warning, at both levels, from
 the third such step. It is withdrawn if that optimizer goes on to train.
 
+A rate that has fallen below a billionth of its highest counts as 0, as it soon does if a schedule
+for epochs is stepped at every batch.
+
 These draw none: a warm-up from a rate of 0 or a decay to it, one group at a rate of 0, steps that
 only move a schedule on while the model does not run, and a hand-written update that takes the
 gradients before they are cleared.
@@ -12,6 +15,7 @@ gradients before they are cleared.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +34,7 @@ from workbench.record.training import GradEvent, Optimizer, Step
 
 KIND = "unapplied-gradient"
 _LEAST_STEPS, _LEAST_SHARE = 3, 0.75
+_LEAST_OF_THE_HIGHEST = 1e-9
 _GIVES = ("filled", "replaced")
 
 
@@ -42,6 +47,7 @@ class _Tally:
     empty: int = 0
     at_rate_zero: int = 0
     """In a row."""
+    highest_rate: float = 0.0
 
 
 class IdleStep(Check):
@@ -76,13 +82,20 @@ class IdleStep(Check):
         previous, tally.last = tally.last, step.id
         tally.steps += 1
         tally.empty += self._zeroed.issuperset(step.applied)
-        is_still = bool(step.rates) and all(rate == 0 for rate in step.rates)
+        rate = max(
+            (math.inf if each is None else abs(each) for each in step.rates), default=math.inf
+        )
+        tally.highest_rate = max(tally.highest_rate, rate if rate < math.inf else 0)
+        is_still = rate <= _LEAST_OF_THE_HIGHEST * tally.highest_rate
         tally.at_rate_zero = tally.at_rate_zero + 1 if is_still else 0
         if tally.empty == tally.steps >= _LEAST_STEPS:
             explain = partial(_explain_empty, self.log, step, previous)
             self.findings.report((self, key), explain, previous)
         elif tally.at_rate_zero >= max(_LEAST_STEPS, _LEAST_SHARE * tally.steps) and step.applied:
-            self.findings.report((self, key), partial(_explain_rate, step), previous)
+            decay = partial(_explain_decay, step, tally.highest_rate, rate)
+            self.findings.report(
+                (self, key), decay if rate else partial(_explain_rate, step), previous
+            )
         elif not is_still:
             self.findings.withdraw((self, key))
 
@@ -191,6 +204,23 @@ def _explain_rate(step: Step, recording: Recording) -> Finding | None:
             "warms up from 0 has to be stepped, and one that decays to 0 has to know how long "
             "the run is.",
             optimizer.built.place if optimizer.built else step.place,
+        ),
+        severity="warning",
+        parameters=tuple(each for each in optimizer.parameters if each.identity in step.applied),
+    )
+
+
+def _explain_decay(step: Step, highest: float, rate: float, _recording: Recording) -> Finding:
+    optimizer = step.optimizer
+    return Finding(
+        KIND,
+        f"the learning rate of {optimizer.type_name} has fallen from {highest:.3g} to {rate:.3g}, "
+        "so next to nothing moves",
+        evidence=(phrases.line("stepped", step.place, "as in most of its steps so far", True),),
+        fix=Fix(
+            "Check how often its schedule is stepped. `StepLR` and `ExponentialLR` are usually "
+            "meant for each epoch, and not for each batch.",
+            step.place,
         ),
         severity="warning",
         parameters=tuple(each for each in optimizer.parameters if each.identity in step.applied),

@@ -12,6 +12,7 @@ from workbench.record.frames import SCALER_FILES, Event
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 
+CLIP_FILE = "torch/nn/utils/clip_grad.py"
 _BEYOND_ANY_NORM = 1e4
 
 
@@ -100,7 +101,12 @@ class Clip(Event, frozen=True, gc=False):
     leaves: tuple[int, ...]
     """The identities of those that it was given, with or without a gradient."""
     limit: float | None
-    """None if it is no plain number."""
+    """None if it is no plain number. Only that of a norm can be negative."""
+
+    @property
+    def is_torchs(self) -> bool:
+        """And not the program's own `clamp_`."""
+        return self.frame.library_file == CLIP_FILE
 
     @property
     def only_measures(self) -> bool:

@@ -22,6 +22,7 @@ from workbench.record.ops import Op, states_in
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import (
+    CLIP_FILE,
     Clip,
     GradAction,
     GradEvent,
@@ -222,7 +223,7 @@ class Training(Probe):
         self._write_clip(Event(tick(), event.frame, event.offset), map(id, parameters), limit)
 
     def _write_clip(self, at: Event, leaves: Iterable[int], limit: object) -> None:
-        number = abs(float(limit)) if isinstance(limit, (int, float)) else None
+        number = float(limit) if isinstance(limit, (int, float)) else None
         self.probes.write(Clip(at.id, at.frame, at.offset, tuple(leaves), number))
 
     # Gradients.
@@ -433,7 +434,11 @@ class Training(Probe):
             self.probes.write(GradEvent(row.moment, frame, offset, action, leaves, by))
             # `clip_grad_value_` can take two ops, of which this is the second.
             if op and op_facts.CLAMPS[op.name] and op.name != "_foreach_clamp_max_":
-                bounds = (each for each in op.given[1:] if each is not None)
+                bounds = (
+                    abs(n) if isinstance(n, (int, float)) else n
+                    for n in op.given[1:]
+                    if n is not None
+                )
                 self._write_clip(Event(row.just_after, frame, offset), leaves, next(bounds, None))
 
     def cell_ending(self, error: BaseException | None, is_final: bool, since: int) -> None:
@@ -501,7 +506,7 @@ def _action_of(op: Op) -> GradAction:
         return "cleared"
     if op_facts.OVERWRITES[name] or "out" in (op.kwargs or ()):
         return "replaced"
-    if op_facts.CLAMPS[name] or op.frame.library_file == "torch/nn/utils/clip_grad.py":
+    if op_facts.CLAMPS[name] or op.frame.library_file == CLIP_FILE:
         return "clipped"
     if op.frame.in_scaler:
         return "unscaled"

@@ -138,7 +138,8 @@ class _Turn:
         elif isinstance(row, Clip):
             by = "norm" if any("norm" in name for name in callers) else "value"
             template = f"torch.nn.utils.clip_grad_{by}_({{0}}, {{1}})"
-            yield _effect(template, self._listed(set(row.leaves)), row.limit or 1.0)
+            limit = 1.0 if row.limit is None else row.limit
+            yield _effect(template, self._listed(set(row.leaves)), limit)
         elif isinstance(row, GradEvent):
             for optimizer_row, built in self._optimizers.values():
                 if {each.identity for each in optimizer_row.parameters}.isdisjoint(row.leaves):
