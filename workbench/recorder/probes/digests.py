@@ -21,7 +21,6 @@ from workbench.record.tensors import TensorState
 from workbench.recorder.probe import LiveGradients, Probe, Probes
 from workbench.recorder.probes.line_watch import LineWatch
 from workbench.recorder.probes.saved_tensors import (
-    Change,
     SavedTensorWatch,
     WatchIndex,
     tensors_saved_by,
@@ -188,9 +187,8 @@ class DigestProbe(Probe):
     def after_write(self, op: Op, targets: list[Tensor]) -> None:
         for watch in self._threatened.pop(op.id, ()):
             if op.name == "set_data":
-                watch.changes += (Change(watch.digest_of(targets[0], self.values), op),)
-            else:
-                watch.look(self.values, op)
+                self._index.move(watch, op.outputs[0])
+            watch.look(self.values, op)
 
     def _changed_by_a_line(self, watch: SavedTensorWatch) -> None:
         if self._tells_of_writes and (line := watch.changes[-1].line):

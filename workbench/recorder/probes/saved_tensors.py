@@ -50,12 +50,17 @@ class SavedTensorWatch(Struct, eq=False, weakref=True):
     is_released: bool = False
     is_unread: bool = False
     """Its digest is put off until something is seen to come near it."""
+    moved_to: TensorState | None = None
+    """Where `.data =` has put it since."""
     _span: tuple[int, int] | None = None
+
+    def tensor(self) -> Tensor | None:
+        return tensor_over(self.moved_to or self.state)
 
     @property
     def span(self) -> tuple[int, int]:
         if self._span is None:
-            tensor = tensor_over(self.state)
+            tensor = self.tensor()
             self._span = (0, 0) if tensor is None else span_of(tensor)
         return self._span
 
@@ -70,14 +75,14 @@ class SavedTensorWatch(Struct, eq=False, weakref=True):
 
     def read_if_unread(self, values: ValueReader) -> None:
         if self.is_unread:
-            self.read(tensor_over(self.state), values)
+            self.read(self.tensor(), values)
 
     def look(self, values: ValueReader, op: Op | None = None, line: Line | None = None) -> bool:
         """Note who has just had the chance to change it. False if it is known to be as it was."""
         if self.is_unread:
             self.read_if_unread(values)
             return False
-        digest = self.digest_of(tensor_over(self.state), values)
+        digest = self.digest_of(self.tensor(), values)
         if digest and digest == (self.changes[-1].digest if self.changes else self.digest):
             return False
         if digest and digest == self.digest:
@@ -149,7 +154,10 @@ class WatchIndex:
         self._added, self._next_sweep = 0, _LEAST_SWEPT
 
     def add(self, watch: SavedTensorWatch) -> None:
-        reference, known = ref(watch), self._by_storage.setdefault(watch.state.storage, [])
+        reference, known = (
+            ref(watch),
+            self._by_storage.setdefault((watch.moved_to or watch.state).storage, []),
+        )
         known.append(reference)
         cpython.untrack(watch)
         cpython.untrack(reference)
@@ -159,6 +167,10 @@ class WatchIndex:
         self._added += 1
         if self._added >= self._next_sweep:
             self.sweep()
+
+    def move(self, watch: SavedTensorWatch, state: TensorState) -> None:
+        watch.moved_to, watch._span = state, None
+        self.add(watch)
 
     def mark_shared(self, watch: SavedTensorWatch) -> None:
         watch.is_shared = True

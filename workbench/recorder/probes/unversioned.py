@@ -6,7 +6,7 @@ the digest is taken just before such a write, of each view that an op has used s
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -126,16 +126,17 @@ class UnversionedWriteProbe(Probe):
         if line not in self._is_due:
             self._is_due[line] = line in self._threats or self._lines.is_due(line)
         has_room = len(writes) < _MOST_READS or writes[-_MOST_READS].op.id < self._passes[-1]
-        used = self._views_of(storage) if self._is_due[line] and may_compute() else {}
+        used = self._views_of(storage, op) if self._is_due[line] and may_compute() else {}
         latest = writes[-1] if writes else None
-        read_at = latest.op.id if latest and latest.digests and latest.op.user_frame == line else 0
+        is_same = latest and latest.digests and latest.op.user_frame == line
+        read_at = latest.op.id if latest and is_same and op.name != "set_data" else 0
         if used and all(moment < read_at for moment, _ in used.values()):
             return  # A loop that writes element by element counts as one write.
         if used and has_room:
             digests = {view: self._digest(state, view[1]) for view, (_, state) in used.items()}
             writes.append(_Write(op, digests))
             self.probes.needs_runs = True
-        elif latest and not latest.digests:
+        elif latest and not (latest.digests or latest.op.name == "set_data"):
             writes[-1] = _Write(op, {})
         else:
             writes.append(_Write(op, {}))
@@ -144,8 +145,8 @@ class UnversionedWriteProbe(Probe):
         tensor = tensor_over(state)
         return [] if tensor is None else self.values.digest(tensor, of_signs)
 
-    def _views_of(self, storage: int) -> dict[_View, tuple[int, TensorState]]:
-        since, self._listed_until = self._listed_until or self._passes[0], tick()
+    def _views_of(self, storage: int, writer: Op) -> dict[_View, tuple[int, TensorState]]:
+        since, self._listed_until = self._listed_until or self._passes[0], writer.id
         unfreed = self._unfreed_ops(since)
         for op in self.log.ops_since(since):
             # A Function's node has no row until its result is used.
@@ -154,6 +155,11 @@ class UnversionedWriteProbe(Probe):
                     views, view = self._used[state.storage], (state.footprint, _signs_count(op))
                     if view in views or len(views) < _MOST_VIEWS:
                         views[view] = op.id, state
+            elif op.name == "set_data" and op.outputs:
+                old, new = op.inputs[0], op.outputs[0]
+                for footprint, of_signs in list(self._used.get(old.storage, ())):
+                    if footprint == old.footprint:
+                        self._used[new.storage][new.footprint, of_signs] = op.id, new
         return self._used.get(storage, {})
 
     def _unfreed_ops(self, since: int) -> set[int | None]:
@@ -183,10 +189,12 @@ class UnversionedWriteProbe(Probe):
         is_custom, of_signs = isinstance(node, BackwardCFunction), _signs_count(op)
         for name, saved_by, tensor in tensors_saved_by(node):
             state = read_state(tensor)
-            saved = self._before_it_moved(state, op) or state
-            writes = [each for each in self._writes.get(saved.storage, ()) if each.op.id > op.id]
-            edges = None if is_custom or not writes else graph.edges_reading(node, name)
-            if not writes or (edges is not None and not any(row.parents[i] for i in edges)):
+            # A node holds an operand itself, so `.data =` gives it other memory too.
+            own = (each for each in op.inputs if each.identity == state.identity)
+            saved = next((each for each in own if self._moves(each, op.id)), state)
+            edges = None if is_custom else graph.edges_reading(node, name)
+            is_read = edges is None or any(row.parents[edge] for edge in edges)
+            if not (is_read and (writes := self._writes_after(saved, op.id))):
                 continue
             # A node may have saved a view of its operand that no call shows, such as `weight.t()`.
             views = (saved, *(s for s in (*op.inputs, *op.outputs) if s.storage == saved.storage))
@@ -194,19 +202,28 @@ class UnversionedWriteProbe(Probe):
             latest = state if read is saved else read
             if (view := (latest.footprint, of_signs)) not in now:
                 now[view] = self._digest(latest, of_signs)
-            digests = [each.digests.get((read.footprint, of_signs), []) for each in writes]
-            facts = (saved, state), edges, is_custom, [each.op for each in writes]
+            history = list(self._history(read, op.id, moves_along=saved is not state))
+            digests = [each.digests.get((own.footprint, of_signs), []) for each, own in history]
+            facts = (saved, state), edges, is_custom, [each.op for each, _ in history]
             is_a_part = read.unexpanded_numel != saved.unexpanded_numel
             yield _Suspect(row, name, saved_by, *facts, [*digests, now[view]], is_a_part)
 
-    def _before_it_moved(self, state: TensorState, op: Op) -> TensorState | None:
-        """A node holds an operand itself, so `.data =` gives it other memory too."""
-        for operand in op.inputs:
-            if operand.identity == state.identity and operand.storage != state.storage:
-                moves = (each.op for each in self._writes.get(operand.storage, ()))
-                if any(each.name == "set_data" and each.id > op.id for each in moves):
-                    return operand
-        return None
+    def _writes_after(self, state: TensorState, moment: int) -> list[_Write]:
+        return [each for each in self._writes.get(state.storage, ()) if each.op.id > moment]
+
+    def _moves(self, state: TensorState, moment: int) -> bool:
+        return any(_is_a_move(each.op, state) for each in self._writes_after(state, moment))
+
+    def _history(
+        self, state: TensorState, moment: int, moves_along: bool
+    ) -> Iterator[tuple[_Write, TensorState]]:
+        """The writes to its memory, each with the view that it was then."""
+        pending = deque(self._writes_after(state, moment))
+        while pending:
+            yield (write := pending.popleft()), state
+            if moves_along and _is_a_move(write.op, state):
+                state = write.op.outputs[0]
+                pending = deque(self._writes_after(state, write.op.id))
 
     def values_fetched(self, backward: Backward) -> None:
         """The pass got through, so no version gave a write away."""
@@ -251,6 +268,10 @@ class UnversionedWriteProbe(Probe):
         self._writes = {key: own for key, own in kept if own}
         self.probes.needs_runs = any(each.digests for own in self._writes.values() for each in own)
         self._start_anew()
+
+
+def _is_a_move(op: Op, state: TensorState) -> bool:
+    return op.name == "set_data" and bool(op.outputs) and op.inputs[0].is_same_tensor(state)
 
 
 def _signs_count(op: Op) -> bool:
