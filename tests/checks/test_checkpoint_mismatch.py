@@ -224,6 +224,15 @@ def test_nor_does_a_metric_that_has_a_graph(is_logged_last, reentrant, level):
     assert findings_of(program_of(region, reentrant), level) == []
 
 
+def test_nor_does_noise_that_is_only_added_at_the_end(reentrant, level):
+    generator = torch.Generator()
+
+    def region(x):
+        return 0.5 * (x.sin() + torch.randn(8, 8, generator=generator)).t()
+
+    assert findings_of(program_of(region, reentrant), level) == []
+
+
 def test_but_such_a_metric_does_not_hide_a_later_difference(reentrant, level):
     calls = itertools.count(1)
 

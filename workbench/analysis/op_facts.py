@@ -210,6 +210,8 @@ SELECTS = Names("""
     chunk unbind detach data clone contiguous to type type_as float double half bfloat16 cpu cuda
 """)
 """Each element of their result is an element of their first argument."""
+REARRANGES = Names("cat concat stack flip roll tril triu")
+"""Each element of their result is one of some argument's, or 0."""
 NEEDS_LOGITS = Names("cross_entropy binary_cross_entropy_with_logits multilabel_soft_margin_loss")
 NEEDS_LOG_PROBABILITIES = Names("nll_loss kl_div ctc_loss")
 GIVES_PROBABILITIES = Names("(special_|gumbel_)?softmax special_expit (hard)?sigmoid_?")

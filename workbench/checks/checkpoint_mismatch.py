@@ -189,7 +189,9 @@ def _first_relevant_difference(
             )
             # Among calls that were read, a view leaves the verdict to the next.
             is_judged = not (unread and row.has_values)
-            is_wrong = is_reshaped or (is_different and is_judged and not has_failed)
+            is_wrong = is_reshaped or (
+                is_different and is_judged and not (has_failed or _has_one_derivative(twin.op, op))
+            )
             in_the_graph = op if row.is_reentrant else twin.op
             if is_differentiated and is_wrong and in_the_graph.id not in unused():
                 return pair
@@ -200,6 +202,21 @@ def _first_relevant_difference(
     return (
         extra if extra and (is_unsettled or _values_differ(row.first[-1], row.again[-1])) else None
     )
+
+
+def _has_one_derivative(first: Op, again: Op) -> bool:
+    """In both runs, whatever values it was given, as with noise that is only added."""
+    name, inputs = again.name, again.inputs
+    is_a_sum = op_facts.ADDS[name] or name == "__setitem__"
+    is_scaled = op_facts.SCALES[name] and len(inputs) == 1
+    if not (is_a_sum or is_scaled or op_facts.SELECTS[name] or op_facts.REARRANGES[name]):
+        return False
+    settings = [
+        [each for each in op.args[: len(op.args) - is_a_sum] if not any(tensors_in(each))]
+        for op in (first, again)
+    ]
+    is_alike = settings[0] == settings[1] and first.kwargs == again.kwargs
+    return is_alike and all(each.is_floating for each in inputs)
 
 
 def _first_with_other_settings(row: Recomputation) -> _Pair | None:
