@@ -233,6 +233,24 @@ def test_nor_does_noise_that_is_only_added_at_the_end(reentrant, level):
     assert findings_of(program_of(region, reentrant), level) == []
 
 
+def test_but_a_function_that_draws_its_own_mask_does(reentrant, level):
+    generator = torch.Generator()
+
+    class Masking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            mask = torch.rand(x.shape, generator=generator)  # @cause
+            ctx.save_for_backward(mask)
+            return x * mask
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0]
+
+    program = program_of(lambda x: (x + Masking.apply(x)) + x.sin(), reentrant)
+    assert_located(silent_finding_of(program, level), KIND, certain=level == "full")
+
+
 def test_but_such_a_metric_does_not_hide_a_later_difference(reentrant, level):
     calls = itertools.count(1)
 

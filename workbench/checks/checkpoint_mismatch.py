@@ -152,6 +152,7 @@ def _first_relevant_difference(
 ) -> _Pair | None:
     """The op at which a difference began that went on to reach a saved value."""
     first_difference: dict[int, _Pair] = {}
+    graphless: set[int] = set()
     extra: _Pair | None = None
     twins = {entry.key: entry for entry in row.first}
     for entry in row.again:
@@ -189,8 +190,13 @@ def _first_relevant_difference(
             )
             # Among calls that were read, a view leaves the verdict to the next.
             is_judged = not (unread and row.has_values)
+            # A Function's own calls have no nodes, so its result stands for what it has saved.
+            is_of_a_function = any(s.requires_grad and s.storage in graphless for s in inputs)
             is_wrong = is_reshaped or (
-                is_different and is_judged and not (has_failed or _has_one_derivative(twin.op, op))
+                is_different
+                and is_judged
+                and not has_failed
+                and (is_of_a_function or not _has_one_derivative(twin.op, op))
             )
             in_the_graph = op if row.is_reentrant else twin.op
             if is_differentiated and is_wrong and in_the_graph.id not in unused():
@@ -198,6 +204,8 @@ def _first_relevant_difference(
         for state in op.outputs:
             if is_different:
                 first_difference[state.storage] = pair
+            if not op.grad_enabled:
+                graphless.add(state.storage)
     is_unsettled = has_failed or not row.has_values
     return (
         extra if extra and (is_unsettled or _values_differ(row.first[-1], row.again[-1])) else None
