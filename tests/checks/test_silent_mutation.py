@@ -13,7 +13,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from workbench.recorder.mode import unrecorded
+import workbench
+from workbench.recorder.mode import recorder_in_use, unrecorded
 from workbench.recorder.probes.unversioned import UnversionedWriteProbe
 from workbench.torchapi.graph import edges_reading, saved_slots
 
@@ -466,6 +467,18 @@ def test_statistics_that_are_put_back_in_time_draw_nothing(level):
         y.sum().backward()
 
     assert findings_of(program, level) == []
+
+
+@pytest.mark.parametrize("has_a_graph", [False, True])
+def test_writes_with_no_backward_pass_do_not_pile_up(has_a_graph):
+    workbench.configure(buffer_mb=1)
+    x, sizes = torch.ones(4, requires_grad=has_a_graph), []
+    with workbench.trace("light"):
+        probe = recorder_in_use().probes.get(UnversionedWriteProbe)
+        for _ in range(2000):
+            x.exp().data.mul_(2)
+            sizes.append(len(probe._writes) + len(probe._used))
+    assert 100 < max(sizes) < 500
 
 
 def test_an_update_between_steps_takes_no_digest(routine, monkeypatch):

@@ -15,7 +15,11 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from workbench.analysis.history import statistics_updated_by
-from workbench.analysis.op_facts import READS_ONLY_SIGNS, SKIPS_THE_VERSION
+from workbench.analysis.op_facts import (
+    READS_ONLY_SIGNS,
+    SKIPS_THE_VERSION,
+    STARTS_A_VERSION_COUNTER,
+)
 from workbench.analysis.paths import reachable_from
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
@@ -73,16 +77,21 @@ class UnversionedWriteProbe(Probe):
         self._aliased: dict[int, TensorState] = {}
         """The storages that have an alias from `.data`."""
         self._next_sweep = _LEAST_SWEPT
-        self._passes = [0] * _PASSES_KEPT
-        """When each of the latest ended."""
         self._function_applied_at = 0
         self._lines, self._unsettled = Backoff(2), Backoff()
         self._threats: set[Hashable] = set()
         """The lines that have written to a saved tensor, if only the values that it had."""
+        self.stopped()
+
+    def stopped(self) -> None:
+        self._passes = [tick()] * _PASSES_KEPT
+        """When each of the latest ended."""
         self._writes: dict[int, list[_Write]] = {}
+        self.probes.needs_runs = False
         self._start_anew()
 
     def _start_anew(self) -> None:
+        self._write_count = 0
         self._is_due: dict[Hashable, bool] = {}
         self._used: dict[int, dict[_View, tuple[int, TensorState]]] = defaultdict(dict)
         """By storage, the views that ops of unfreed graphs have used, each with the latest op."""
@@ -93,7 +102,7 @@ class UnversionedWriteProbe(Probe):
     # The writes.
 
     def after_escape(self, op: Op, args: Any, result: object) -> None:
-        if SKIPS_THE_VERSION[op.name]:
+        if STARTS_A_VERSION_COUNTER[op.name]:
             # After `x.data = y`, a write to `y` changes `x`.
             self._aliased.update((state.storage, state) for state in states_in(op.args[:2]))
             if len(self._aliased) > self._next_sweep:
@@ -122,6 +131,10 @@ class UnversionedWriteProbe(Probe):
                 self._note_write(op, storage)
 
     def _note_write(self, op: Op, storage: int) -> None:
+        self._write_count += 1
+        # A loop with no backward pass would have them pile up.
+        if self._write_count + len(self._used) > self.log.capacity:
+            self.stopped()
         writes, line = self._writes.setdefault(storage, []), op.user_frame
         if line not in self._is_due:
             self._is_due[line] = line in self._threats or self._lines.is_due(line)
@@ -147,12 +160,16 @@ class UnversionedWriteProbe(Probe):
 
     def _views_of(self, storage: int, writer: Op) -> dict[_View, tuple[int, TensorState]]:
         since, self._listed_until = self._listed_until or self._passes[0], writer.id
-        unfreed = self._unfreed_ops(since)
-        for op in self.log.ops_since(since):
+        ops = self.log.ops_since(since) if since < writer.id else []
+        unfreed = self._unfreed_ops(since) if ops else set()
+        for op in ops:
             # A Function's node has no row until its result is used.
             if op.id in unfreed or op.in_function or op.name.endswith(".apply"):
                 for state in (*op.inputs, *op.outputs):
-                    views, view = self._used[state.storage], (state.footprint, _signs_count(op))
+                    views, view = (
+                        self._used[state.storage],
+                        (state.footprint, READS_ONLY_SIGNS[op.name]),
+                    )
                     if view in views or len(views) < _MOST_VIEWS:
                         views[view] = op.id, state
             elif op.name == "set_data" and op.outputs:
@@ -186,7 +203,7 @@ class UnversionedWriteProbe(Probe):
     def _suspects_in(
         self, node: LiveNode, row: Node, op: Op, now: dict[_View, Numbers]
     ) -> Iterator[_Suspect]:
-        is_custom, of_signs = isinstance(node, BackwardCFunction), _signs_count(op)
+        is_custom, of_signs = isinstance(node, BackwardCFunction), READS_ONLY_SIGNS[op.name]
         for name, saved_by, tensor in tensors_saved_by(node):
             state = read_state(tensor)
             # A node holds an operand itself, so `.data =` gives it other memory too.
@@ -272,10 +289,6 @@ class UnversionedWriteProbe(Probe):
 
 def _is_a_move(op: Op, state: TensorState) -> bool:
     return op.name == "set_data" and bool(op.outputs) and op.inputs[0].is_same_tensor(state)
-
-
-def _signs_count(op: Op) -> bool:
-    return READS_ONLY_SIGNS[op.name]
 
 
 def _writer_of(suspect: _Suspect) -> Op | None:
