@@ -456,6 +456,31 @@ def test_a_line_that_runs_once_late_in_a_run(readings):
     assert_located(silent_finding_of(program, "light"), KIND, node=True)
 
 
+def in_place(w):
+    w.data.add_(1)
+
+
+def by_assignment(w):
+    w.data = w.data + 1
+
+
+@pytest.mark.parametrize("change", [in_place, by_assignment])
+def test_a_new_line_that_undoes_the_write_of_an_old_one_draws_nothing(change):
+    def program():
+        w = leaf()
+        for step in range(46):
+            y, before = (leaf() * w).sum(), w.detach().clone()
+            if step < 45:
+                y.backward()
+            change(w)
+        used = w.sin().sum()
+        w.data.copy_(before)
+        del used
+        y.backward()
+
+    assert findings_of(program, "light") == []
+
+
 def test_statistics_that_are_put_back_in_time_draw_nothing(level):
     def program():
         norm, x = nn.BatchNorm1d(4), torch.randn(8, 4)

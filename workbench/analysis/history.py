@@ -132,6 +132,18 @@ def last_full_pass(recording: Recording, before: int) -> int:
     return max((each.id for each in passes if each.id < before and not each.is_partial), default=0)
 
 
+def written_by(op: Op) -> list[TensorState]:
+    """As each was before it, whether or not its version has moved."""
+    if op_facts.CHANGES_NO_VALUE[op.name]:
+        return []
+    written = [write.before for write in op.writes]
+    if op_facts.UPDATES_RUNNING_STATISTICS[op.name]:
+        written += statistics_updated_by(op)
+    elif op_facts.IN_PLACE[op.name] and op.args:
+        written += op.inputs[: len(op.args[0]) if type(op.args[0]) is tuple else 1]
+    return written
+
+
 def statistics_updated_by(op: Op) -> list[TensorState]:
     """Its result does not depend on them. In eval mode it does, and leaves them as they are."""
     if not op_facts.UPDATES_RUNNING_STATISTICS[op.name]:

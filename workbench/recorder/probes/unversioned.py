@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from workbench.analysis.history import statistics_updated_by
+from workbench.analysis.history import written_by
 from workbench.analysis.op_facts import (
     READS_ONLY_SIGNS,
     SKIPS_THE_VERSION,
@@ -125,21 +125,22 @@ class UnversionedWriteProbe(Probe):
         if op.in_function or not (is_any or self._aliased):
             return
         identities = {id(each) for each in targets if is_any or not each.requires_grad}
-        written = {s.storage for s in op.inputs if s.identity in identities} if identities else ()
-        for storage in written:
-            if is_any or storage in self._aliased:
-                self._note_write(op, storage)
+        storages = {s.storage for s in op.inputs if s.identity in identities} if identities else ()
+        if not (written := [each for each in storages if is_any or each in self._aliased]):
+            return
+        if (is_due := self._is_due.get(line := op.user_frame)) is None:
+            is_due = self._is_due[line] = line in self._threats or self._lines.is_due(line)
+        for storage in written if is_due or self.probes.needs_runs else ():
+            self._note_write(op, storage, is_due)
 
-    def _note_write(self, op: Op, storage: int) -> None:
+    def _note_write(self, op: Op, storage: int, is_due: bool) -> None:
         self._write_count += 1
         # A loop with no backward pass would have them pile up.
         if self._write_count + len(self._used) > self.log.capacity:
             self.stopped()
         writes, line = self._writes.setdefault(storage, []), op.user_frame
-        if line not in self._is_due:
-            self._is_due[line] = line in self._threats or self._lines.is_due(line)
         has_room = len(writes) < _MOST_READS or writes[-_MOST_READS].op.id < self._passes[-1]
-        used = self._views_of(storage, op) if self._is_due[line] and may_compute() else {}
+        used = self._views_of(storage, op) if is_due and may_compute() else {}
         latest = writes[-1] if writes else None
         is_same = latest and latest.digests and latest.op.user_frame == line
         read_at = latest.op.id if latest and is_same and op.name != "set_data" else 0
@@ -275,7 +276,7 @@ class UnversionedWriteProbe(Probe):
         return not any(
             each.storage == storage
             for op in between
-            for each in (*statistics_updated_by(op), *(write.before for write in op.writes))
+            for each in (*written_by(op), *(op.outputs if op.name == "set_data" else ()))
         )
 
     def backward_ended(self, backward: Backward) -> None:

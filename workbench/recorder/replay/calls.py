@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from workbench.analysis import naming, op_facts, reentrant
-from workbench.analysis.history import statistics_updated_by
+from workbench.analysis.history import statistics_updated_by, written_by
 from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, Data
 from workbench.record.messages import is_out_of_memory
@@ -82,7 +82,7 @@ class Replay:
             key for op in ops if op.id in self._checkpointed for key in op.new_storages
         }
         self._passing_on = only_passing_on(self._ops)
-        self._written_at = {each.storage: op.id for op in ops for each in _written_by(op)}
+        self._written_at = {each.storage: op.id for op in ops for each in written_by(op)}
         self._kernels = with_own_kernels(self._ops, self._written_at)
         self._moved: dict[int, TensorState] = {}
         """By a weight's old storage, what `.data =` has put in its place since."""
@@ -141,12 +141,12 @@ class Replay:
                 is_a_view = any(each.storage == touched[0].storage for each in op.inputs)
                 views = {each.key for each in touched} & given
                 views -= {each.key for each in op.inputs}
-                if not (is_a_view and views and self._makes_a_graph(op) and not _written_by(op)):
+                if not (is_a_view and views and self._makes_a_graph(op) and not written_by(op)):
                     continue
                 given -= views
             planned.append(op)
             given.update(each.key for each in op.inputs)
-            self._to_copy.update(each.storage for each in _written_by(op))
+            self._to_copy.update(each.storage for each in written_by(op))
             for state in op.inputs[1:] if op_facts.TAKES_ONLY_A_SHAPE[op.name] else op.inputs:
                 storage, is_alive = state.storage, state.live_storage() is not None
                 if state.requires_grad or not is_alive:
@@ -187,7 +187,7 @@ class Replay:
         made, kept = set(), []
         for op in planned:
             made |= (new := op.new_storages)
-            written = _written_by(op)
+            written = written_by(op)
             is_old = written and all(each.storage not in made for each in written)
             has_a_graph = op.grad_enabled and any(each.requires_grad for each in op.outputs)
             if not is_old or has_a_graph or new:
@@ -216,7 +216,7 @@ class Replay:
         for state in op.outputs:
             self._gone.setdefault(state.storage, reason)
             self._tensors.pop(state.key, None)
-        for state in _written_by(op):
+        for state in written_by(op):
             self._over.pop(state.storage, None)
         return None
 
@@ -367,17 +367,6 @@ class Replay:
         # An accelerator's kernels may add in another order each time.
         tolerance = 0 if own.is_cpu else 1e-2 if own.itemsize < 4 else 1e-4
         return own.dtype == ours.dtype and torch.allclose(own, ours, tolerance, 0, equal_nan=True)
-
-
-def _written_by(op: Op) -> list[TensorState]:
-    if op_facts.CHANGES_NO_VALUE[op.name]:
-        return []
-    written = [write.before for write in op.writes]
-    if op_facts.UPDATES_RUNNING_STATISTICS[op.name]:
-        written += statistics_updated_by(op)
-    elif op_facts.IN_PLACE[op.name] and op.args:
-        written += op.inputs[: len(op.args[0]) if type(op.args[0]) is tuple else 1]
-    return written
 
 
 def is_batched(op: Op) -> bool:
