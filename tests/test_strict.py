@@ -129,15 +129,12 @@ def test_the_setting_takes_only_true_or_false():
 
 
 def test_a_check_that_withdraws_says_so():
-    """These withdraw only a note, or a finding to put a better one in its place."""
+    """One withdraws a finding only to put a better one in its place."""
     withdraw = {check for check in all_checks() if _withdraws(check)}
     provisional = {
         check for check in all_checks() if check.is_provisional or "may_withdraw" in vars(check)
     }
-    assert {check.__name__ for check in withdraw ^ provisional} == {
-        "SilentMutation",
-        "SuspectedMutation",
-    }
+    assert {check.__name__ for check in withdraw ^ provisional} == {"SilentMutation"}
 
 
 def _withdraws(check):

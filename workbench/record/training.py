@@ -205,7 +205,7 @@ class Updates(Struct, frozen=True, gc=False):
 
 
 class ZeroedGradient(Event, frozen=True, gc=False):
-    """A node got a gradient and sent only zeros along an edge. Its place is the forward op's."""
+    """A node got a gradient, and nothing came of it along an edge. Its place is its op's."""
 
     backward: int
     node: int
@@ -220,8 +220,11 @@ class ZeroedGradient(Event, frozen=True, gc=False):
     """What it should have sent is too small for the dtype. Some elements may have got through."""
     source: Op | None = None
     """If that is because its op was given only zeros, the call that made those of other values."""
-    is_cancelled: bool = False
-    """The node sent gradients along several edges, which met again and added up to zeros."""
+
+    @property
+    def is_cancelled(self) -> bool:
+        """It did send something along that edge, which another gradient then brought to zero."""
+        return self.edge in self.live_edges and not self.is_underflow
 
 
 TrainingRow = Model | LooseLeaf | Optimizer | Step | Clip | GradEvent | ZeroedGradient

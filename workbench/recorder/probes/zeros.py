@@ -190,10 +190,12 @@ class ZeroProbe(Probe):
     ) -> list[ZeroedGradient]:
         """`starving` has, by node, the `bits` of the leaves that it had only zeros to send to."""
         senders: dict[int, list[Node]] = defaultdict(list)
+        live: dict[Node, tuple[int, ...]] = defaultdict(tuple)
         for run in self._runs:
-            for parent, count in zip(run.node.parents, run.sent, strict=False):
+            for edge, (parent, count) in enumerate(zip(run.node.parents, run.sent, strict=False)):
                 if parent and count and count[0]:
                     senders[parent].append(run.node)
+                    live[run.node] += (edge,)
         met = [key for key, own in senders.items() if len(own) > 1 and starving.get(key)]
         # A hook may have put the zeros in the place of their sum.
         if not met or any(op.is_in_a_hook for op in self.log.ops_since(backward.id)):
@@ -205,7 +207,9 @@ class ZeroProbe(Probe):
         for node, mask in masks.items():
             if node and node.op and (starved := tuple(k for k in zeros if mask & bits[k])):
                 op, facts = node.op, (backward.id, node.id, naming.forward_name(node), starved)
-                rows.append(ZeroedGradient(tick(), op.frame, op.offset, *facts, is_cancelled=True))
+                rows.append(
+                    ZeroedGradient(tick(), op.frame, op.offset, *facts, live[node][0], live[node])
+                )
         return rows
 
 
