@@ -93,9 +93,9 @@ def test_expecting_a_silent_finding_lets_another_error_through(capsys):
 
 
 def test_a_note_is_not_what_expect_waits_for():
-    with pytest.raises(AssertionError), workbench.expect("nonfinite"):
+    with pytest.raises(AssertionError), workbench.expect("nonfinite") as trace:
         (-torch.ones(1, requires_grad=True)).log().item()
-    assert [(f.kind, f.severity) for f in workbench.last().findings] == [("nonfinite", "note")]
+    assert [(f.kind, f.severity) for f in trace.findings] == [("nonfinite", "note")]
 
 
 def test_ignoring_a_kind_covers_errors_too():
