@@ -8,7 +8,12 @@ import torch
 import torch.nn.functional as F
 from support import assert_located, finding_of, findings_of, leaf, silent_finding_of
 from torch import nn
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
 
 import workbench
 
@@ -277,3 +282,19 @@ def test_nested_sequential_and_autocast(reentrant, level):
         y.sum().backward()
 
     assert findings_of(program, level) == []
+
+
+def test_a_selective_checkpoint_that_keeps_its_draws_draws_nothing(reentrant):
+    """It skips the draws when it recomputes, so the second one meets another random state."""
+
+    def policy(_context, op, *_args, **_kwargs):
+        is_a_draw = op is torch.ops.aten.rand.default
+        return CheckpointPolicy.MUST_SAVE if is_a_draw else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def region(x):
+        return ((x * torch.rand(8, 8)).sin() * torch.rand(8, 8)).sin()
+
+    selective = {"context_fn": lambda: create_selective_checkpoint_contexts(policy)}
+    step = program_of(region, reentrant, **({} if reentrant else selective))
+    for level in ("light", "full"):
+        assert findings_of(lambda: [step() for _ in range(14)], level) == []

@@ -185,6 +185,8 @@ def _first_relevant_difference(
         else:
             is_reshaped = _layouts(twin.op.outputs) != _layouts(op.outputs)
             unread = entry.sketches is None or twin.sketches is None
+            # A selective checkpoint is never read, and can skip a draw whose result it has kept.
+            is_suspect = _settings(twin) != _settings(entry) if row.has_values else is_suspect
             is_different = is_reshaped or (
                 is_suspect or bool(upstream) if unread else _values_differ(twin, entry)
             )

@@ -52,8 +52,8 @@ class CheckpointProbe(Probe):
         if self.probes.is_close and may_compute():
             sketches = None if results is None else self._sketches(op, results)
             constants = [] if frame.region.is_reentrant else self._constants(op, run)
-        else:
-            run.has_values = False
+        # Under a selective checkpoint's mode nothing is read, and arguments alone would mislead.
+        run.has_values &= self.probes.is_close
         state = self.probes.get(Tape).digest_of_state(op) if op_facts.RANDOM[op.name] else 0
         # An op goes by its place and its number there, so that an extra op shifts no other.
         place = op.expression, op.name
