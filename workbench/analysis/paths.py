@@ -40,6 +40,19 @@ def reachable_from(recording: Recording, roots: Iterable[int]) -> set[int]:
     return seen
 
 
+def ops_by_reach(
+    nodes: list[Node], passes: Iterable[Backward]
+) -> tuple[set[int | None], set[int | None]]:
+    """The ids of the ops with a node that the passes lead to, then of those with any other."""
+    recording = Recording(node_rows=nodes)
+    reached = reachable_from(recording, [root for each in passes for root in each.roots])
+    rows = recording.nodes.values()
+    return (
+        {node.op_id for node in rows if node.id in reached},
+        {node.op_id for node in rows if node.id not in reached},
+    )
+
+
 def leaves_under(recording: Recording, roots: Iterable[int], since: int = 0) -> list[TensorState]:
     """The leaves that some nodes lead to, nearest the loss first.
 

@@ -20,7 +20,7 @@ from functools import cache, partial
 from typing import Any
 
 from workbench.analysis import history, naming, op_facts
-from workbench.analysis.paths import reachable_from
+from workbench.analysis.paths import ops_by_reach
 from workbench.checks.check import Breadth, Check, on
 from workbench.record.data import Data
 from workbench.record.failures import Failure
@@ -34,6 +34,8 @@ from workbench.record.tensors import TensorState
 
 KIND = "checkpoint-mismatch"
 _SAME_INPUTS = "Have the region depend only on its arguments, and change state outside it."
+_UNREAD = "unread"
+"""In the key of a finding that no values bear out."""
 
 # These are shares of a tensor's norm. The two runs may pick different or nondeterministic kernels.
 _TOLERANCE, _TOLERANCE_IN_HALF = 1e-3, 5e-2
@@ -49,11 +51,9 @@ class CheckpointMismatch(Check):
         self._pass = 0
         self._harmless: set[Hashable] = set()
         """The calls that were given something else the second time, to no effect on a gradient."""
-        self._unread: set[Hashable] = set()
-        """The keys of the findings that no values bear out."""
 
     def may_withdraw(self, key: Hashable) -> bool:
-        return key in self._unread
+        return isinstance(key, tuple) and key[1] == _UNREAD
 
     @on(Recomputation)
     def on_recomputation(self, row: Recomputation) -> None:
@@ -70,11 +70,11 @@ class CheckpointMismatch(Check):
         elif row.has_values:
             self._harmless |= unalike
             for call in unalike:
-                self.findings.withdraw((self, call))
+                self.findings.withdraw((self, _UNREAD, call))
 
     def _report(self, row: Recomputation, pair: _Pair) -> None:
         entry = next(filter(None, pair))
-        key, unread_key = (self, entry.op.user_frame), (self, _call_of(entry))
+        key, unread_key = (self, entry.op.user_frame), (self, _UNREAD, _call_of(entry))
         if key in self._reported:
             return
         self._reported.add(key)
@@ -82,7 +82,6 @@ class CheckpointMismatch(Check):
             self.findings.withdraw(unread_key)
             self.findings.report(key, partial(_explain, row, pair))
         elif not self.findings.report(key, None):
-            self._unread.add(unread_key)
             self.findings.report(unread_key, partial(_explain, row, pair))
 
     def explain_failure(self, recording: Recording, failure: Failure) -> Finding | None:
@@ -102,11 +101,9 @@ class CheckpointMismatch(Check):
 def _unused_calls(log: Log, row: Recomputation) -> set[int | None]:
     """Those with nodes that no gradient came to, as of a metric that is only logged."""
     start = (row.again if row.is_reentrant else row.first)[0].op.id
-    recording = Recording(node_rows=log.nodes_since(start))
     passes = (each for each in list(log.backwards) if each.id >= row.backward.id)
-    used = reachable_from(recording, [root for each in passes for root in each.roots])
-    nodes = recording.nodes.values()
-    return {node.op_id for node in nodes} - {node.op_id for node in nodes if node.id in used}
+    reached, others = ops_by_reach(log.nodes_since(start), passes)
+    return others - reached
 
 
 def _call_of(entry: CheckpointedOp) -> Hashable:

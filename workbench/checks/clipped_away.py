@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from functools import partial
 
+from workbench.analysis.gradient_history import among
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
@@ -65,5 +66,5 @@ def _explain(clip: Clip, step: Step, _recording: Recording) -> Finding:
             'Skip the call unless the limit is above 0, or give it `float("inf")`.', clip.place
         ),
         severity="warning",
-        parameters=tuple(each for each in step.optimizer.parameters if each.identity in applied),
+        parameters=tuple(among([step.optimizer], applied)),
     )

@@ -22,7 +22,7 @@ from functools import partial
 
 from workbench.analysis import naming, weights
 from workbench.analysis.edits import loop
-from workbench.analysis.gradient_history import Accumulation, GradientHistory
+from workbench.analysis.gradient_history import Accumulation, GradientHistory, among
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
@@ -206,7 +206,7 @@ def _explain_rate(step: Step, recording: Recording) -> Finding | None:
             optimizer.built.place if optimizer.built else step.place,
         ),
         severity="warning",
-        parameters=tuple(each for each in optimizer.parameters if each.identity in step.applied),
+        parameters=tuple(among([optimizer], step.applied)),
     )
 
 
@@ -223,5 +223,5 @@ def _explain_decay(step: Step, highest: float, rate: float, _recording: Recordin
             step.place,
         ),
         severity="warning",
-        parameters=tuple(each for each in optimizer.parameters if each.identity in step.applied),
+        parameters=tuple(among([optimizer], step.applied)),
     )

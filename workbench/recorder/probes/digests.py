@@ -23,6 +23,7 @@ from workbench.recorder.probes.line_watch import LineWatch
 from workbench.recorder.probes.saved_tensors import (
     SavedTensorWatch,
     WatchIndex,
+    sent_to_by,
     tensors_saved_by,
 )
 from workbench.recorder.values import Numbers, differ
@@ -208,12 +209,7 @@ class DigestProbe(Probe):
     ) -> None:
         reads = self._running.pop(row.id, None) if self._running else None
         for read in self._still_different(node, reads) if reads else ():
-            edges = read.watch.edges
-            sent_to = tuple(
-                parent
-                for edge, (parent, gradient) in enumerate(zip(row.parents, sent, strict=False))
-                if parent and gradient is not None and (edges is None or edge in edges)
-            )
+            sent_to = sent_to_by(row, sent, read.watch.edges)
             # A compiled region's kernels are not seen, but it saves only what they read.
             is_custom = isinstance(node, BackwardCFunction) and not is_compiled(node)
             self._reads += [(read, row, sent_to, is_custom, tick())] if sent_to else []

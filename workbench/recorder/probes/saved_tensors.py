@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from workbench.analysis.op_facts import READS_ONLY_SIGNS
 from workbench.common import cpython
+from workbench.record.graph import Node
 from workbench.record.ops import Op
 from workbench.record.readings import SavedBy
 from workbench.record.tensors import TensorState
@@ -120,6 +121,15 @@ def tensors_saved_by(node: LiveNode) -> Iterator[tuple[str, SavedBy, Tensor]]:
                 yield name if tensor is value else f"{name}[{index}]", SavedBy.CTX_ATTRIBUTE, tensor
 
 
+def sent_to_by(row: Node, sent: Sequence[object], edges: tuple[int, ...] | None) -> tuple[int, ...]:
+    """The nodes that it sent a gradient to along these edges, or along any if that is None."""
+    return tuple(
+        parent
+        for edge, (parent, gradient) in enumerate(zip(row.parents, sent, strict=False))
+        if parent and gradient is not None and (edges is None or edge in edges)
+    )
+
+
 def _held_by(packed: object, unpack: Any) -> list[Tensor]:
     """A pack hook may return the tensor, something around it, or its key in a store."""
     if not isinstance(packed, (int, str)):
@@ -154,10 +164,8 @@ class WatchIndex:
         self._added, self._next_sweep = 0, _LEAST_SWEPT
 
     def add(self, watch: SavedTensorWatch) -> None:
-        reference, known = (
-            ref(watch),
-            self._by_storage.setdefault((watch.moved_to or watch.state).storage, []),
-        )
+        storage = (watch.moved_to or watch.state).storage
+        reference, known = ref(watch), self._by_storage.setdefault(storage, [])
         known.append(reference)
         cpython.untrack(watch)
         cpython.untrack(reference)

@@ -20,18 +20,17 @@ from workbench.analysis.op_facts import (
     SKIPS_THE_VERSION,
     STARTS_A_VERSION_COUNTER,
 )
-from workbench.analysis.paths import reachable_from
+from workbench.analysis.paths import ops_by_reach
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op, states_in
 from workbench.record.readings import ChangedTensor, SavedBy
-from workbench.record.recording import Recording
 from workbench.record.tensors import Footprint, TensorState
 from workbench.recorder.probe import Probe, Probes
 from workbench.recorder.probes.digests import is_watched
 from workbench.recorder.probes.novelty import Novelty
-from workbench.recorder.probes.saved_tensors import tensors_saved_by
+from workbench.recorder.probes.saved_tensors import sent_to_by, tensors_saved_by
 from workbench.recorder.values import Numbers, differ
 from workbench.torchapi import graph
 from workbench.torchapi.functions import is_in_torch
@@ -131,14 +130,14 @@ class UnversionedWriteProbe(Probe):
         if (is_due := self._is_due.get(line := op.user_frame)) is None:
             is_due = self._is_due[line] = line in self._threats or self._lines.is_due(line)
         for storage in written if is_due or self.probes.needs_runs else ():
-            self._note_write(op, storage, is_due)
+            self._note_write(op, line, storage, is_due)
 
-    def _note_write(self, op: Op, storage: int, is_due: bool) -> None:
+    def _note_write(self, op: Op, line: Hashable, storage: int, is_due: bool) -> None:
         self._write_count += 1
         # A loop with no backward pass would have them pile up.
         if self._write_count + len(self._used) > self.log.capacity:
             self.stopped()
-        writes, line = self._writes.setdefault(storage, []), op.user_frame
+        writes = self._writes.setdefault(storage, [])
         has_room = len(writes) < _MOST_READS or writes[-_MOST_READS].op.id < self._passes[-1]
         used = self._views_of(storage, op) if is_due and may_compute() else {}
         latest = writes[-1] if writes else None
@@ -167,10 +166,8 @@ class UnversionedWriteProbe(Probe):
             # A Function's node has no row until its result is used.
             if op.id in unfreed or op.in_function or op.name.endswith(".apply"):
                 for state in (*op.inputs, *op.outputs):
-                    views, view = (
-                        self._used[state.storage],
-                        (state.footprint, READS_ONLY_SIGNS[op.name]),
-                    )
+                    views = self._used[state.storage]
+                    view = state.footprint, READS_ONLY_SIGNS[op.name]
                     if view in views or len(views) < _MOST_VIEWS:
                         views[view] = op.id, state
             elif op.name == "set_data" and op.outputs:
@@ -181,11 +178,9 @@ class UnversionedWriteProbe(Probe):
         return self._used.get(storage, {})
 
     def _unfreed_ops(self, since: int) -> set[int | None]:
-        recording = Recording(node_rows=self.log.nodes_since(since))
         passes = (row for row in list(self.log.backwards) if row.id > since and row.finished)
         freeing = [row for row in passes if not (row.retain_graph or row.is_partial)]
-        freed = reachable_from(recording, [root for row in freeing for root in row.roots])
-        return {node.op_id for node in recording.nodes.values() if node.id not in freed}
+        return ops_by_reach(self.log.nodes_since(since), freeing)[1]
 
     # What the pass reads.
 
@@ -258,12 +253,7 @@ class UnversionedWriteProbe(Probe):
             node = ran.get(each.node.id) or replace(each.node, run=None)
             if backward.is_partial and not node.run:
                 continue
-            sent = (node.run and node.run.sent) or node.parents
-            sent_to = tuple(
-                parent
-                for edge, (parent, gradient) in enumerate(zip(node.parents, sent, strict=False))
-                if parent and gradient and (each.edges is None or edge in each.edges)
-            )
+            sent_to = sent_to_by(node, (node.run and node.run.sent) or node.parents, each.edges)
             if sent_to and (writer := _writer_of(each)) and self._was_read_in_time(each):
                 kept = each.name, each.saved_by, *each.states
                 row = ChangedTensor(tick(), node, *kept, sent_to, writer, None, each.is_custom)
