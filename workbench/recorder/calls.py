@@ -42,7 +42,7 @@ from workbench.torchapi.functions import (
     is_repeatable,
     sends_integers,
 )
-from workbench.torchapi.graph import LAST_SEQUENCE_NR, next_sequence_nr
+from workbench.torchapi.graph import LAST_SEQUENCE_NR, may_be_outdated, next_sequence_nr
 from workbench.torchapi.modes import (
     DisableTorchFunction,
     function_mode_count,
@@ -469,6 +469,8 @@ class CallWriter:
             first, last = 0, LAST_SEQUENCE_NR
         elif end != first_node:
             first, last = first_node, end - 1
+            if targets is None and len(results) > 1:
+                results = _without_outdated_views(results, args)
             if is_in_a_transform():
                 results = with_what_they_wrap(results)
             if on["constant_used"]:
@@ -481,7 +483,7 @@ class CallWriter:
         for tensor in results:
             try:
                 node = tensor.grad_fn
-            except RuntimeError:  # An outdated view that the call only handed back.
+            except RuntimeError:  # A view whose base was written to in a way that autograd refuses.
                 continue
             if node is not None:
                 self._write_node(node, op, first, last, args)
@@ -560,6 +562,12 @@ def _new_and_differentiable(results: list[Tensor], args: Args) -> list[Tensor]:
         if tensor.requires_grad and base_of(tensor) is None and id(tensor) not in map(id, args):
             new.append(tensor)
     return new
+
+
+def _without_outdated_views(results: list[Tensor], args: Args) -> list[Tensor]:
+    """A call such as `broadcast_tensors` hands some of its arguments back, unused."""
+    given = set(map(id, flatten_tensors(args)))
+    return [each for each in results if id(each) not in given or not may_be_outdated(each)]
 
 
 def _write_targets(callee: TorchCallee, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -399,7 +399,8 @@ class Repeats:
         if is_in_a_transform():
             self.era += 1
             return
-        for tensor in (*args, *results):
+        given = [each for each in args if type(each) is Tensor and not graph.may_be_outdated(each)]
+        for tensor in (*given, *results):
             if type(tensor) is Tensor and (node := graph.grad_fn_of(tensor)) is not None:
                 self._note_edge(tensor, node, tensor.output_nr)
         for node in graph.made_by(op, results):

@@ -134,9 +134,10 @@ def _is_a_routine_write(op: Op, target: Tensor) -> bool:
     """No probe is told of a repeat's write, so it must not be to a leaf, a gradient or a view."""
     before, after = op.inputs[0], op.outputs[0]
     is_a_counter = not after.is_floating and op.frame.library_file == BATCH_NORM_FILE
-    has_a_graph = op.grad_enabled and before.requires_grad and target.grad_fn is not None
     is_whole = tensors.base_of(target) is None and before.footprint == after.footprint
-    return before.is_same_tensor(after) and is_whole and (has_a_graph or is_a_counter)
+    if not (is_whole and before.is_same_tensor(after)):
+        return False
+    return is_a_counter or (op.grad_enabled and before.requires_grad and target.grad_fn is not None)
 
 
 def _add_nodes(
@@ -149,7 +150,9 @@ def _add_nodes(
         return False
     own: dict[int, int] = {}
     reached = [{index} for index in range(len(edges))]
-    for node in graph.made_by(op, results):
+    likes = zip(results, template.results, strict=True)
+    made = [(tensor, like) for tensor, like in likes if like.is_written or not like.is_its_input]
+    for node in graph.made_by(op, [tensor for tensor, _ in made]):
         row, links = node.metadata[ROW], []
         if type(node) not in BUILTIN_NAMES:
             return False
@@ -167,8 +170,8 @@ def _add_nodes(
         template.nodes.append((row.name, graph.sequence_nr(node) - first_number, tuple(links)))
     if template.nodes and is_any_autocast_enabled() and _skips_an_input(op, reached[len(edges) :]):
         return False
-    for tensor, like in zip(results, template.results, strict=True):
-        if tensor.requires_grad and (like.is_written or not like.is_its_input):
+    for tensor, like in made:
+        if tensor.requires_grad:
             row = graph.row_of(graph.grad_fn_of(tensor))
             if row is None or row.id not in own:
                 return False

@@ -123,6 +123,11 @@ def grad_fn_of(tensor: Tensor) -> LiveNode:
         return None
 
 
+def may_be_outdated(tensor: Tensor) -> bool:
+    """Asking such a view for its node would rebuild it early, and so reorder the backward pass."""
+    return tensor._base is not None and tensor.requires_grad and tensor._version > 0
+
+
 def made_by(op: Op, results: Iterable[Tensor]) -> list[LiveNode]:
     """The nodes of an op that has just been recorded, each after its parents."""
     made: dict[int, LiveNode] = {}

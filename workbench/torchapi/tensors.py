@@ -312,6 +312,11 @@ def is_plain_leaf(tensor: Tensor) -> bool:
     return ((base := tensor._base) is None or not base.requires_grad) and tensor.is_leaf
 
 
+def is_in_a_leaf(tensor: Tensor) -> bool:
+    """It is a leaf, or a view of one."""
+    return (tensor if (base := tensor._base) is None else base).is_leaf
+
+
 def backward_hooks_of(tensor: Tensor) -> Any:
     return tensor._backward_hooks
 

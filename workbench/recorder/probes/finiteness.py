@@ -45,6 +45,7 @@ from workbench.torchapi.modes import (
 )
 from workbench.torchapi.tensors import (
     extent_of,
+    is_in_a_leaf,
     is_readable,
     read_state,
     stored_values,
@@ -126,7 +127,7 @@ class FinitenessProbe(Probe):
     def before_write(self, op: Op, targets: list[Tensor]) -> None:
         """A tensor with a graph was read when it was made. A leaf may have come from anywhere."""
         takes_other_memory = op_facts.TAKES_OTHER_MEMORY[op.name]
-        is_single = len(targets) == 1 and targets[0].is_leaf and not takes_other_memory
+        is_single = len(targets) == 1 and is_in_a_leaf(targets[0]) and not takes_other_memory
         if is_single and not self.probes.running and _is_read(op) and may_compute():
             self._overwritten[op.id] = self.values.extremes(targets[0])
 

@@ -313,7 +313,7 @@ def _is_still(known: tuple[Leaf, int], storage: int, path: ParameterPath | None)
 
 def _with_marks(listed: list[Tensor]) -> dict[int, tuple[Tensor, object]]:
     """A mark differs once a pass has filled or added to the gradient. None if there is none."""
-    leaves = [each for each in listed if each.is_leaf]
+    leaves = [each for each in listed if tensors.is_plain_leaf(each)]
     return {
         id(leaf): (leaf, None if grad is None else (id(grad), version_of(grad)))
         for leaf, grad in zip(leaves, grads_of(leaves), strict=True)

@@ -1,0 +1,85 @@
+"""Asking a view whether it is a leaf, or for its node, can give it a new node or raise."""
+
+import random
+
+import pytest
+import torch
+from support import both_ways, fingerprint, leaf
+from torch.utils.checkpoint import checkpoint  # noqa: F401  The statements use it.
+
+ROUNDS = 14
+"""Enough for the light level to have routine steps."""
+VIEWS = ("{a}.view_as({a})", "{a}[:]", "{a}.unbind()[0][None]", "{a}.t()", "{a}.detach()")
+STATEMENTS = (
+    *(f"{{new}} = {view}" for view in VIEWS),
+    "{new} = {a} * 2",
+    "{new} = {a}.data",
+    "{new} = {a} + {b}",
+    "{new} = {a}.view_as({b})",
+    "{new} = {a}.contiguous()",
+    "{new} = torch.atleast_2d({a}, {b}.new_ones(()).requires_grad_())[0]",
+    "{new} = torch.nn.functional.dropout({a}, 0.0)",
+    "{new} = Passed.apply({a}, {b})",
+    "{new} = checkpoint(torch.sin, {a}, use_reentrant=False)",
+    "{a}.relu_()",
+    "{a}.detach_()",
+    "{a}.mul_(2)",
+    "{a}.add_({b})",
+    "{a}[0] = 1",
+    "{a}.copy_({b})",
+    "{a}.clamp_(-1, 1)",
+    "torch._foreach_mul_([{a}], 2)",
+    "torch.neg({b}, out={a})",
+    "{a}.requires_grad_()",
+    "{a}.data = {b}.detach().clone()",
+    "{a}.tolist()",
+    "{a}.sum().backward(retain_graph=True)",
+)
+
+
+class Passed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, first, second):
+        ctx.save_for_backward(first)
+        ctx.second = second
+        return first.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def program_of(seed):
+    generator, names, lines = random.Random(seed), ["w", "h", "c"], []
+    for index in range(14):
+        statement, new = generator.choice(STATEMENTS), f"v{index}"
+        a, b = generator.choices(names, weights=range(1, len(names) + 1), k=2)
+        code = compile(statement.format(new=new, a=a, b=b), f"<{seed}:{index}>", "exec")
+        lines.append((code, generator.random() < 0.6))
+        names += [new] * ("{new}" in statement)
+
+    def program():
+        """What each statement raised, and how many nodes it made."""
+        outcomes = []
+        for _ in range(ROUNDS):
+            w = leaf(1, 1)
+            variables = globals() | {"w": w, "h": w * 3, "c": torch.ones(1, 1)}
+            for code, grad_enabled in lines:
+                before, error = torch.autograd._get_sequence_nr(), None
+                try:
+                    with torch.set_grad_enabled(grad_enabled):
+                        exec(code, variables)
+                except (RuntimeError, NameError) as raised:
+                    error = str(raised)
+                outcomes.append((error, torch.autograd._get_sequence_nr() - before))
+            outcomes.append(fingerprint(w.grad))
+            leaf().sum().backward()
+        return outcomes
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_views_get_their_nodes_when_they_would_untraced(seed, level):
+    untraced, traced = both_ways(program_of(seed), level)
+    assert traced == untraced
