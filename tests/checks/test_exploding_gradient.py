@@ -379,3 +379,104 @@ def test_a_call_that_no_healthy_step_made(bug, level, readings):
     first, *_ = findings_of(program, level)
     assert_located(first, KIND)
     assert ("did not make" in str(first)) == (bug not in (after_a_rare_mask, in_either_branch))
+
+
+class Adapter(nn.Module):
+    """Its frozen layer's result has no graph until the sum is written into it."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(8, 8).requires_grad_(False)
+        self.down, self.up = nn.Linear(8, 4, bias=False), nn.Linear(4, 8, bias=False)
+        self.gain = nn.Parameter(torch.ones(8))
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        result = self.frozen(x)
+        result += self.up(self.down(x))
+        return result * self.gain
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.value, self.out = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        return self.out(F.silu(self.gate(x)) * self.value(x))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.cell = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        state = self.first(x)
+        for _ in range(12):
+            state = self.cell(state) + x
+        return state
+
+
+def deep():
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)))
+
+
+def regression(build, rate, seed=0, size=1.0, head=lambda scores, is_odd: scores, at=14):
+    torch.manual_seed(seed)
+    model, x, y = build(), torch.randn(16, 8) * 2, torch.randn(16, 8) * 3
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+    for step in range(at + 1):
+        optimizer.zero_grad()
+        loss = F.mse_loss(head(model(x * (size if step == at else 1)), step == at), y)
+        loss.backward()
+        optimizer.step()  # @cause
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("build", [Adapter, Recurrent, deep])
+def test_a_product_of_weights_that_have_each_grown_a_little(build, level):
+    runs = [partial(regression, build, rate, seed) for rate in (0.5, 1, 2) for seed in (0, 1)]
+    spikes = [f for run in runs for f in findings_of(run, level)[:1] if f.kind == KIND]
+    for finding in spikes:
+        assert_located(finding, KIND)
+        assert finding.fix.message.startswith("Lower the learning rate")
+    assert any(item.label == "leapt" for finding in spikes for item in finding.evidence)
+    assert not findings_of(partial(regression, build, 0.003), level)
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+def test_a_product_of_a_batch_that_has_grown_a_little(level):
+    (finding,) = findings_of(partial(regression, Gated, 0.003, size=12), level)
+    assert evidence(finding, "given").is_cause and "outlier" in finding.fix.message
+    assert "mul" in evidence(finding, "leapt").detail and not finding.certain
+
+
+def by_a_number(scores, is_odd):
+    return scores * (1e3 if is_odd else 1)  # @head
+
+
+def by_a_small_divisor(scores, is_odd):
+    quotient = scores / (scores * 0 + (0.05 if is_odd else 1))  # @head
+    return quotient * quotient
+
+
+def by_a_small_variance(scores, is_odd):
+    flat = scores - scores.detach() * is_odd + 1e-7 * scores.detach()
+    return F.layer_norm(flat, (8,), eps=1e-20)  # @head
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("build", [Adapter, deep])
+@pytest.mark.parametrize("head", [by_a_number, by_a_small_divisor, by_a_small_variance])
+def test_an_op_that_magnifies_while_the_weights_grow_as_they_should(build, head, level):
+    (finding,) = findings_of(partial(regression, build, 0.03, head=head), level)
+    assert "@head" in finding.cause.source, finding
+
+
+def test_a_target_that_comes_from_the_weights_is_not_called_data():
+    def bootstrapped(scores, is_odd):
+        return scores - scores.detach() * (1e4 if is_odd else 0.5)
+
+    (finding,) = findings_of(partial(regression, deep, 0.03, head=bootstrapped), "light")
+    assert "learning rate" in finding.fix.message and not finding.certain

@@ -923,3 +923,24 @@ def test_a_rerun_on_ruined_weights_blames_no_line(earlier, updating):
 
         model = nn.Linear(4, 4)
         assert_located(silent_finding_of(lambda: ruin(model, updating(model))), "nonfinite")
+
+
+@pytest.mark.parametrize("at", [0, 12])
+@pytest.mark.parametrize(
+    ("loss_of", "target"),
+    [
+        (torch.nn.functional.cross_entropy, torch.zeros(4, dtype=torch.long)),
+        (torch.nn.functional.mse_loss, torch.zeros(4, 2)),
+        (lambda scores, target: (scores * target).mean(), torch.ones(4, 2)),
+    ],
+)
+def test_an_empty_batch(loss_of, target, at, level):
+    def program():
+        model = torch.nn.Linear(3, 2)
+        for step in range(at + 1):
+            size = 0 if step == at else 4
+            loss_of(model(torch.ones(size, 3)), target[:size]).backward()
+
+    (finding,) = findings_of(program, level)
+    assert finding.certain and "is empty" in finding.notes[0], finding
+    assert "something to average" in finding.fix.message

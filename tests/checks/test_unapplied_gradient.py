@@ -528,3 +528,17 @@ def test_a_schedule_for_epochs_that_is_stepped_at_every_batch(is_per_batch, leve
     findings = findings_of(program, level)
     assert [each.kind for each in findings] == ["unapplied-gradient"] * is_per_batch
     assert all("has fallen from 0.1 to" in each.message for each in findings)
+
+
+@pytest.mark.parametrize(("trains", "kinds"), [(False, []), (True, ["detached-graph"])])
+def test_a_weight_that_is_wrapped_anew_in_forward(trains, kinds, level):
+    class Transposed(nn.Linear):
+        def forward(self, x):
+            return x @ nn.Parameter(self.weight.T) + self.bias
+
+    def program():
+        layer = Transposed(4, 2)
+        layer.weight.requires_grad_(trains)
+        Loop(layer).run()
+
+    assert [finding.kind for finding in findings_of(program, level)] == kinds

@@ -77,6 +77,15 @@ def may_leave_its_domain(op: Op) -> bool:
     return op_facts.HAS_A_LIMITED_DOMAIN[op.name] and not is_a_safe_quotient
 
 
+def is_empty(tensor: TensorState) -> bool:
+    return 0 in (tensor.shape or ())
+
+
+def averages_nothing(op: Op) -> bool:
+    is_a_mean = op.name == "mean" or op_facts.LOSSES[op.name]
+    return is_a_mean and any(map(is_empty, op.inputs))
+
+
 def has_unread_results(op: Op) -> bool:
     """A kernel fills what `empty` gives, and a tangent is computed along with its tensor."""
     name = op.callee.name
@@ -153,7 +162,8 @@ class Origins:
         if not sources and (unread := next(filter(_is_never_read, row.operands), None)):
             return Origin(Onset.ARRIVED, value, op, arrived_in=unread.tensor)
         if not sources:
-            lost = (each.tensor for each in row.operands if each.tensor and each.extremes is None)
+            lacking = (each.tensor for each in row.operands if each.extremes is None)
+            lost = (each for each in lacking if each and not is_empty(each))
             return Origin(Onset.COMPUTED, value, op, sample=_sample(row), unread=tuple(lost))
         origin, own = min(sources, key=lambda source: (source[1] != value, source[0].onset.value))
         if own == "nan":
@@ -266,8 +276,10 @@ def _is_log_mask(origin: Origin, reader: Op) -> bool:
 def _sample(row: NonfiniteResult | NonfiniteGradient) -> str:
     """The operands at the result's first bad element, or their ranges if they do not line up."""
     clauses = []
-    for name, _, extremes, element in row.operands:
-        if element is not None:
+    for name, tensor, extremes, element in row.operands:
+        if tensor and is_empty(tensor):
+            clauses.append(f"{name} is empty")
+        elif element is not None:
             clauses.append(f"{name} is {element:.6g}")
         elif extremes and (extremes[0] == extremes[1] or math.isnan(extremes[0])):
             clauses.append(f"{name} is {extremes[0]:.6g}")

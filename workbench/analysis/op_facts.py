@@ -177,6 +177,7 @@ SHAPES_A_PENALTY = _with_any_underscores("""
 
 # Losses.
 
+LOSSES = Names(r"\w+_loss (binary_)?cross_entropy(_with_logits)? kl_div")
 PAIRS_ITS_OPERANDS = Names("""
     (mse|l1|smooth_l1|huber|gaussian_nll|poisson_nll|hinge_embedding|margin_ranking)_loss kl_div
     binary_cross_entropy(_with_logits)? dist
@@ -286,6 +287,11 @@ DIVIDES = _with_any_underscores("i?(true)?div true_divide foreach_div")
 MAKES_SMALL_VALUES_LARGE = _with_any_underscores("""
     r(true)?div reciprocal rsqrt exp expm1 (linalg_)?(inv|inverse|pinv|solve)
 """)
+GROWS_WITH_ITS_OPERANDS = _with_any_underscores(r"""
+    [ri]?(add|sub|mul|matmul) (bi)?linear conv(_transpose)?\dd b?mm addmm einsum embedding(_bag)?
+    (mse|l1|smooth_l1|huber)_loss
+""")
+"""Given two tensors, they have no point near which their result or its derivative is large."""
 INFINITE_ONLY_BY_OVERFLOW = Names("""
     (std|var)(_mean)? (nan)?mean hypot (linalg_(vector_)?)?norm cdist (linalg_)?det cross_entropy
     nll_loss

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
 from workbench.analysis import history, op_facts
+from workbench.analysis.nonfinite import may_leave_its_domain
 from workbench.record.ops import Op, states_in
 from workbench.record.readings import Leap, Magnitude
 from workbench.record.recording import Recording
@@ -15,6 +17,7 @@ from workbench.record.recording import Recording
 LEAP = 1000
 _ABOVE_ALL, _LARGE_NORM, _LOSS_LEAP, _WEIGHT_LEAP, _FIRST_PASSES = 10, 100, 100, 10, 2
 _LEAST_LEAP, _LARGE_LOSS, _LOSS_SWING = 30, 100, 2
+_BATCH_SWING, _LEAST_GROWTH, _MOST_SUMMED = 3, 1.5, 8
 
 
 class Sizes(NamedTuple):
@@ -76,16 +79,21 @@ class HealthyStep(dict[Hashable, float]):
     def first_leap(self, magnitudes: list[tuple[Hashable, Magnitude]]) -> Leap | None:
         """Weights and inputs come before what is computed from them."""
         # A bias starts at zero, so a weight is compared with the largest of all.
-        weights = [each for key, each in magnitudes if each.of == "weight" and key in self]
-        largest = max(weights, key=lambda each: each.size, default=None)
-        if largest and largest.size > _WEIGHT_LEAP * self.largest_weight > 0:
-            return Leap(largest, self.largest_weight)
-        leaps = list(_leaps(magnitudes, self))
+        weights = [Leap(m, self[key]) for key, m in magnitudes if m.of == "weight" and key in self]
+        largest = max(weights, key=lambda each: each.magnitude.size, default=None)
+        if largest and largest.magnitude.size > _WEIGHT_LEAP * self.largest_weight > 0:
+            return largest
+        compared = [Leap(each, size) for key, each in magnitudes if (size := self.get(key))]
+        leaps = [leap for leap in compared if leap.magnitude.of != "weight"]
         greatest = max((leap.ratio for leap in leaps if math.isfinite(leap.ratio)), default=0.0)
         # Some values swing widely from batch to batch, so a small leap beside a huge one is none.
         least = max(_LEAST_LEAP, greatest**0.25)
         first = next((leap for leap in leaps if leap.ratio >= least), None)
-        return first and self._past_new_calls(first, magnitudes)
+        if first is None:
+            return None
+        new = self._past_new_calls(first, magnitudes)
+        earlier = takewhile(lambda leap: leap is not first, compared)
+        return new if new.is_new else _where_growth_began([*earlier, first])
 
     def _past_new_calls(self, leap: Leap, magnitudes: list[tuple[Hashable, Magnitude]]) -> Leap:
         """A call that no healthy step made has no size to be compared with, but may have fed it."""
@@ -95,6 +103,54 @@ class HealthyStep(dict[Hashable, float]):
             if key not in self and each.size >= least and _feeds(each, fed):
                 fed = each
         return Leap(fed, leap.usual, is_new=fed is not leap.magnitude)
+
+
+def _where_growth_began(leaps: list[Leap]) -> Leap:
+    """Factors that have each grown a little make a product that leaps, as the last one here did."""
+    given, position = _operands(leaps), len(leaps) - 1
+    while leaps[position].ratio >= _BATCH_SWING:
+        leap, operands = leaps[position], given[position]
+        if not _follows_from(leap, [leaps[each] for each in operands]):
+            return leap if leap is leaps[-1] else leap._replace(led_to=leaps[-1])
+        computed = [each for each in operands if leaps[each].magnitude.of != "weight"]
+        if not computed:
+            break
+        position = max(computed, key=lambda each: leaps[each].ratio)
+    weights = (leap for leap in leaps if leap.magnitude.of == "weight" and leap.ratio > 1)
+    grown = max(weights, key=lambda leap: leap.ratio * leap.magnitude.size, default=None)
+    return grown._replace(led_to=leaps[-1]) if grown else leaps[-1]
+
+
+def _operands(leaps: list[Leap]) -> list[list[int]]:
+    """For each, the positions of those that it was computed from."""
+    values: dict[int, int] = {}
+    gradients: dict[int, list[int]] = defaultdict(list)
+    by_op: dict[int, list[int]] = {}
+    operands = []
+    for position, ((of, op, tensor, _), *_) in enumerate(leaps):
+        own: list[int] = []
+        if of in ("result", "gradient"):
+            known = [values[each.storage] for each in op.inputs if each.storage in values]
+            own += by_op.setdefault(op.id, known)
+        if tensor is not None:
+            values[tensor.storage] = position
+        else:
+            came = (each for state in op.outputs for each in gradients[state.storage])
+            own += [each for each in came if leaps[each].magnitude.op.id != op.id][-_MOST_SUMMED:]
+            for state in op.inputs:
+                gradients[state.storage].append(position)
+        operands.append(own)
+    return operands
+
+
+def _follows_from(leap: Leap, operands: list[Leap]) -> bool:
+    """Otherwise the op has done that itself, or a Python number that it was given."""
+    op, growth = leap.magnitude.op, math.prod(max(1.0, each.ratio) for each in operands)
+    if op_facts.GROWS_WITH_ITS_OPERANDS[op.name] and len(op.inputs) > 1:
+        return growth >= _LEAST_GROWTH
+    is_steep = op_facts.MAKES_SMALL_VALUES_LARGE[op.name] or may_leave_its_domain(op)
+    least = leap.ratio / _BATCH_SWING if is_steep else leap.ratio ** (1 / 3)
+    return bool(operands) and growth >= least
 
 
 def _feeds(earlier: Magnitude, later: Magnitude) -> bool:
@@ -119,10 +175,3 @@ def may_magnify(recording: Recording, op: Op) -> bool:
     while made and made.op.id > since and op_facts.SELECTS[made.op.name]:
         made = history.producer(recording, made.op.inputs[0], made.op.id)
     return bool(made and made.op.id > since and made.op.inputs)
-
-
-def _leaps(
-    magnitudes: Iterable[tuple[Hashable, Magnitude]], usual: Mapping[Hashable, float]
-) -> Iterable[Leap]:
-    known = ((each, usual.get(key)) for key, each in magnitudes if each.of != "weight")
-    return (Leap(each, size) for each, size in known if size)

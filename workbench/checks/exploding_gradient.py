@@ -14,7 +14,8 @@ tensor.
 | what a call on a new path through the code fed | the first large one of those calls |
 | nothing | most likely a hook, or another rank's batch |
 
-Weights that leap soon after such a spike, and the NaN that they end in, get a note.
+A product leaps when its factors have each grown a little, so it is followed back to the weights or
+the batch. Weights that leap soon after such a spike, and the NaN that they end in, get a note.
 
 This is a warning, at both levels. These draw none: a model that leaves a plateau, a norm that
 returns to what it was at the start, a sample that a trained model gets wrong, a step that a
@@ -30,7 +31,7 @@ from functools import partial
 from typing import NamedTuple
 
 from workbench.analysis import cuts, history, naming
-from workbench.analysis.dataflow import Dataflow
+from workbench.analysis.dataflow import Dataflow, value_inputs
 from workbench.analysis.gradient_edits import edit_before, suspect_hooks
 from workbench.analysis.spikes import may_magnify
 from workbench.checks.check import Check, on
@@ -48,6 +49,10 @@ _ROWS_WITHOUT_A_STEP = 2 * 256
 """A backward pass has two rows, and few programs accumulate more passes than that."""
 _STEPS_OF_AN_AFTERMATH, _OPS_SEARCHED = 32, 64
 _BOUND = "Bound what it is given, as by an `eps` in a divisor or a limit on an exponent."
+_STEEP = "Its derivative is steep here. Keep its input away from that point, as by an `eps`."
+_LESS_THAN_ITS_EFFECT = (
+    "It grew less than what was computed from it, so weights may have grown too."
+)
 _FSDP_FOLDER = "torch/distributed/fsdp/"
 _CLIP = "`clip_grad_norm_` limits the harm, and does not remove the cause."
 
@@ -100,6 +105,8 @@ class _Cause(NamedTuple):
 def _explain(spike: Spike, recording: Recording) -> Finding:
     now = f"{spike.norm:.3g}" if math.isfinite(spike.norm) else "more than its dtype holds"
     rows, fix, doubt = _cause(recording, spike.leap) if spike.leap else _unseen(recording, spike)
+    if spike.leap and spike.leap.led_to:
+        rows.append(_leapt(spike.leap.led_to, spike.leap.led_to.magnitude.op, is_cause=False))
     problem = spike.problem and f"The replay of this step falls short: {spike.problem}."
     return Finding(
         KIND,
@@ -136,40 +143,47 @@ def _unseen(recording: Recording, spike: Spike) -> _Cause:
 
 
 def _cause(recording: Recording, leap: Leap) -> _Cause:
-    of, op, tensor, size = leap.magnitude
-    sizes = f"reaches {size:.3g}, from at most {leap.usual:.3g}"
-    if leap.is_new:
-        sizes = f"reaches {size:.3g}, in a call that the healthy steps did not make"
+    of, op, tensor, _ = leap.magnitude
     if tensor and of in ("weight", "input", "operand"):
-        detail = f"{naming.tensor_name(recording, tensor, op.id)} {sizes}"
+        detail = f"{naming.tensor_name(recording, tensor, op.id)} {_sizes(leap)}"
         if of == "weight":
-            used = Evidence("used", op.place, f"{detail} in any weight", event=op.id)
+            used = Evidence("used", op.place, detail, event=op.id)
             return _grown(recording, recording.as_registered(tensor), op, used)
         if of == "input":
-            return _given(recording, tensor, op, Evidence("given", op.place, detail, True, op.id))
+            cause = _given(recording, tensor, op, Evidence("given", op.place, detail, True, op.id))
+            return cause._replace(
+                doubt=cause.doubt or (_LESS_THAN_ITS_EFFECT if leap.led_to else "")
+            )
         if (made := history.producer(recording, tensor, op.id)) is None:
             used = Evidence("used", op.place, detail, event=op.id)
             return _Cause(
                 [used], Fix("Look at the code that made it, which was not recorded.", None)
             )
         op = history.outermost_apply(recording, made.op)
-    call = naming.op_in_module(op)
-    if of != "gradient":
-        detail, advice = f"the result of {call} {sizes}", _BOUND
-    else:
-        detail = f"the gradient out of {call} {sizes}"
-        advice = (
-            "Its derivative is steep here. Keep its input away from that point, as by an `eps`."
-        )
-    leapt = Evidence("leapt", op.place, detail, True, op.id)
-    return _Cause([leapt], Fix(f"{advice} {_CLIP}", op.place))
+    advice = _STEEP if of == "gradient" else _BOUND
+    return _Cause([_leapt(leap, op, is_cause=True)], Fix(f"{advice} {_CLIP}", op.place))
+
+
+def _leapt(leap: Leap, op: Op, is_cause: bool) -> Evidence:
+    part = "gradient out" if leap.magnitude.of == "gradient" else "result"
+    detail = f"the {part} of {naming.op_in_module(op)} {_sizes(leap)}"
+    return Evidence("leapt", op.place, detail, is_cause, op.id)
+
+
+def _sizes(leap: Leap) -> str:
+    if leap.is_new:
+        return f"reaches {leap.magnitude.size:.3g}, in a call that the healthy steps did not make"
+    return f"reaches {leap.magnitude.size:.3g}, from at most {leap.usual:.3g}"
 
 
 def _given(recording: Recording, tensor: TensorState, use: Op, given: Evidence) -> _Cause:
     advice = f"an outlier or a missing normalisation in this step's data. {_CLIP}"
     ops = Dataflow(recording, [tensor], use.id, only_constants=True).ops()[-_OPS_SEARCHED:]
     if (op := next((op for op in reversed(ops) if may_magnify(recording, op)), None)) is None:
-        return _Cause([given], Fix(f"Look for {advice}", use.place))
+        if not any(each.requires_grad for op in ops for each in value_inputs(op)):
+            return _Cause([given], Fix(f"Look for {advice}", use.place))
+        fix = Fix(f"Lower the learning rate if they have grown. Otherwise look for {advice}", None)
+        return _Cause([given], fix, "It is computed from weights that train, with no graph.")
     name = naming.op_name(op)
     return _Cause(
         [Evidence("suspect", op.place, name, True, op.id), replace(given, is_cause=False)],

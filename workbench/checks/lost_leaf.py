@@ -103,7 +103,10 @@ class LostLeaf(Check):
 def _explain(op: Op, noticed: Event, how: str, recording: Recording) -> Finding | None:
     if isinstance(noticed, Backward):
         reached = (recording.nodes.get(key) for key in reachable_from(recording, noticed.roots))
-        if noticed.is_partial or not any(each and each.op_id == op.id for each in reached):
+        leaves = [leaf for own in reached if own and own.op_id == op.id for leaf in own.leaves]
+        # A module's weight is not dropped, and nor is its memory if a new leaf has that.
+        is_dropped = any(not naming.parameter_name(recording, leaf.outputs[0]) for leaf in leaves)
+        if noticed.is_partial or not is_dropped:
             return None
     name = naming.tensor_name(recording, op.outputs[0], op.id + 1)
     label, detail = _NOTICED[how]

@@ -38,6 +38,7 @@ from workbench.analysis.nonfinite import (
     Onset,
     Origin,
     Origins,
+    averages_nothing,
     has_unread_results,
     may_leave_its_domain,
     nonfinite_literals,
@@ -841,12 +842,8 @@ def _suspects_in_updates(recording: Recording, tensor: TensorState, updates: lis
 
 def _suspects_among(ops: list[Op]) -> list[Op]:
     """One for each line, latest first. The ops come earliest first."""
-    by_line = {str(op.place): op for op in ops if may_leave_its_domain(op) or _is_empty_mean(op)}
+    by_line = {str(op.place): op for op in ops if may_leave_its_domain(op) or averages_nothing(op)}
     return sorted(by_line.values(), key=lambda op: -op.id)[:_SUSPECTS_SHOWN]
-
-
-def _is_empty_mean(op: Op) -> bool:
-    return op.name == "mean" and 0 in (op.inputs[0].shape or ())
 
 
 def _is_trained(recording: Recording, tensor: TensorState) -> bool:

@@ -168,6 +168,10 @@ class _Scene:
         by_size = sorted(latest, key=len)
         return {(p.tensor.identity, p.tensor.storage): own for own in by_size for p in own}
 
+    @cached_property
+    def _storages(self) -> set[int]:
+        return {storage for _, storage in self._models}
+
     def siblings(self, parameter: Parameter) -> tuple[Parameter, ...]:
         """The parameters of the largest model that registers it."""
         return self._models.get((parameter.tensor.identity, parameter.tensor.storage), ())
@@ -196,7 +200,9 @@ class _Scene:
         if not weights.is_as_initialised(recording, parameter.tensor):
             return None
         if is_in_forward:
-            return _Reason.IN_FORWARD
+            # Wrapping a weight anew cuts its graph if it trains, and does no harm if it is frozen.
+            is_rewrapped = not siblings and parameter.tensor.storage in self._storages
+            return None if is_rewrapped else _Reason.IN_FORWARD
         if self._is_unregistered(parameter):
             return _Reason.UNREGISTERED
         # A plain tensor that no constructor made is an input or a state, and no weight.

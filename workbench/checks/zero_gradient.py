@@ -241,7 +241,8 @@ def _wording(node: Node) -> tuple[str, str]:
                 "Compute in bfloat16 or float32 in place of float16, where a product below 6e-8 "
                 "is 0. If the gradient is still zero, find where the other factor becomes 0."
             )
-        return "multiplies by zero", (
+        is_summed = not name.startswith("Mul")
+        return "multiplies by zero" + ", or adds up products that cancel" * is_summed, (
             "Find where the other factor becomes 0, such as a `//`, a cast to an integer, or a "
             "mask or a dropout that keeps nothing."
         )

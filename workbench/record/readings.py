@@ -149,6 +149,8 @@ class Leap(NamedTuple):
     usual: float
     is_new: bool = False
     """No healthy step made this call, and `usual` is of the first known tensor that it fed."""
+    led_to: Leap | None = None
+    """Set if it grew only a little itself: the first tensor that leapt."""
 
     @property
     def ratio(self) -> float:

@@ -44,6 +44,16 @@ class MagnitudeProbe(Probe):
         self._reads: list[_Read] = []
         self._seen: set[int] = set()
 
+    def before_write(self, op: Op, targets: list[Tensor]) -> None:
+        """In `batch += offsets`, what came in cannot be read afterwards."""
+        if not (self.is_reading and op.grad_enabled and not op.is_in_backward and may_compute()):
+            return
+        state, *others = op.inputs
+        is_new = state.storage not in self._seen and not state.requires_grad
+        if is_new and any(each.requires_grad for each in others):
+            self._seen.add(state.storage)
+            self._read(op, 0, "input", state, self.tensor_of(state))
+
     def after_call(
         self, op: Op, args: Any, inputs: list[TensorState], results: list[Tensor], is_write: bool
     ) -> None:
