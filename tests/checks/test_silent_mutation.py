@@ -1,6 +1,7 @@
 import ctypes
 import itertools
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -633,3 +634,61 @@ def test_a_write_that_is_undone_from_a_clone_draws_nothing(is_undone, level):
         loss.backward()
 
     assert len(findings_of(program, level)) == (0 if is_undone else 1)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, partial(nn.InstanceNorm1d, affine=True)])
+def test_running_statistics_under_second_derivatives(norm, level):
+    def maml(keeps_statistics=True):
+        torch.manual_seed(0)
+        layer = norm(4, track_running_stats=keeps_statistics)
+        x, weights = torch.randn(8, 4, 3), dict(layer.named_parameters())
+        for _ in range(3):
+            loss = torch.func.functional_call(layer, weights, x).sin().sum()
+            steps = torch.autograd.grad(loss, [*weights.values()], create_graph=True)
+            weights = {name: weights[name] - 0.1 * step for name, step in zip(weights, steps)}  # noqa: B905
+        torch.func.functional_call(layer, weights, x).sin().sum().backward()
+        return layer.weight.grad
+
+    assert torch.equal(maml(), maml(keeps_statistics=False))
+    assert not findings_of(maml, level)
+
+
+INDEX = torch.tensor([1, 0])
+OF_MATRICES = {
+    "addcmul": lambda a, b: torch.addcmul(torch.ones(2), a, b),
+    "addmv": lambda a, b: torch.addmv(torch.ones(2), a, b[0]),
+    "addr": lambda a, b: torch.addr(torch.ones(2), a[0], b[0]),
+    "vdot": lambda a, b: torch.vdot(a[0], b[0]),
+    "bilinear": lambda a, b: torch.bilinear(a, b, torch.ones(1, 2, 2)),
+    "lerp": lambda a, b: torch.lerp(a, torch.ones(2, 2), b),
+    "embedding_bag": lambda a, b: nn.functional.embedding_bag(
+        INDEX[None], a, mode="sum", per_sample_weights=b[:1]
+    ),
+    "grid_sample": lambda a, b: torch.grid_sampler(a[None, None], b[None, None] / 9, 0, 0, False),
+    "index_add": lambda a, b: a.index_add(0, INDEX, b),
+    "index_copy": lambda a, b: a.index_copy(0, INDEX, b),
+    "put": lambda a, b: a.put(INDEX, b[0]),
+    "complex": lambda a, b: torch.view_as_real(torch.complex(a, b)),
+    "masked_select": lambda a, b: a.masked_select(INDEX > 0) + b[0],
+    "rfft": lambda a, b: torch.fft.rfft(a).real + b,
+    "cummax": lambda a, b: a.cummax(0).values + b,
+}
+
+
+@pytest.mark.parametrize("name", OF_MATRICES)
+def test_a_finding_comes_just_where_the_gradient_changes(name):
+    def gradient(trained, changed):
+        torch.manual_seed(0)
+        operands = [torch.randn(2, 2).requires_grad_(index == trained) for index in range(2)]
+        loss = OF_MATRICES[name](*operands).sum()
+        if changed is not None:
+            operands[changed].data.mul_(3)
+        loss.backward()
+        return operands[trained].grad
+
+    for trained, changed in itertools.product(range(2), repeat=2):
+        is_wrong = not torch.equal(gradient(trained, changed), gradient(trained, None))
+        assert bool(findings_of(partial(gradient, trained, changed))) == is_wrong, (
+            trained,
+            changed,
+        )

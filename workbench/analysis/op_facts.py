@@ -348,6 +348,8 @@ SELECTION_NODES = Names(r"""
 RESHAPE_NODES = Names(r"(View|UnsafeView|ReshapeAlias|Squeeze|ToCopy)Backward\d")
 CLAMP_NODES = Names(r"(Clamp(Min|Max)?|Hardtanh|Hardsigmoid|Threshold|Maximum|Minimum)Backward\d")
 NORMALISING_NODES = Names(r".*(Softmax|Attention|(Layer|Group|Batch)Norm)\w*Backward\d")
+TRAINING_ONLY_NODES = Names(r"((Cudnn|Miopen)BatchNormBackward|BatchNormWithUpdate)Backward\d")
+"""They save running statistics, and are made only where those are not used."""
 ROUNDING_NODES = Names(r"(Round|Floor|Ceil|Trunc|Sign|Sgn)Backward\d")
 RECURRENT = Names(f"{_RNNS}(_cell)?")
 """They multiply a weight by a first hidden state, which is zero unless it is given."""
@@ -356,13 +358,19 @@ READS_ONLY_SIGNS = Names(r"(Relu|LeakyRelu)Backward\d (leaky_)?relu_?")
 
 _READERS: tuple[tuple[Names, dict[str, tuple[int, ...]]], ...] = (
     (
-        Names("(Mm|Bmm|Mv|Dot|Mul)Backward0"),
+        Names("(Mm|Bmm|Mv|Dot|Vdot|Mul|LinalgCross)Backward0"),
         {"self": (1,), "mat2": (0,), "vec": (0,), "tensor": (0,), "other": (0,)},
     ),
     (
-        Names("(Addmm|Baddbmm|Addbmm)Backward0"),
-        {"mat1": (2,), "mat2": (1,), "batch1": (2,), "batch2": (1,)},
+        Names("(Addmm|Baddbmm|Addbmm|Addmv|Addr|Addcmul)Backward0"),
+        dict.fromkeys(("mat1", "batch1", "mat", "vec1", "tensor1"), (2,))
+        | dict.fromkeys(("mat2", "batch2", "vec", "vec2", "tensor2"), (1,)),
     ),
+    (Names("TrilinearBackward0"), {"i1": (1, 2), "i2": (0, 2), "i3": (0, 1)}),
+    (Names("LerpBackward1"), {"self": (2,), "end": (2,), "weight": (0, 1)}),
+    (Names("EmbeddingBagBackward0"), {"weight": (1,), "per_sample_weights": (0,)}),
+    (Names(r"GridSampler\dDBackward0"), {"input": (1,)}),
+    (Names("(IndexAdd|IndexCopy|Put|Complex)Backward0"), {"source": (), "real": (), "imag": ()}),
     (Names("(Convolution|Linear)Backward0"), {"input": (1,), "weight": (0,)}),
     (Names("DivBackward0"), {"self": (1,)}),
     (
@@ -373,6 +381,7 @@ _READERS: tuple[tuple[Names, dict[str, tuple[int, ...]]], ...] = (
         Names(r"""
             (Adaptive|Fractional)?(Avg|Max)Pool\dD(WithIndices)?Backward0
             (NllLoss(2D)?|Gather|Take|(Reflection|Replication)Pad\dD)Backward0
+            (MaskedSelect|FftR2C|Cummax|Cummin)Backward0
         """),
         {"self": ()},
     ),

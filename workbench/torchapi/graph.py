@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 
-from workbench.analysis.op_facts import saved_tensor_readers
+from workbench.analysis.op_facts import TRAINING_ONLY_NODES, saved_tensor_readers
 from workbench.common import cpython
 from workbench.record.graph import Node, Saved
 from workbench.record.ops import Op
@@ -226,10 +226,16 @@ def saved_settings(node: LiveNode) -> Iterator[tuple[str, str]]:
 def edges_reading(node: LiveNode, saved_name: str) -> tuple[int, ...] | None:
     """The edges whose gradient depends on a saved tensor's values. None if every one may."""
     inner = saving_node(node)
-    if saved_name in ("running_mean", "running_var") and getattr(inner, "_saved_training", False):
+    if saved_name in ("running_mean", "running_var") and _uses_the_batchs_statistics(inner):
         return ()
     edges = saved_tensor_readers(type(inner).__name__).get(saved_name)
     return None if edges and inner is not node else edges
+
+
+def _uses_the_batchs_statistics(node: LiveNode) -> bool:
+    """The flag has three names among the nodes of BatchNorm and of its backward."""
+    flags = (getattr(node, f"_saved_{name}", False) for name in ("training", "train", "update"))
+    return any(flags) or TRAINING_ONLY_NODES[type(node).__name__]
 
 
 def expected_gradients(node: LiveNode) -> list[Any]:

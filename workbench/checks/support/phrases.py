@@ -102,7 +102,8 @@ def either(clauses: Sequence[str]) -> str:
 
 def names_of(recording: Recording, tensors: Sequence[TensorState]) -> str:
     shown = tensors[: _NAMES_SHOWN + 1]
-    return listed([naming.tensor_name(recording, t, END_OF_TIME) for t in shown], len(tensors))
+    names = dict.fromkeys(naming.tensor_name(recording, t, END_OF_TIME) for t in shown)
+    return listed(list(names), len(tensors))
 
 
 def line(label: str, place: Place | None, detail: str = "", is_cause: bool = False) -> Evidence:
@@ -129,8 +130,9 @@ def clear(optimizer: Optimizer, step: Step | None = None) -> str:
 def listed(names: list[str], count: int = 0) -> str:
     """Join names with commas. `count` is how many there are, if only some are given."""
     count = count or len(names)
-    if count > _NAMES_SHOWN + 1:
-        names = [*names[:_NAMES_SHOWN], f"{count - _NAMES_SHOWN:,} more"]
+    if count > min(len(names), _NAMES_SHOWN + 1):
+        shown = names[:_NAMES_SHOWN]
+        names = [*shown, f"{count - len(shown):,} more"]
     return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
