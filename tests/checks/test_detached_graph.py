@@ -1,4 +1,5 @@
 import copy
+import runpy
 
 import numpy as np
 import pytest
@@ -748,3 +749,26 @@ def test_a_late_step_with_no_term(level):
 def test_a_number_from_elsewhere_is_no_empty_sum(wrap, level):
     finding = finding_of(lambda: wrap(0.25).backward(), level)
     assert "no term" not in finding.message
+
+
+def test_a_number_is_followed_in_a_step_that_runs_through_many_files(tmp_path, level):
+    layers = []
+    for index in range(40):
+        (path := tmp_path / f"layer_{index}.py").write_text(
+            f"def run(x):\n    return x + {index}\n"
+        )
+        layers.append(runpy.run_path(str(path))["run"])
+
+    def program():
+        weight, bias = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+
+        def loss():
+            number = (weight * 2).item()  # @cause
+            result = bias * number
+            for layer in layers:
+                result = layer(result)
+            return result
+
+        train(loss, [weight, bias], steps=4)
+
+    assert_located(silent_finding_of(program, level), "detached-graph")

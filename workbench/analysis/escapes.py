@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from workbench.analysis import history, op_facts
-from workbench.analysis.syntax import expression_at, own_nodes, parent_of, scope_around
+from workbench.analysis.syntax import expression_at, last_name, own_nodes, parent_of, scope_around
 from workbench.record.ops import Op, Value
 from workbench.record.recording import Recording
 from workbench.record.source import Place
@@ -31,8 +31,10 @@ def escapes_by_reader(recording: Recording, moment: int) -> dict[int, list[int]]
     # `calls` maps each expression under which torch was called to the ops that it made.
     calls: dict[ast.AST, list[Op]] = defaultdict(list)
     nodes: dict[object, ast.AST | None] = {}
+    # Parsing is slow, and a value is followed only through these.
+    files = {place.file for escape in escapes for place in escape.stack if place.is_user}
     for op in (op for op in ops if not op_facts.leaves_torch(op.name)):
-        for place in (place for place in op.stack if place.is_user):
+        for place in (place for place in op.stack if place.file in files):
             key = place.code, place.span
             if key not in nodes:
                 nodes[key] = expression_at(place)
@@ -41,8 +43,11 @@ def escapes_by_reader(recording: Recording, moment: int) -> dict[int, list[int]]
                 calls[node].append(op)
 
     readers: dict[int, list[int]] = defaultdict(list)
+    takers: dict[object, list[ast.AST]] = {}
     for escape in escapes:
-        for node in _takers(escape, calls):
+        if (stack := tuple((place.code, place.span) for place in escape.stack)) not in takers:
+            takers[stack] = list(_takers(escape, calls))
+        for node in takers[stack]:
             later = (op for op in calls[node] if op.id > escape.id)
             reader = next((op for op in later if takes_a_foreign_value(recording, op)), None)
             if reader is not None:
@@ -104,10 +109,12 @@ def _names_given(statement: ast.AST) -> Iterator[str]:
 
 
 def _uses(scope: ast.AST, names: set[str]) -> list[ast.AST]:
+    endings = {name.rpartition(".")[2] for name in names}
     return [
         node
         for node in own_nodes(scope)
         if isinstance(node, (ast.Name, ast.Attribute))
+        and last_name(node) in endings
         and isinstance(node.ctx, ast.Load)
         and ast.unparse(node) in names
     ]

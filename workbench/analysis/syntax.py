@@ -8,7 +8,7 @@ import functools
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from workbench.common.quiet import without_warnings
 from workbench.record.source import Place, Span
@@ -21,10 +21,20 @@ _parsing = threading.RLock()
 _FILE = "<workbench source>"
 
 
-class _Tree(NamedTuple):
-    parents: dict[ast.AST, ast.AST]
-    """Every node of a cell or file, outermost first, with its parent."""
-    by_end: dict[tuple[int | None, int | None], list[ast.expr | ast.AugAssign]]
+class _Tree:
+    def __init__(self, root: ast.AST) -> None:
+        self.parents = {c: node for node in ast.walk(root) for c in ast.iter_child_nodes(node)}
+        """Every node of a cell or file, outermost first, with its parent."""
+        self.by_end: dict[tuple[int | None, int | None], list[ast.expr | ast.AugAssign]] = {}
+        for node in self.parents:
+            if isinstance(node, (ast.expr, ast.stmt)):
+                node.tree = self  # type: ignore[union-attr]
+            if isinstance(node, (ast.expr, ast.AugAssign)):
+                self.by_end.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+
+
+_in_use: WeakValueDictionary[str, _Tree] = WeakValueDictionary()
+"""Nodes are compared by identity, so a tree is not made again while one of its nodes is held."""
 
 
 @contextlib.contextmanager
@@ -44,14 +54,7 @@ def parsed(code: str) -> ast.Module | None:
 
 @functools.lru_cache(maxsize=16)
 def _tree(code: str) -> _Tree:
-    if (tree := parsed(code)) is None:
-        return _Tree({}, {})
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    indexed = _Tree(parents, {})
-    for node in parents:
-        if isinstance(node, (ast.expr, ast.AugAssign)):
-            indexed.by_end.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
-    return indexed
+    return _in_use.get(code) or _in_use.setdefault(code, _Tree(parsed(code) or ast.Pass()))
 
 
 def expression_at(place: Place | None) -> ast.AST | None:
