@@ -772,3 +772,19 @@ def test_a_number_is_followed_in_a_step_that_runs_through_many_files(tmp_path, l
         train(loss, [weight, bias], steps=4)
 
     assert_located(silent_finding_of(program, level), "detached-graph")
+
+
+@pytest.mark.parametrize("distance", [nn.functional.mse_loss, lambda a, b: (a - b).square().mean()])
+@pytest.mark.parametrize("frozen", ["encoder", "codebook"])
+def test_mirrored_terms_with_one_side_frozen(frozen, distance, level):
+    def program():
+        parts = nn.ModuleDict({"encoder": nn.Linear(4, 2), "codebook": nn.Embedding(3, 2)})
+        parts[frozen].requires_grad_(False)
+
+        def loss():
+            z, codes = parts.encoder(torch.randn(3, 4)), parts.codebook(torch.arange(3))
+            return distance(codes, z.detach()) + 0.25 * distance(z, codes.detach())
+
+        train(loss, [each for each in parts.parameters() if each.requires_grad], steps=4)
+
+    assert not findings_of(program, level)

@@ -7,8 +7,9 @@ weights that the rest of the loss trains. Making it a leaf, as by
 
 A constant that multiplies a term, as a baseline or an adaptive weight does, draws none. Nor does a
 value that is also used in a term with a graph, as a target is or the maximum in a log-sum-exp, or a
-trick such as `loss - loss.detach()`. Nor does the logarithm of a mask, as in `Uniform.log_prob`, or
-a term that one call of a library both cuts and adds.
+trick such as `loss - loss.detach()`. Nor does the logarithm of a mask, as in `Uniform.log_prob`, a
+term that one call of a library both cuts and adds, or one of a VQ-VAE's two mirrored terms while
+its side is frozen.
 """
 
 from __future__ import annotations
@@ -92,6 +93,7 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
             t.storage for each in (*upstream, cut.op) for t in value_inputs(each) if t.requires_grad
         }
         is_used = any(_are_alike(recording, cut.op, other) for other in elsewhere)
+        is_used = is_used or any(_mirrors(cut, other) for other in elsewhere)
         if not (is_used or sources & computed) and sources & trained:
             lost.append((op, cut, remedies.for_a_cut(recording, cut, is_only_cut)))
     if not lost:
@@ -108,6 +110,15 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
         fix=rewrites.with_the_like(fix, (each for _, _, each in lost)),
         severity="warning",
     )
+
+
+def _mirrors(cut: Cut, other: Op) -> bool:
+    """Each of two terms pulls one of the same two tensors to the other, and one is frozen."""
+    reader = cut.reader
+    if cut.reason is not CutReason.DETACH or reader is None or reader.name != other.name:
+        return False
+    storages = {each.storage for each in reader.inputs}
+    return len(storages) == 2 and storages == {each.storage for each in other.inputs}
 
 
 def _are_alike(recording: Recording, op: Op, other: Op, depth: int = _CALLS_COMPARED) -> bool:
