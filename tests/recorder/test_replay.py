@@ -516,3 +516,49 @@ def test_the_runs_of_the_first_steps_are_not_freed_all_at_once():
     assert log.evicted and max(counts) > 10 * 400
     assert max(counts[index - 1] - counts[index] for index in range(1, 128)) < 3 * 400
     assert counts[-2] >= 2 * 400, "the panels need the last close watch"
+
+
+def a_pass_for_each_action(model, last_op, is_bad):
+    """The first graph is the last to get its pass, and only the graphs hold their inputs."""
+    states = (torch.from_numpy(np.ones(4, "float32")) for _ in range(7))
+    losses = [last_op(model(x), is_bad and not at).sum() for at, x in enumerate(states)]
+    for loss in reversed(losses):
+        loss.backward()
+
+
+def a_pass_for_each_task(model, last_op, is_bad):
+    shared = model(torch.randn(3, 4))
+    for task in range(7):
+        last_op(shared, is_bad and task == 6).sum().backward(retain_graph=task < 6)
+
+
+@pytest.mark.parametrize("last_op", [in_forward, in_backward])
+@pytest.mark.parametrize("step_of", [a_pass_for_each_action, a_pass_for_each_task])
+def test_a_graph_that_waits_for_many_passes(step_of, last_op):
+    def program():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+        for step in range(12):
+            optimizer.zero_grad()
+            step_of(model, last_op, step == 11)
+            optimizer.step()
+
+    assert_located(silent_finding_of(program, "light"), "nonfinite")
+
+
+def test_the_attribution_of_a_graph_that_has_waited():
+    model, x = nn.Linear(4, 2), torch.ones(4)
+    with workbench.trace("light") as trace:
+        for loss in reversed([model(x).sum() * (at + 1) for at in range(7)]):
+            loss.backward()
+    (row,) = trace.attribution()
+    assert row.norm == pytest.approx(10**0.5)
+
+
+@pytest.mark.parametrize("fill", ["fill_(2)", "normal_()", "uniform_(1, 2)", "zero_().add_(2)"])
+def test_memory_from_an_old_constructor_that_is_filled_at_once(fill):
+    weight = torch.ones(3, requires_grad=True)
+    with workbench.trace() as trace:
+        (weight * eval(f"torch.FloatTensor(3).{fill}")).sum().backward()
+    op = next(op for op in trace.ops if op.name == "mul")
+    assert torch.equal(trace.value(op), weight.grad)

@@ -65,6 +65,8 @@ UPDATES_RUNNING_STATISTICS = Names(".*(batch|instance)_norm")
 WRITES_A_PART = Names("__setitem__ (index_|scatter|masked_|put_|fill_diagonal).*")
 OVERWRITES = Names("(_foreach_)?(copy|zero)_ fill_ __setitem__ set_data")
 """They do not read their first argument."""
+FILLS = Names("(fill|zero|copy|normal|uniform|random|bernoulli|exponential)_")
+"""They set every element of their first argument, whatever it held."""
 TAKES_OTHER_MEMORY = Names("set_data set_")
 """They point their first argument at another storage, and leave its old one as it was."""
 FOREACH = Names("_foreach_.*")

@@ -22,6 +22,7 @@ from workbench.record.data import Data, as_builtin
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
+from workbench.record.training import Step
 from workbench.recorder.probe import Probe, Probes
 from workbench.torchapi.devices import random_state_of, without_sync_debug_mode
 from workbench.torchapi.modes import beneath_modes, default_device, may_compute
@@ -199,6 +200,8 @@ class HeldInputs(Probe):
         self._results: deque[tuple[Any, TensorState]] = deque()
         """Each with its storage. The earliest make room, being the furthest from the loss."""
         self._bytes = 0
+        self._let_go: list[tuple[Any, int]] = []
+        """Weakly, with their sizes. A graph that is still waiting for its pass may have them."""
 
     def constant_used(self, storage: Callable[[], Any], nbytes: int) -> None:
         held, key = self._held, cpython.identity(storage)
@@ -229,11 +232,22 @@ class HeldInputs(Probe):
     def release(self) -> None:
         self._held.clear()
         self._results.clear()
-        self._bytes = 0
+        self._bytes, self._let_go = 0, []
+
+    def backward_started(self, backward: Backward, roots: Any, outputs: Any) -> None:
+        let_go, self._let_go = self._let_go, []
+        for storage, nbytes in let_go:
+            if storage() is not None:
+                self.constant_used(storage, nbytes)
 
     def backward_ended(self, backward: Backward) -> None:
         if not backward.retain_graph:
+            held = [(reference, storage.nbytes()) for reference, storage in self._held.values()]
             self.release()
+            self._let_go = held
+
+    def step_written(self, step: Step) -> None:
+        self._let_go = []
 
     def cell_ending(self, error: BaseException | None, is_final: bool, since: int) -> None:
         self.release()

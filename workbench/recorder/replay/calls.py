@@ -187,6 +187,7 @@ class Replay:
         made, kept = set(), []
         for op in planned:
             made |= (new := op.new_storages)
+            made.update(state.storage for state in op.inputs[:1] if _fills_what_is_gone(op))
             written = written_by(op)
             is_old = written and all(each.storage not in made for each in written)
             has_a_graph = op.grad_enabled and any(each.requires_grad for each in op.outputs)
@@ -285,7 +286,8 @@ class Replay:
 
     def _argument(self, value: Any, op: Op, data: list[Any]) -> Any:
         if type(value) is TensorState:
-            if op_facts.TAKES_ONLY_A_SHAPE[op.name] and value is op.args[0]:
+            is_new = value.storage not in self._over and _fills_what_is_gone(op)
+            if (is_new or op_facts.TAKES_ONLY_A_SHAPE[op.name]) and value is op.args[0]:
                 return _shaped_like(value)
             return self.tensor_of(value, op)
         if type(value) is tuple:
@@ -373,6 +375,13 @@ def is_batched(op: Op) -> bool:
     """Under `vmap` the record has the layout of one sample, and not that of the memory."""
     frames = op.frame.outwards(op.offset)  # type: ignore[attr-defined]
     return any(frame.library_file == "torch/_functorch/vmap.py" for frame, _ in frames)
+
+
+def _fills_what_is_gone(op: Op) -> bool:
+    """No mode sees `torch.FloatTensor(3)`, but the call that fills it needs none of its values."""
+    if not op_facts.FILLS[op.name] or (target := op.inputs[0]).requires_grad:
+        return False
+    return target.nbytes == target.storage_nbytes and target.live_storage() is None
 
 
 def _shaped_like(state: TensorState) -> Tensor:

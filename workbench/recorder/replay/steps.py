@@ -21,6 +21,7 @@ from workbench.record.messages import is_out_of_memory
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
+from workbench.record.training import Step
 from workbench.recorder.probe import LiveGradients, Probe
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import Gone, Replay
@@ -32,12 +33,25 @@ _PASSES_READ = 4
 
 
 def recent_rows(log: Log, moment: int) -> tuple[list[Op], list[Node]]:
-    """Those from a few passes before a moment up to now."""
-    passes = sorted(
-        {row.id for row in list(log.backwards) if row.id < moment and not row.is_nested}
-    )
-    since = passes[-_PASSES_READ] if len(passes) >= _PASSES_READ else 0
-    return log.ops_since(since), log.nodes_since(since)
+    """Those from a few passes before a moment up to now.
+
+    If a pass began then, they go back as far as its graph does, unless a step came in between.
+    """
+    rows = [row for row in list(log.backwards) if not row.is_nested]
+    passes = sorted({row.id for row in rows if row.id < moment})
+    roots = [root for row in rows if row.id == moment for root in row.roots]
+    steps = (row.id for row in filter(None, list(log.training)) if type(row) is Step)
+    stepped_at, count = max((each for each in steps if each < moment), default=0), _PASSES_READ
+    since = passes[-count] if len(passes) >= count else 0
+    while _begins_earlier(nodes := log.nodes_since(since), roots) and since > stepped_at:
+        count *= _PASSES_READ
+        since = max(stepped_at, passes[-count] if len(passes) >= count else 0)
+    return log.ops_since(since), nodes
+
+
+def _begins_earlier(nodes: list[Node], roots: list[int]) -> bool:
+    known = {each.id for node in nodes for each in (node, *node.leaves)}
+    return not reachable_from(Recording(node_rows=nodes), roots) <= known
 
 
 def lacks_an_input(ops: Iterable[Op]) -> bool:
