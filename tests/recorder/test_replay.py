@@ -562,3 +562,46 @@ def test_memory_from_an_old_constructor_that_is_filled_at_once(fill):
         (weight * eval(f"torch.FloatTensor(3).{fill}")).sum().backward()
     op = next(op for op in trace.ops if op.name == "mul")
     assert torch.equal(trace.value(op), weight.grad)
+
+
+@pytest.mark.parametrize("reads", [4, 25])
+def test_numbers_that_are_not_finite_leave_the_pass_its_replay(reads):
+    def program():
+        model = nn.Linear(4, 1)
+        for step in range(12):
+            values = in_forward(model(torch.ones(reads, 4)), step == 11)
+            returns = torch.tensor([[value.item()] for value in values])
+            (values - returns).square().mean().backward()
+
+    finding = silent_finding_of(program, "light")
+    assert_located(finding, "nonfinite")
+    assert finding.severity == "error"
+
+
+def test_numbers_that_are_not_finite_leave_an_error_its_replay():
+    def program():
+        model = nn.Linear(4, 2)
+        for step in range(12):
+            print([value.item() for value in model(torch.ones(6, 4))[:, 0] / (step < 10)])
+            scores = in_forward(model(torch.ones(4)), step == 11)
+            torch.distributions.Categorical(logits=scores).entropy().backward()
+
+    with pytest.raises(ValueError, match="logits"), workbench.trace("light") as trace:
+        program()
+    assert_located(trace.findings[0], "nonfinite")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "last"), [(1e6, 60), (float("nan"), 300)], ids=["spikes", "bad batches"]
+)
+def test_earlier_trouble_leaves_a_late_nan_its_replay(earlier, last):
+    def program():
+        model = nn.Linear(4, 2)
+        for step in range(last + 1):
+            size = earlier if step in (20, 26, 38, 44, 50) else 1.0
+            model.zero_grad()
+            in_backward(model(torch.ones(4) * size), step == last).square().sum().backward()
+
+    findings = findings_of(program, "light")
+    (finding,) = [each for each in findings if "sqrt" in each.message]
+    assert_located(finding, "nonfinite")

@@ -61,6 +61,7 @@ class ReplayProbe(Probe):
         self._spiking: dict[Hashable, bool] = {}
         """By call, whether its norms have stayed finite since they leapt."""
         self._replays = Backoff(4)
+        """By occasion, so that spikes, or a loop over numbers, cannot use up the turns of a NaN."""
         self._is_in_a_step = False
         self._steps_in_backward = False
         """The latest step was taken by a hook, before its pass was over."""
@@ -106,6 +107,8 @@ class ReplayProbe(Probe):
         self._to_read -= was_read and self._to_read > 0
         if self._passes in _ALSO_READ or self._passes % _READ_EVERY == 0:
             self._to_read = 2
+        if self._passes % _READ_EVERY == 0:  # What goes wrong much later is news again.
+            self._replays.clear()
         self.started()
 
     def step_written(self, step: Step) -> None:
@@ -151,7 +154,7 @@ class ReplayProbe(Probe):
         if is_unwatched and messages.is_anomaly(message_of(error)) and may_compute():
             self.values.fetch()
             self._returned = []
-            if self._replays.is_due():
+            if self._replays.is_due("error"):
                 self._replay(backward, True, None, Sizes(), [])
 
     def _uses_a_scaler(self) -> bool:
@@ -200,7 +203,8 @@ class ReplayProbe(Probe):
             leap = self._healthy.first_leap(list(read))
             self.probes.write(Spike(tick(), backward, norm, history.usual.norm, leap, ""))
             history = None
-        if (is_unwatched or history) and not self._steps_in_backward and self._replays.is_due():
+        is_wanted = (is_unwatched or history) and not self._steps_in_backward
+        if is_wanted and self._replays.is_due("NaN" if is_unwatched else "spike"):
             self._replay(backward, is_unwatched, history, sizes, [leaf.tensor for leaf in bad])
 
     def _leaping(
@@ -288,8 +292,8 @@ class ReplayProbe(Probe):
 
     # Values that go bad before any backward pass.
 
-    def _replay_forward(self, wanted: Sequence[TensorState], moment: int) -> None:
-        if self.probes.reads_finiteness or not (may_compute() and self._replays.is_due()):
+    def _replay_forward(self, wanted: Sequence[TensorState], moment: int, occasion: str) -> None:
+        if self.probes.reads_finiteness or not (may_compute() and self._replays.is_due(occasion)):
             return
         with apart_from_the_program():
             step, finiteness, _ = self._step_before(moment)
@@ -333,7 +337,7 @@ class ReplayProbe(Probe):
 
     def _write_number(self, op: Op, value: str) -> None:
         self.probes.get(FinitenessProbe).catch_up()
-        self._replay_forward(op.inputs[:1], op.id)
+        self._replay_forward(op.inputs[:1], op.id, "number")
         self.probes.write(NonfiniteNumber(tick(), op, value))
 
     def failure_escaped(self, message: str, op: Op | None) -> None:
@@ -344,7 +348,7 @@ class ReplayProbe(Probe):
             each for each in self.log.newest_ops(_OPS_OF_A_VALIDATION) if each.frame.library_file
         ]
         given = (state for each in ([op] if op else latest) for state in each.inputs)
-        self._replay_forward([state for state in given if state.is_floating], tick())
+        self._replay_forward([state for state in given if state.is_floating], tick(), "error")
 
 
 def _any_size(_node: Node, _edge: int) -> float:
