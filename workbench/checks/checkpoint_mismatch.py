@@ -15,9 +15,9 @@ If that call takes what the first run left behind, such as a key-value cache, th
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.analysis import history, naming, op_facts
 from workbench.analysis.paths import ops_by_reach
@@ -42,6 +42,12 @@ _TOLERANCE, _TOLERANCE_IN_HALF = 1e-3, 5e-2
 _Pair = tuple[CheckpointedOp | None, CheckpointedOp | None]
 
 
+class _Verdict(NamedTuple):
+    is_different: bool
+    is_wrong: bool
+    """It has made a gradient wrong."""
+
+
 class CheckpointMismatch(Check):
     kind, breadth = KIND, Breadth.SEEN_COMING
 
@@ -61,16 +67,22 @@ class CheckpointMismatch(Check):
             return
         if row.backward.id != self._pass:
             self._reported, self._pass = set(), row.backward.id
-        unalike = set(_unalike_calls(row)) - self._harmless
+        unalike = self._unalike_calls(row)
         if not (unalike or row.has_values):
             return
         unused = cache(partial(_unused_calls, self.log, row))
-        if pair := _first_relevant_difference(row, False, self._harmless, unused):
+        if pair := _Comparison(row, unalike, unused=unused).first_difference():
             self._report(row, pair)
         elif row.has_values:
-            self._harmless |= unalike
-            for call in unalike:
+            for call in unalike.values():
+                self._harmless.add(call)
                 self.findings.withdraw((self, _UNREAD, call))
+
+    def _unalike_calls(self, row: Recomputation) -> dict[Hashable, Hashable]:
+        """By key, those that only the recomputation makes, or that it gives something else."""
+        pairs = ((a, b) for a, b in _pairs(row) if a is None or _is_given_others(a, b))
+        calls = ((entry.key, _call_of(twin or entry)) for twin, entry in pairs)
+        return {key: call for key, call in calls if call not in self._harmless}
 
     def _report(self, row: Recomputation, pair: _Pair) -> None:
         entry = next(filter(None, pair))
@@ -89,8 +101,9 @@ class CheckpointMismatch(Check):
         row = next(rows, None)
         if row is None or failure.backward is None or row.backward.id != failure.backward.id:
             return None
-        pair = _first_relevant_difference(row, True, self._harmless)
-        pair = pair or _first_relevant_difference(row, False, self._harmless)
+        unalike = self._unalike_calls(row)
+        pair = _Comparison(row, unalike, only_shapes=True).first_difference()
+        pair = pair or _Comparison(row, unalike).first_difference()
         pair = pair or _first_with_other_settings(row)
         if pair is None and all(entry.has_finished for entry in row.again):
             keys = {entry.key for entry in row.again}
@@ -110,13 +123,10 @@ def _call_of(entry: CheckpointedOp) -> Hashable:
     return entry.op.user_frame, entry.op.expression
 
 
-def _unalike_calls(row: Recomputation) -> Iterator[Hashable]:
-    """Those that only the recomputation makes, or that it gives something else."""
+def _pairs(row: Recomputation) -> Iterator[tuple[CheckpointedOp | None, CheckpointedOp]]:
+    """Each call of the recomputation, after its twin in the first run."""
     twins = {entry.key: entry for entry in row.first}
-    for entry in row.again:
-        twin = twins.get(entry.key)
-        if twin is None or _is_given_others(twin, entry):
-            yield _call_of(twin or entry)
+    return ((twins.get(entry.key), entry) for entry in row.again)
 
 
 def _is_given_others(first: CheckpointedOp, again: CheckpointedOp) -> bool:
@@ -141,74 +151,80 @@ def _arguments_differ(first: tuple[Any, ...], again: tuple[Any, ...]) -> bool:
     return False
 
 
-def _first_relevant_difference(
-    row: Recomputation,
-    has_failed: bool,
-    harmless: Container[Hashable],
-    unused: Callable[[], set[int | None]] = set,
-) -> _Pair | None:
-    """The op at which a difference began that went on to reach a saved value."""
-    first_difference: dict[int, _Pair] = {}
-    graphless: set[int] = set()
-    extra: _Pair | None = None
-    twins = {entry.key: entry for entry in row.first}
-    for entry in row.again:
-        op, twin = entry.op, twins.get(entry.key)
-        inputs = op.inputs
-        upstream = [
-            first_difference[state.storage] for state in inputs if state.storage in first_difference
-        ]
-        pair = min(upstream, key=_moment, default=(twin, entry))
-        is_differentiated = op.grad_enabled and any(
-            state.requires_grad for state in (op.outputs or inputs)
-        )
-        is_unalike = twin is None or _is_given_others(twin, entry)
-        is_suspect = is_unalike and _call_of(twin or entry) not in harmless
+@dataclass
+class _Comparison:
+    """One walk over the calls of a recomputation, each beside its twin in the first run."""
+
+    row: Recomputation
+    suspects: Container[Hashable]
+    """The keys of the unalike calls that are not known to be harmless."""
+    only_shapes: bool = False
+    """Torch has refused a saved tensor's shape, so other values alone are not the cause."""
+    unused: Callable[[], set[int | None]] = set
+    _began_at: dict[int, _Pair] = field(default_factory=dict)
+    """By storage, the first call that differed on the way to it."""
+    _graphless: set[int] = field(default_factory=set)
+    _extra: _Pair | None = None
+    """The first call with a graph that only a reentrant recomputation makes."""
+
+    def first_difference(self) -> _Pair | None:
+        """The call at which a difference began that went on to reach a saved value."""
+        row = self.row
+        for twin, entry in _pairs(row):
+            op = entry.op
+            upstream = filter(None, (self._began_at.get(each.storage) for each in op.inputs))
+            pair = min(upstream, key=_moment, default=(twin, entry))
+            is_different, is_wrong = self._judge(twin, entry, pair)
+            if is_wrong:
+                return pair
+            made = [state.storage for state in op.outputs if entry.has_finished or not twin]
+            self._began_at.update(dict.fromkeys(made if is_different else (), pair))
+            self._graphless.update(() if op.grad_enabled else made)
+        is_unsettled = self.only_shapes or not row.has_values
+        if self._extra and (is_unsettled or _values_differ(row.first[-1], row.again[-1])):
+            return self._extra
+        return None
+
+    def _judge(self, twin: CheckpointedOp | None, entry: CheckpointedOp, pair: _Pair) -> _Verdict:
+        row, op = self.row, entry.op
+        is_suspect, follows = entry.key in self.suspects, pair[1] is not entry
         if twin is None:
-            # A reentrant first run has gradients off, and so may rightly take another branch.
-            if is_differentiated and not row.is_reentrant:
-                return pair
             is_different = row.has_values or (is_suspect and bool(op.new_storages or op.writes))
-            extra = extra or (pair if is_differentiated and is_different else None)
-        elif not entry.has_finished:
-            is_given_others = _sketches_differ(twin.constants, entry.constants, _TOLERANCE)
-            is_given_others |= is_suspect and not row.has_values
-            is_wrong = (upstream or is_given_others) and is_differentiated
-            if (is_wrong and twin.op.id not in unused()) or (
-                has_failed and _takes_other_shapes(twin, entry)
-            ):
-                return pair
-            continue
-        else:
-            is_reshaped = _layouts(twin.op.outputs) != _layouts(op.outputs)
-            unread = entry.sketches is None or twin.sketches is None
-            # A selective checkpoint is never read, and can skip a draw whose result it has kept.
-            is_suspect = _settings(twin) != _settings(entry) if row.has_values else is_suspect
-            is_different = is_reshaped or (
-                is_suspect or bool(upstream) if unread else _values_differ(twin, entry)
-            )
-            # Among calls that were read, a view leaves the verdict to the next.
-            is_judged = not (unread and row.has_values)
-            # A Function's own calls have no nodes, so its result stands for what it has saved.
-            is_of_a_function = any(s.requires_grad and s.storage in graphless for s in inputs)
-            is_wrong = is_reshaped or (
-                is_different
-                and is_judged
-                and not has_failed
-                and (is_of_a_function or not _has_one_derivative(twin.op, op))
-            )
-            in_the_graph = op if row.is_reentrant else twin.op
-            if is_differentiated and is_wrong and in_the_graph.id not in unused():
-                return pair
-        for state in op.outputs:
-            if is_different:
-                first_difference[state.storage] = pair
-            if not op.grad_enabled:
-                graphless.add(state.storage)
-    is_unsettled = has_failed or not row.has_values
-    return (
-        extra if extra and (is_unsettled or _values_differ(row.first[-1], row.again[-1])) else None
-    )
+            if is_different and _is_differentiated(op):
+                self._extra = self._extra or pair
+            # A reentrant first run has gradients off, and so may rightly take another branch.
+            return _Verdict(is_different, _is_differentiated(op) and not row.is_reentrant)
+        if row.has_values:
+            is_suspect = entry.has_finished and _settings(twin) != _settings(entry)
+        if entry.has_finished:
+            return self._judge_results(twin, entry, is_suspect or follows)
+        is_given_others = _sketches_differ(twin.constants, entry.constants, _TOLERANCE)
+        is_wrong = (is_given_others or is_suspect or follows) and self._is_used(twin, entry)
+        return _Verdict(False, is_wrong or (self.only_shapes and _takes_other_shapes(twin, entry)))
+
+    def _judge_results(
+        self, twin: CheckpointedOp, entry: CheckpointedOp, may_differ: bool
+    ) -> _Verdict:
+        op, is_read = entry.op, entry.sketches is not None and twin.sketches is not None
+        if _layouts(twin.op.outputs) != _layouts(op.outputs):
+            return _Verdict(True, self._is_used(twin, entry))
+        is_different = _values_differ(twin, entry) if is_read else may_differ
+        # Among calls that were read, a view leaves the verdict to the next. A selective checkpoint
+        # is never read, and can skip a draw whose result it has kept.
+        if not is_different or self.only_shapes or (self.row.has_values and not is_read):
+            return _Verdict(is_different, False)
+        # A Function's own calls have no nodes, so its result stands for what it has saved.
+        is_of_a_function = any(s.requires_grad and s.storage in self._graphless for s in op.inputs)
+        matters = is_of_a_function or not _has_one_derivative(twin.op, op)
+        return _Verdict(True, matters and self._is_used(twin, entry))
+
+    def _is_used(self, twin: CheckpointedOp, entry: CheckpointedOp) -> bool:
+        in_the_graph = entry if self.row.is_reentrant else twin
+        return _is_differentiated(entry.op) and in_the_graph.op.id not in self.unused()
+
+
+def _is_differentiated(op: Op) -> bool:
+    return op.grad_enabled and any(state.requires_grad for state in (op.outputs or op.inputs))
 
 
 def _has_one_derivative(first: Op, again: Op) -> bool:
@@ -227,9 +243,7 @@ def _has_one_derivative(first: Op, again: Op) -> bool:
 
 
 def _first_with_other_settings(row: Recomputation) -> _Pair | None:
-    twins = {entry.key: entry for entry in row.first}
-    pairs = ((twins.get(entry.key), entry) for entry in row.again)
-    return next(((a, b) for a, b in pairs if a and _settings(a) != _settings(b)), None)
+    return next(((a, b) for a, b in _pairs(row) if a and _settings(a) != _settings(b)), None)
 
 
 def _settings(entry: CheckpointedOp) -> list[object]:
@@ -327,10 +341,9 @@ def _explain(row: Recomputation, pair: _Pair, recording: Recording) -> Finding:
 
 def _taking_data(row: Recomputation, differing: Op) -> Op | None:
     """The first call before it whose arguments the record does not show to be the same."""
-    twins = {entry.key: entry.op for entry in row.first}
     made = set().union(*(entry.op.new_storages for entry in row.again))
-    for op, twin in ((each.op, twins.get(each.key)) for each in row.again):
-        if twin and op.id < differing.id:
+    for twin, op in ((first.op, again.op) for first, again in _pairs(row) if first):
+        if op.id < differing.id:
             known = made | {state.storage for state in twin.inputs}
             is_new = any(not s.requires_grad and s.storage not in known for s in op.inputs)
             if is_new or Data in map(type, op.given):
