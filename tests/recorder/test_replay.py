@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -518,10 +519,10 @@ def test_the_runs_of_the_first_steps_are_not_freed_all_at_once():
     assert counts[-2] >= 2 * 400, "the panels need the last close watch"
 
 
-def a_pass_for_each_action(model, last_op, is_bad):
+def a_pass_for_each_action(model, last_op, is_bad, odd=0):
     """The first graph is the last to get its pass, and only the graphs hold their inputs."""
     states = (torch.from_numpy(np.ones(4, "float32")) for _ in range(7))
-    losses = [last_op(model(x), is_bad and not at).sum() for at, x in enumerate(states)]
+    losses = [last_op(model(x), is_bad and at == odd).sum() for at, x in enumerate(states)]
     for loss in reversed(losses):
         loss.backward()
 
@@ -532,18 +533,29 @@ def a_pass_for_each_task(model, last_op, is_bad):
         last_op(shared, is_bad and task == 6).sum().backward(retain_graph=task < 6)
 
 
-@pytest.mark.parametrize("last_op", [in_forward, in_backward])
-@pytest.mark.parametrize("step_of", [a_pass_for_each_action, a_pass_for_each_task])
-def test_a_graph_that_waits_for_many_passes(step_of, last_op):
+def through_data(scores, is_bad):
+    result = scores.exp()
+    result.data.mul_(2.0 if is_bad else 1.0)  # @cause
+    return result
+
+
+@pytest.mark.parametrize("steps", [12, 19], ids=["routine", "a spot check begins"])
+@pytest.mark.parametrize("last_op", [in_forward, in_backward, through_data])
+@pytest.mark.parametrize(
+    "step_of",
+    [a_pass_for_each_action, partial(a_pass_for_each_action, odd=4), a_pass_for_each_task],
+)
+def test_a_graph_that_waits_for_many_passes(step_of, last_op, steps):
     def program():
         model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-        for step in range(12):
+        for step in range(1, steps + 1):
             optimizer.zero_grad()
-            step_of(model, last_op, step == 11)
+            step_of(model, last_op, step == steps)
             optimizer.step()
 
-    assert_located(silent_finding_of(program, "light"), "nonfinite")
+    kind = "silent-mutation" if last_op is through_data else "nonfinite"
+    assert_located(silent_finding_of(program, "light"), kind)
 
 
 def test_the_attribution_of_a_graph_that_has_waited():

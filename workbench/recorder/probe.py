@@ -207,6 +207,8 @@ class Probes:
         self.is_close = False
         """The watch is close, or joining."""
         self.reads_finiteness = False
+        self.unread_until = 0
+        """When it last came to do so."""
         """Each result and gradient of this step is looked at for a NaN, so it needs no replay."""
         self.reads_each_call = False
         self.needs_runs = False
@@ -255,6 +257,8 @@ class Probes:
 
     def _turn_on(self, watch: Watch) -> None:
         self.watch, self.is_close = watch, watch in (Watch.JOINING, Watch.CLOSE)
+        if not self.reads_finiteness:
+            self.unread_until = tick()
         self.reads_finiteness = watch in (Watch.FINITENESS, Watch.CLOSE)
         kinds = self._plans[watch]
         needed = [k for k in kinds if not k.writes or any(map(self.listeners.get, k.writes))]

@@ -242,9 +242,13 @@ class HeldInputs(Probe):
 
     def backward_ended(self, backward: Backward) -> None:
         if not backward.retain_graph:
-            held = [(reference, storage.nbytes()) for reference, storage in self._held.values()]
-            self.release()
-            self._let_go = held
+            self.stopped()
+
+    def stopped(self) -> None:
+        held = [(reference, storage.nbytes()) for reference, storage in self._held.values()]
+        let_go = self._let_go + held
+        self.release()
+        self._let_go = let_go
 
     def step_written(self, step: Step) -> None:
         self._let_go = []
@@ -252,4 +256,4 @@ class HeldInputs(Probe):
     def cell_ending(self, error: BaseException | None, is_final: bool, since: int) -> None:
         self.release()
 
-    cell_ended = stopped = release
+    cell_ended = release

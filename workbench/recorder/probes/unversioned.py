@@ -27,6 +27,7 @@ from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op, states_in
 from workbench.record.readings import ChangedTensor, SavedBy
 from workbench.record.tensors import Footprint, TensorState
+from workbench.record.training import Step
 from workbench.recorder.probe import Probe, Probes
 from workbench.recorder.probes.digests import is_watched
 from workbench.recorder.probes.novelty import Novelty
@@ -41,6 +42,8 @@ from workbench.torchapi.tensors import read_state, tensor_over
 _LEAST_SWEPT, _MOST_VIEWS, _MOST_READS = 1024, 8, 8
 _PASSES_KEPT = 3
 """A graph can be made a few passes before its own, as a generator's is."""
+_MOST_PASSES_WAITED = 256
+"""With a pass for each action or task, it can be made many passes before, in the same step."""
 _View = tuple[Footprint, bool]
 """With whether only the signs of its elements count."""
 
@@ -85,6 +88,7 @@ class UnversionedWriteProbe(Probe):
     def stopped(self) -> None:
         self._passes = [tick()] * _PASSES_KEPT
         """When each of the latest ended."""
+        self._stepped_at, self._passes_since_the_step = tick(), 0
         self._writes: dict[int, list[_Write]] = {}
         self.probes.needs_runs = False
         self._start_anew()
@@ -269,9 +273,15 @@ class UnversionedWriteProbe(Probe):
             for each in (*written_by(op), *(op.outputs if op.name == "set_data" else ()))
         )
 
+    def step_written(self, step: Step) -> None:
+        self._stepped_at, self._passes_since_the_step = step.id, 0
+
     def backward_ended(self, backward: Backward) -> None:
+        self._passes_since_the_step += 1
         self._passes = [*self._passes[1:], tick()]
         since, known = self._passes[0], self._writes.items()
+        if self._passes_since_the_step < _MOST_PASSES_WAITED:
+            since = min(since, self._stepped_at)
         kept = ((key, [each for each in own if each.op.id > since]) for key, own in known)
         self._writes = {key: own for key, own in kept if own}
         self.probes.needs_runs = any(each.digests for own in self._writes.values() for each in own)

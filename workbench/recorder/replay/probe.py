@@ -126,6 +126,14 @@ class ReplayProbe(Probe):
             self._losses = list(map(self.values.extremes, outputs)) if may_compute() else []
             if self._steps_in_backward:  # A NaN is explained from weights that this pass will ruin.
                 self.probes.get(FinitenessProbe).catch_up()
+            if self._losses and self.probes.reads_finiteness and self._has_waited(backward):
+                self.values.fetch()
+                if any(map(has_nonfinite, self._losses)):
+                    self._replay_forward(backward.outputs, backward.id, "NaN")
+
+    def _has_waited(self, backward: Backward) -> bool:
+        """Its graph was made in a routine step, though it gets its pass in a close watch."""
+        return min(backward.roots, default=math.inf) < self.probes.unread_until
 
     def _write_losses(self, backward: Backward) -> None:
         for state, extremes in zip(backward.outputs, self._losses, strict=False):
@@ -293,7 +301,7 @@ class ReplayProbe(Probe):
     # Values that go bad before any backward pass.
 
     def _replay_forward(self, wanted: Sequence[TensorState], moment: int, occasion: str) -> None:
-        if self.probes.reads_finiteness or not (may_compute() and self._replays.is_due(occasion)):
+        if not (may_compute() and self._replays.is_due(occasion)):
             return
         with apart_from_the_program():
             step, finiteness, _ = self._step_before(moment)
@@ -337,11 +345,13 @@ class ReplayProbe(Probe):
 
     def _write_number(self, op: Op, value: str) -> None:
         self.probes.get(FinitenessProbe).catch_up()
-        self._replay_forward(op.inputs[:1], op.id, "number")
+        if not self.probes.reads_finiteness:
+            self._replay_forward(op.inputs[:1], op.id, "number")
         self.probes.write(NonfiniteNumber(tick(), op, value))
 
     def failure_escaped(self, message: str, op: Op | None) -> None:
-        if not messages.is_about_nonfinite(message) or messages.is_device_fault(message):
+        is_about_values = messages.is_about_nonfinite(message)
+        if self.probes.reads_finiteness or not is_about_values or messages.is_device_fault(message):
             return
         # A distribution checks its arguments with a few calls, and then raises in Python.
         latest = [

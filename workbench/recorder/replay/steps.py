@@ -51,7 +51,8 @@ def recent_rows(log: Log, moment: int) -> tuple[list[Op], list[Node]]:
 
 def _begins_earlier(nodes: list[Node], roots: list[int]) -> bool:
     known = {each.id for node in nodes for each in (node, *node.leaves)}
-    return not reachable_from(Recording(node_rows=nodes), roots) <= known
+    # An input that needs no gradient has 0 for its parent.
+    return any(reachable_from(Recording(node_rows=nodes), roots) - known)
 
 
 def lacks_an_input(ops: Iterable[Op]) -> bool:
