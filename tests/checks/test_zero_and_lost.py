@@ -434,3 +434,20 @@ def test_a_branch_that_is_dropped_now_and_then_is_not_to_blame(period, count, le
         train(loss, [weight, bias, head], steps=count)
     assert trace.findings == []
     assert "of mul" not in repr(trace.why(bias))
+
+
+@pytest.mark.parametrize(("count", "dead"), [(2, [0]), (2, [0, 1]), (12, [5]), (3, [])])
+def test_models_that_take_turns_at_one_backward_call(count, dead, level):
+    def program():
+        loops = [
+            Loop(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))) for _ in range(count)
+        ]
+        for index in dead:
+            nn.init.constant_(loops[index].model[0].bias, -50)
+        for _ in range(8):
+            for loop in loops:
+                loop.run(1)
+
+    findings = findings_of(program, level)
+    assert [each.kind for each in findings] == ["zero-gradient"] * bool(dead)
+    assert all("no input above zero" in each.evidence[0].detail for each in findings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -63,8 +63,9 @@ def producer(recording: Recording, tensor: TensorState, moment: int) -> TensorAt
 
 def applies_before(recording: Recording, op: Op) -> Iterator[Op]:
     """Of custom Functions, latest first. For a call in a `forward`, the first is its own."""
-    earlier = map(recording.ops.get, range(op.id, max(op.id - _ROWS_OF_A_FUNCTION, 0), -1))
-    return (each for each in earlier if each and each.name.endswith(".apply"))
+    ids = recording.applies
+    start, end = bisect_right(ids, op.id - _ROWS_OF_A_FUNCTION), bisect_right(ids, op.id)
+    return (recording.ops[ids[at]] for at in reversed(range(start, end)))
 
 
 def outermost_apply(recording: Recording, op: Op) -> Op:

@@ -151,6 +151,11 @@ class Recording:
     def producers_by_layout(self) -> Mapping[Footprint, Sequence[int]]:
         return self._index(lambda op: [tensor.footprint for tensor in op.outputs])
 
+    @cached_property
+    def applies(self) -> Sequence[int]:
+        """The ids of the calls of custom Functions."""
+        return [op_id for op_id, op in self.ops.items() if op.name.endswith(".apply")]
+
     def _index(self, keys_of: Callable[[Op], list[Key]]) -> dict[Key, list[int]]:
         index: dict[Key, list[int]] = defaultdict(list)
         for op_id, op in self.ops.items():

@@ -1,13 +1,14 @@
 """Finding the node at which a gradient turns into zeros.
 
-That takes a look at every gradient in a pass. So it is done only where the last two passes from
-the same line left a leaf's gradient at zero, and ever more rarely while that stays the same.
+That takes a look at every gradient in a pass. So it is done only where a line's last two passes
+to a leaf left its gradient at zero, and ever more rarely while that stays the same.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ from workbench.torchapi.graph import LiveNode, row_of, running_node
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import is_readable
 
-_MOST_LINES, _MOST_ROWS, _MOST_FOLLOWED = 256, 64, 256
+_MOST_LINES, _MOST_ROWS, _MOST_FOLLOWED, _MOST_TURNS = 256, 64, 256, 32
 _MOSTLY = 0.5
 
 
@@ -42,16 +43,24 @@ class _Run(NamedTuple):
     """For a cast to float16, the share of the gradient's size that did not round to zero."""
 
 
+@dataclass
+class _Line:
+    """One backward call. The models of an ensemble take turns at it."""
+
+    passes: int = 0
+    zeros: dict[int, int] = field(default_factory=dict)
+    """The leaves that it has lately left at zero, each with the number of that pass."""
+    looks_until: int = 0
+    casts_to_float16: bool = False
+
+
 class ZeroProbe(Probe):
     writes = (ZeroedGradient,)
 
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
-        self._zeros: dict[Hashable, frozenset[int]] = {}
-        """By backward call, the leaves that its last pass left at zero."""
-        self._due: set[Hashable] = set()
+        self._lines: dict[Hashable, _Line] = defaultdict(_Line)
         self._same, self._any, self._in_float16 = Backoff(3), Backoff(32), Backoff(4)
-        self._casts_to_float16: set[Hashable] = set()
         self._results = probes.get(ZeroResultProbe)
         self._is_on = False
         self.backward_ended(None)
@@ -66,10 +75,9 @@ class ZeroProbe(Probe):
                 self._inner_roots.setdefault(outer.id, []).extend(backward.roots)
                 self._outer_nodes[backward.id] = outer
         elif backward.has_hooks and self.probes.is_close:
-            line = backward.user_frame
-            self._is_on = line in self._due
-            self._is_on |= line in self._casts_to_float16 and self._in_float16.is_due(line)
-            self._due.discard(line)
+            line = self._lines[key := backward.user_frame]
+            self._is_on = line.passes < line.looks_until
+            self._is_on |= line.casts_to_float16 and self._in_float16.is_due(key)
 
     def backward_ended(self, backward: Backward | None) -> None:
         self._is_on = self._has_cast = False
@@ -119,29 +127,39 @@ class ZeroProbe(Probe):
         return self.values.of(kept / total)
 
     def values_fetched(self, backward: Backward) -> None:
-        zero = GradientState.ZERO
-        zeros = frozenset(
-            leaf.tensor.identity
-            for row in self.log.norms.since(backward.id)
-            for leaf, gradient in zip(row.leaves, row.gradients, strict=True)
-            if gradient.state is zero
-        )
-        if len(self._zeros) > _MOST_LINES:
-            self._zeros.clear()
-            self._casts_to_float16.clear()
-        line, sources = backward.user_frame, self._results.take_sources() if self._runs else {}
-        lasting, self._zeros[line] = zeros & self._zeros.get(line, frozenset()), zeros
-        if lasting and self._same.is_due((line, lasting)) and self._any.is_due(line):
-            self._due.add(line)
-            self._results.read_the_next_step()
-            self.probes.get(Novelty).look_again(2)
-        if self._has_cast:
-            self._casts_to_float16.add(line)
+        sources = self._results.take_sources() if self._runs else {}
+        zeros = self._note_zeros(backward)
         sparse = [leaf for leaf, share in self._shares.items() if share and share[0] < _MOSTLY]
         if self._runs and (zeros or sparse):
             rows = self._rows(backward, zeros, list({*zeros, *sparse}), sources)
             for row in sorted(rows, key=lambda row: -len(row.leaves))[:_MOST_ROWS]:
                 self.probes.write(row)
+
+    def _note_zeros(self, backward: Backward) -> frozenset[int]:
+        if len(self._lines) > _MOST_LINES:
+            self._lines.clear()
+        line, zero = self._lines[key := backward.user_frame], GradientState.ZERO
+        line.passes += 1
+        line.casts_to_float16 |= self._has_cast
+        states = {
+            leaf.tensor.identity: gradient.state
+            for row in self.log.norms.since(backward.id)
+            for leaf, gradient in zip(row.leaves, row.gradients, strict=True)
+            if gradient.state is zero
+            or (line.zeros and gradient.state is not GradientState.MISSING)
+        }
+        zeros = frozenset(leaf for leaf, state in states.items() if state is zero)
+        lasting = zeros.intersection(line.zeros)
+        if lasting and self._same.is_due((key, lasting)) and self._any.is_due(key):
+            turns = line.passes - max(line.zeros[leaf] for leaf in lasting)
+            line.looks_until = max(line.looks_until, line.passes + turns)
+        since, known = line.passes - _MOST_TURNS, line.zeros.items()
+        line.zeros = {leaf: at for leaf, at in known if at > since and leaf not in states}
+        line.zeros |= dict.fromkeys(zeros, line.passes)
+        if line.passes < line.looks_until:
+            self._results.read_the_next_step()
+            self.probes.get(Novelty).look_again(2)
+        return zeros
 
     def _rows(
         self, backward: Backward, zeros: frozenset[int], leaves: list[int], sources: dict[int, Op]
