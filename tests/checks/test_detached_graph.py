@@ -788,3 +788,15 @@ def test_mirrored_terms_with_one_side_frozen(frozen, distance, level):
         train(loss, [each for each in parts.parameters() if each.requires_grad], steps=4)
 
     assert not findings_of(program, level)
+
+
+def test_a_term_of_a_loss_that_waits_for_another_pass(level):
+    def program():
+        first, second = nn.Linear(4, 1), nn.Linear(4, 1)
+        for _ in range(3):
+            penalty = second.weight.square().sum().detach()  # @cause
+            losses = [first(torch.ones(4)).sum(), second(torch.ones(4)).sum() + penalty]
+            for loss in losses:
+                loss.backward()
+
+    assert_located(silent_finding_of(program, level), "detached-graph")

@@ -542,3 +542,19 @@ def test_a_weight_that_is_wrapped_anew_in_forward(trains, kinds, level):
         Loop(layer).run()
 
     assert [finding.kind for finding in findings_of(program, level)] == kinds
+
+
+@pytest.mark.parametrize("passes", [3, 16])
+def test_a_loop_that_accumulates_and_never_steps(passes, level):
+    def program(steps):
+        loop = Loop()
+        for count in range(1, 4 * passes + 2):
+            (loop.loss() / passes).backward()  # @cause
+            if count % passes == 0:
+                steps and loop.optimizer.step()
+                loop.optimizer.zero_grad()
+
+    finding = silent_finding_of(lambda: program(False), level)
+    assert_located(finding, KIND)
+    assert finding.fix.rewrite is None
+    assert not findings_of(lambda: program(True), level)

@@ -14,6 +14,7 @@ its side is frozen.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable, Iterator
 from functools import partial
 
@@ -41,14 +42,14 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 KIND = "detached-graph"
-_MOST_TERMS, _CALLS_COMPARED = 200, 4
+_MOST_TERMS, _CALLS_COMPARED, _PASSES_KEPT = 200, 4, 8
 
 
 class DetachedTerm(Check):
     kind = KIND
 
     def start(self) -> None:
-        self._last_full_pass, self._routines = 0, Routines(self.log)
+        self._passes, self._routines = deque([0], maxlen=_PASSES_KEPT), Routines(self.log)
         self._found: set[Hashable] = set()
 
     @on(Backward)
@@ -57,7 +58,9 @@ class DetachedTerm(Check):
             return
         if adds_a_constant(self.log, backward):
             key, explain = (self, backward.user_frame), partial(_explain, backward)
-            since = self._last_full_pass
+            # Two losses may both be computed before either gets its pass.
+            earlier = [each for each in self._passes if each < min(backward.roots)]
+            since = earlier[-1] if earlier else self._passes[0]
             # A harmless constant has the engine ask ever more rarely, and a cut can start late.
             anew = key not in self._found and self._routines.is_new(since, backward.id)
             if self.findings.report(key, explain, since, anew):
@@ -65,7 +68,7 @@ class DetachedTerm(Check):
             else:
                 self._found.discard(key)
         if not backward.graphless:
-            self._last_full_pass = backward.id
+            self._passes.append(backward.id)
 
 
 def _explain(backward: Backward, recording: Recording) -> Finding | None:

@@ -42,6 +42,8 @@ class MissingStep(Check):
         self._unstepped: dict[int, frozenset[int]] = {}
         """By each optimizer that has not stepped, its parameters that no other has stepped."""
         self._stepped: set[int] = set()
+        self._adding_up: set[int] = set()
+        """The optimizers whose gradients have been filled since they were last cleared."""
         self._latest: Optimizer | None = None
         """The last that stepped."""
 
@@ -54,6 +56,7 @@ class MissingStep(Check):
         if not self._optimizers.add(row):
             self._unstepped.pop(row.key, None)
             self._stepped.discard(row.key)
+            self._adding_up.discard(row.key)
         elif row.built and row.key not in self._stepped:
             self._unstepped[row.key] = frozenset(each.identity for each in row.parameters)
 
@@ -69,15 +72,21 @@ class MissingStep(Check):
 
     @on(GradEvent)
     def on_grad_event(self, event: GradEvent) -> None:
-        for key, leaves in self._unstepped.items() if event.action == "filled" else ():
+        for key, leaves in self._unstepped.items() if event.action in ("filled", "cleared") else ():
             if leaves.isdisjoint(event.leaves):
                 continue
-            if since := self._looks.since((key, event.user_frame), event.id):
+            if event.action == "cleared":
+                self._adding_up.discard(key)
+                continue
+            # With accumulation, only the first passes are far enough apart to span two clearings.
+            look = key, event.user_frame, key in self._adding_up
+            self._adding_up.add(key)
+            if since := self._looks.since(look, event.id):
                 history = GradientHistory(self.log, since)
                 if fill := _never_applied(history, leaves, self._was_trained(key)):
                     explain = partial(_explain, self._optimizers[key], fill, since)
                     is_standing = self.findings.report((self, key), explain, since)
-                    self._looks.note((key, event.user_frame), is_standing)
+                    self._looks.note(look, is_standing)
 
     def _was_trained(self, key: int) -> bool:
         trained = {each.storage for each in self._latest.parameters} if self._latest else set()
