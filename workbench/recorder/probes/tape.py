@@ -17,12 +17,12 @@ import xxhash
 from torch import Tensor
 
 from workbench.common import cpython
+from workbench.common.clock import tick
 from workbench.common.collector import without_gc
 from workbench.record.data import Data, as_builtin
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
-from workbench.record.training import Step
 from workbench.recorder.probe import Probe, Probes
 from workbench.torchapi.devices import random_state_of, without_sync_debug_mode
 from workbench.torchapi.modes import beneath_modes, default_device, may_compute
@@ -202,6 +202,7 @@ class HeldInputs(Probe):
         self._bytes = 0
         self._let_go: list[tuple[Any, int]] = []
         """Weakly, with their sizes. A graph that is still waiting for its pass may have them."""
+        self._let_go_at = 0
 
     def constant_used(self, storage: Callable[[], Any], nbytes: int) -> None:
         held, key = self._held, cpython.identity(storage)
@@ -236,7 +237,8 @@ class HeldInputs(Probe):
 
     def backward_started(self, backward: Backward, roots: Any, outputs: Any) -> None:
         let_go, self._let_go = self._let_go, []
-        for storage, nbytes in let_go:
+        has_waited = min(backward.roots, default=self._let_go_at) < self._let_go_at
+        for storage, nbytes in let_go if has_waited else ():
             if storage() is not None:
                 self.constant_used(storage, nbytes)
 
@@ -248,10 +250,7 @@ class HeldInputs(Probe):
         held = [(reference, storage.nbytes()) for reference, storage in self._held.values()]
         let_go = self._let_go + held
         self.release()
-        self._let_go = let_go
-
-    def step_written(self, step: Step) -> None:
-        self._let_go = []
+        self._let_go, self._let_go_at = let_go, tick()
 
     def cell_ending(self, error: BaseException | None, is_final: bool, since: int) -> None:
         self.release()
