@@ -480,3 +480,13 @@ def test_a_target_that_comes_from_the_weights_is_not_called_data():
 
     (finding,) = findings_of(partial(regression, deep, 0.03, head=bootstrapped), "light")
     assert "learning rate" in finding.fix.message and not finding.certain
+
+
+def test_what_a_write_replaces_is_no_input(level):
+    def through_a_buffer(scores, is_odd):
+        buffer = torch.full((16, 8), 1e9 if is_odd else 1.0)
+        buffer[:] = scores
+        return by_a_number(buffer, is_odd)
+
+    (finding,) = findings_of(partial(regression, deep, 0.03, head=through_a_buffer), level)
+    assert "@head" in finding.cause.source, finding

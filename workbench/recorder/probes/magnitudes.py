@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 from torch import Tensor
 
-from workbench.analysis.op_facts import HOLDS_NO_DATA, UNINITIALISED
+from workbench.analysis.op_facts import HOLDS_NO_DATA, OVERWRITES, UNINITIALISED
 from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op
 from workbench.record.readings import Magnitude, MagnitudeOf, Spike
@@ -52,7 +52,8 @@ class MagnitudeProbe(Probe):
         is_new = state.storage not in self._seen and not state.requires_grad
         if is_new and any(each.requires_grad for each in others):
             self._seen.add(state.storage)
-            self._read(op, 0, "input", state, self.tensor_of(state))
+            if not OVERWRITES[op.name]:  # What `empty` has left there is no input.
+                self._read(op, 0, "input", state, self.tensor_of(state))
 
     def after_call(
         self, op: Op, args: Any, inputs: list[TensorState], results: list[Tensor], is_write: bool
