@@ -482,6 +482,7 @@ def test_a_target_that_comes_from_the_weights_is_not_called_data():
     assert "learning rate" in finding.fix.message and not finding.certain
 
 
+@pytest.mark.parametrize("level", ["light", "full"])
 def test_what_a_write_replaces_is_no_input(level):
     def through_a_buffer(scores, is_odd):
         buffer = torch.full((16, 8), 1e9 if is_odd else 1.0)

@@ -521,7 +521,7 @@ def test_the_runs_of_the_first_steps_are_not_freed_all_at_once():
 
 def a_pass_for_each_action(model, last_op, is_bad, odd=0):
     """The first graph is the last to get its pass, and only the graphs hold their inputs."""
-    states = (torch.from_numpy(np.ones(4, "float32")) for _ in range(7))
+    states = (torch.from_numpy(np.ones(4, "float32")).to(model[0].bias.device) for _ in range(7))
     losses = [last_op(model(x), is_bad and at == odd).sum() for at, x in enumerate(states)]
     for loss in reversed(losses):
         loss.backward()
@@ -569,7 +569,7 @@ def test_the_attribution_of_a_graph_that_has_waited():
 
 @pytest.mark.parametrize("fill", ["fill_(2)", "normal_()", "uniform_(1, 2)", "zero_().add_(2)"])
 def test_memory_from_an_old_constructor_that_is_filled_at_once(fill):
-    weight = torch.ones(3, requires_grad=True)
+    weight = torch.ones(3, requires_grad=True, device="cpu")
     with workbench.trace() as trace:
         (weight * eval(f"torch.FloatTensor(3).{fill}")).sum().backward()
     op = next(op for op in trace.ops if op.name == "mul")
