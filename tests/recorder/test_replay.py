@@ -596,7 +596,7 @@ def test_numbers_that_are_not_finite_leave_an_error_its_replay():
         for step in range(12):
             print([value.item() for value in model(torch.ones(6, 4))[:, 0] / (step < 10)])
             scores = in_forward(model(torch.ones(4)), step == 11)
-            torch.distributions.Categorical(logits=scores).entropy().backward()
+            torch.distributions.Categorical(logits=scores, validate_args=True).entropy().backward()
 
     with pytest.raises(ValueError, match="logits"), workbench.trace("light") as trace:
         program()
