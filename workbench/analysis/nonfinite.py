@@ -77,13 +77,9 @@ def may_leave_its_domain(op: Op) -> bool:
     return op_facts.HAS_A_LIMITED_DOMAIN[op.name] and not is_a_safe_quotient
 
 
-def is_empty(tensor: TensorState) -> bool:
-    return 0 in (tensor.shape or ())
-
-
 def averages_nothing(op: Op) -> bool:
     is_a_mean = op.name == "mean" or op_facts.LOSSES[op.name]
-    return is_a_mean and any(map(is_empty, op.inputs))
+    return is_a_mean and any(each.is_empty for each in op.inputs)
 
 
 def has_unread_results(op: Op) -> bool:
@@ -163,7 +159,7 @@ class Origins:
             return Origin(Onset.ARRIVED, value, op, arrived_in=unread.tensor)
         if not sources:
             lacking = (each.tensor for each in row.operands if each.extremes is None)
-            lost = (each for each in lacking if each and not is_empty(each))
+            lost = (each for each in lacking if each and not each.is_empty)
             return Origin(Onset.COMPUTED, value, op, sample=_sample(row), unread=tuple(lost))
         origin, own = min(sources, key=lambda source: (source[1] != value, source[0].onset.value))
         if own == "nan":
@@ -277,7 +273,7 @@ def _sample(row: NonfiniteResult | NonfiniteGradient) -> str:
     """The operands at the result's first bad element, or their ranges if they do not line up."""
     clauses = []
     for name, tensor, extremes, element in row.operands:
-        if tensor and is_empty(tensor):
+        if tensor and tensor.is_empty:
             clauses.append(f"{name} is empty")
         elif element is not None:
             clauses.append(f"{name} is {element:.6g}")

@@ -59,7 +59,7 @@ class DetachedTerm(Check):
         if adds_a_constant(self.log, backward):
             key, explain = (self, backward.user_frame), partial(_explain, backward)
             # Two losses may both be computed before either gets its pass.
-            earlier = [each for each in self._passes if each < min(backward.roots)]
+            earlier = [each for each in self._passes if not backward.has_a_root_before(each)]
             since = earlier[-1] if earlier else self._passes[0]
             # A harmless constant has the engine ask ever more rarely, and a cut can start late.
             anew = key not in self._found and self._routines.is_new(since, backward.id)

@@ -138,6 +138,10 @@ class Backward(Event, frozen=True, gc=False):
     is_concurrent: bool = False
     """Two threads' passes had overlapped by then, so its gradients were not followed."""
 
+    def has_a_root_before(self, moment: int) -> bool:
+        """Its graph had been made by then, and has waited for this pass."""
+        return any(root < moment for root in self.roots)
+
     @property
     def starting_gradients(self) -> tuple[TensorState | None, ...]:
         """One for each output, or none at all if the call was given none."""

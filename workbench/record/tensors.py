@@ -65,6 +65,10 @@ class TensorState(Struct, frozen=True, gc=False, eq=False):
         return f"<{self}, strides {self.strides}, version {self.version}>"
 
     @property
+    def is_empty(self) -> bool:
+        return 0 in (self.shape or ())
+
+    @property
     def nbytes(self) -> int:
         if self.shape is None:
             return self.storage_nbytes

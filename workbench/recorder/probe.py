@@ -207,9 +207,9 @@ class Probes:
         self.is_close = False
         """The watch is close, or joining."""
         self.reads_finiteness = False
-        self.unread_until = 0
-        """When it last came to do so."""
         """Each result and gradient of this step is looked at for a NaN, so it needs no replay."""
+        self.unread_until = 0
+        """What was made before this moment may not have been looked at."""
         self.reads_each_call = False
         self.needs_runs = False
         """A probe has to know which nodes the next pass runs."""

@@ -10,7 +10,6 @@ from dataclasses import replace
 from workbench.analysis import cuts, expressions, history, naming, op_facts
 from workbench.analysis.dataflow import Cut, CutReason
 from workbench.analysis.edits import blocks, derivatives, detaching, rewrites
-from workbench.analysis.nonfinite import is_empty
 from workbench.analysis.paths import reach_of
 from workbench.analysis.syntax import ancestors_of, expression_at
 from workbench.checks.support import odd_cuts, phrases
@@ -109,7 +108,7 @@ def remedy_for(op: Op | None, value: str, is_in_backward: bool, is_from_mask: bo
     # Only a row that is all -inf gives the backward of `logsumexp` a NaN.
     if is_from_mask or (op and op.name == "logsumexp" and is_in_backward):
         return _FROM_A_MASK
-    if op and op.inputs and is_empty(op.inputs[0]):
+    if op and op.inputs and op.inputs[0].is_empty:
         return _NOTHING_TO_AVERAGE
     if op and op.name in ("normalize", "cosine_similarity") and op.inputs[0].dtype == "float16":
         return _EPS_IN_FLOAT16

@@ -237,8 +237,7 @@ class HeldInputs(Probe):
 
     def backward_started(self, backward: Backward, roots: Any, outputs: Any) -> None:
         let_go, self._let_go = self._let_go, []
-        has_waited = min(backward.roots, default=self._let_go_at) < self._let_go_at
-        for storage, nbytes in let_go if has_waited else ():
+        for storage, nbytes in let_go if backward.has_a_root_before(self._let_go_at) else ():
             if storage() is not None:
                 self.constant_used(storage, nbytes)
 

@@ -234,4 +234,4 @@ class ZeroProbe(Probe):
 def _picks_nothing(node: Node) -> bool:
     """It gets a gradient with no elements, so the zeros that it sends begin there."""
     received = filter(None, node.run.received if node.run else ())
-    return PICK_NODES[node.name] and any(0 in (each.shape or ()) for each in received)
+    return PICK_NODES[node.name] and any(each.is_empty for each in received)

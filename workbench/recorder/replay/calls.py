@@ -322,7 +322,7 @@ class Replay:
 
     def _from_memory(self, state: TensorState, user: Op | None) -> Tensor:
         storage = self._over.get(state.storage)
-        if storage is None and state.shape and 0 in state.shape:
+        if storage is None and state.is_empty:
             # It has no values to lose. The cache of a transformer starts as such a tensor.
             return _shaped_like(state)
         if state.strides is None:

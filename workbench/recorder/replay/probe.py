@@ -126,14 +126,12 @@ class ReplayProbe(Probe):
             self._losses = list(map(self.values.extremes, outputs)) if may_compute() else []
             if self._steps_in_backward:  # A NaN is explained from weights that this pass will ruin.
                 self.probes.get(FinitenessProbe).catch_up()
-            if self._losses and self.probes.reads_finiteness and self._has_waited(backward):
+            # A graph from a routine step can get its pass in a close watch.
+            is_unread = backward.has_a_root_before(self.probes.unread_until)
+            if self._losses and self.probes.reads_finiteness and is_unread:
                 self.values.fetch()
                 if any(map(has_nonfinite, self._losses)):
                     self._replay_forward(backward.outputs, backward.id, "NaN")
-
-    def _has_waited(self, backward: Backward) -> bool:
-        """Its graph was made in a routine step, though it gets its pass in a close watch."""
-        return min(backward.roots, default=math.inf) < self.probes.unread_until
 
     def _write_losses(self, backward: Backward) -> None:
         for state, extremes in zip(backward.outputs, self._losses, strict=False):
