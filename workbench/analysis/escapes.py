@@ -71,7 +71,7 @@ def _takers(escape: Op, calls: dict[ast.AST, list[Op]]) -> Iterator[ast.AST]:
             elif isinstance(end, (ast.Return, ast.Lambda)):
                 is_returned = True
             elif end is not None:
-                fresh = set(_names_given(end)) - names
+                fresh = set(_names_given(end, node)) - names
                 names |= fresh
                 queue += _uses(scope_around(place, end), fresh) if fresh else ()
         if not is_returned:
@@ -90,10 +90,10 @@ def _climb(place: Place, node: ast.AST, calls: dict[ast.AST, list[Op]]) -> ast.A
     return parent
 
 
-def _names_given(statement: ast.AST) -> Iterator[str]:
+def _names_given(statement: ast.AST, value: ast.AST) -> Iterator[str]:
     targets: list[ast.expr] = []
     if isinstance(statement, ast.Assign):
-        targets = list(statement.targets)
+        targets = [_target_of(value, each, statement.value) for each in statement.targets]
     elif isinstance(statement, (ast.AugAssign, ast.AnnAssign)):
         targets = [statement.target]
     elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
@@ -103,9 +103,19 @@ def _names_given(statement: ast.AST) -> Iterator[str]:
     for target in targets:
         while isinstance(target, ast.Subscript):
             target = target.value
-        # Of several values that are unpacked, it is not known which is ours.
+        # Of the values that a call returns, it is not known which is ours.
         if isinstance(target, (ast.Name, ast.Attribute)):
             yield ast.unparse(target)
+
+
+def _target_of(value: ast.AST, target: ast.expr, assigned: ast.expr) -> ast.expr:
+    """In `a, b = x.item(), y.item()`, each value has a target of its own."""
+    if isinstance(target, ast.Tuple) and isinstance(assigned, ast.Tuple):
+        is_paired = not any(isinstance(e, ast.Starred) for e in (*target.elts, *assigned.elts))
+        for own, part in zip(target.elts, assigned.elts, strict=False) if is_paired else ():
+            if value in ast.walk(part):
+                return _target_of(value, own, part)
+    return target
 
 
 def _uses(scope: ast.AST, names: set[str]) -> list[ast.AST]:

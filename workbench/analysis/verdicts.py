@@ -190,8 +190,8 @@ class Verdicts:
             for backward in self._passes_after_use(leaf.tensor)
             if (node := self._node_of(backward, leaf.tensor))
             and not (leaf.paths and self._custom_function(backward, node))
-            and _asks_for(backward, leaf.tensor)
-            and not (backward.op and backward.op.name == "grad")
+            and backward.asks_for(leaf.tensor)
+            and not backward.is_grad
         ]
 
     def _custom_function(self, backward: Backward, node: int) -> Op | None:
@@ -274,7 +274,7 @@ class Verdicts:
                 return self._cut_off(tensor, [backward]) or _reason(
                     "detached", claim, cut, _evidence("backward", backward), certain=False
                 )
-            if _asks_for(backward, tensor):
+            if backward.asks_for(tensor):
                 claim = "has its gradient returned by `grad`, and no recorded step applies it"
                 return _reason("unapplied", claim, call, certain=False)
         # A loss that has no graph at all makes the call fail.
@@ -525,12 +525,6 @@ def _missed(moments: Sequence[int], chances: Sequence[int]) -> int:
     usual = max(after - before for before, after in pairwise([0, *passed]))
     missed = len(chances) - passed[-1]
     return missed if missed > max(2 * usual, _LEAST_MISSED) else 0
-
-
-def _asks_for(backward: Backward, tensor: TensorState) -> bool:
-    if not (backward.is_partial and backward.op):
-        return True
-    return any(map(tensor.is_same_tensor, cuts.differentiated(backward.op)[1]))
 
 
 def _computes(op: Op) -> bool:

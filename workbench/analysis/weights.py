@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from operator import attrgetter
 
 from workbench.analysis import naming, op_facts
 from workbench.analysis.gradient_history import is_fsdps
@@ -127,11 +128,17 @@ def narrowed_by(recording: Recording, tensor: TensorState) -> Op | None:
 
 
 def reached_since(recording: Recording, moment: int) -> set[tuple[int, int]]:
-    """The identity and storage of each leaf that a backward call has filled since then."""
+    """The identity and storage of each leaf whose `.grad` a backward call has given since then."""
     passes = [each for each in recording.backwards.values() if each.id > moment]
     roots = [root for each in passes if not each.is_partial for root in each.roots]
-    leaves = map(recording.as_registered, leaves_under(recording, roots))
-    return {(leaf.identity, leaf.storage) for leaf in leaves}
+    leaves = leaves_under(recording, roots)
+    events = (e for e in recording.grad_events if e.action in ("filled", "replaced"))
+    given = {leaf for event in events if event.id > moment for leaf in event.leaves}
+    for each in filter(attrgetter("is_partial"), passes):
+        # No event tells of a leaf that is in no model and no optimizer.
+        own = given if each.is_grad else given | {tensor.identity for tensor in each.inputs}
+        leaves += [leaf for leaf in leaves_under(recording, each.roots) if leaf.identity in own]
+    return {(leaf.identity, leaf.storage) for leaf in map(recording.as_registered, leaves)}
 
 
 def name_of(recording: Recording, parameter: Parameter) -> str:

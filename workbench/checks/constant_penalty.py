@@ -62,7 +62,7 @@ def _explain(backward: Backward, recording: Recording) -> Finding | None:
     ops, tail = flow.ops(), _tail_of(recording, flow)
     derivatives: dict[int, Op | Backward] = {}
     differentiated: set[int] = set()
-    asked_for = cuts.differentiated(backward.op)[1] if backward.op else []
+    asked_for = backward.inputs
     for op in ops:
         first = cuts.pass_of(recording, op) if op.name == "grad" else None
         if first and first.graphless:

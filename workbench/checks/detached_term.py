@@ -40,6 +40,7 @@ from workbench.record.graph import Backward
 from workbench.record.ops import Op, Value
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
+from workbench.record.training import Step
 
 KIND = "detached-graph"
 _MOST_TERMS, _CALLS_COMPARED, _PASSES_KEPT = 200, 4, 8
@@ -51,10 +52,25 @@ class DetachedTerm(Check):
     def start(self) -> None:
         self._passes, self._routines = deque([0], maxlen=_PASSES_KEPT), Routines(self.log)
         self._found: set[Hashable] = set()
+        self._steps: deque[Step] = deque(maxlen=_PASSES_KEPT)
+        self._latest = 0
+
+    @on(Step)
+    def on_step(self, step: Step) -> None:
+        self._steps.append(step)
+        if self._latest > self._passes[-1]:
+            self._passes.append(self._latest)
+
+    def _trains(self, backward: Backward) -> bool:
+        """A pass with `inputs` may be for a derivative, an attack or a saliency map."""
+        if not backward.is_partial:
+            return True
+        asked = set() if backward.create_graph else {each.identity for each in backward.inputs}
+        return bool(asked) and any(not asked.isdisjoint(step.applied) for step in self._steps)
 
     @on(Backward)
     def on_backward(self, backward: Backward) -> None:
-        if not backward.finished or backward.is_nested or backward.is_partial:
+        if not backward.finished or backward.is_nested or not self._trains(backward):
             return
         if adds_a_constant(self.log, backward):
             key, explain = (self, backward.user_frame), partial(_explain, backward)
@@ -68,15 +84,19 @@ class DetachedTerm(Check):
             else:
                 self._found.discard(key)
         if not backward.graphless:
-            self._passes.append(backward.id)
+            self._latest = backward.id
+            # One that only measures a term can lie between a cut and the loss.
+            if not (backward.is_partial and backward.retain_graph):
+                self._passes.append(backward.id)
 
 
 def _explain(backward: Backward, recording: Recording) -> Finding | None:
     sums, parts, terms = _take_apart(recording, backward)
     takes_numbers = any(takes_a_foreign_value(recording, op) for op in sums)
     escapes = escapes_by_reader(recording, backward.id) if takes_numbers else {}
-    trained = {leaf.storage for leaf in leaves_under(recording, backward.roots)}
-    computed = parts - trained
+    leaves = {leaf.storage for leaf in leaves_under(recording, backward.roots)}
+    trained = leaves & {each.storage for each in backward.inputs} if backward.is_partial else leaves
+    computed = parts - leaves
     found = [
         (op, *each)
         for op in sums

@@ -353,8 +353,7 @@ def _with_nonfinite_gradients(log: Log, backward: Backward) -> tuple[TensorState
 
 def _may_be_a_trial(backward: Backward) -> bool:
     """A library asks for a gradient that fills no `.grad`, and that no loss can be built on."""
-    is_grad = backward.op is not None and backward.op.name == "grad"
-    return is_grad and not backward.create_graph and cuts.are_in_one_library_call(backward)
+    return backward.is_grad and not backward.create_graph and cuts.are_in_one_library_call(backward)
 
 
 def _explain_after(earlier: int, case: _Case, recording: Recording) -> Finding:

@@ -154,7 +154,7 @@ class ParametersWithoutGradient(Check):
             return
         if fresh := set(step.applied) - self._had_grad - self._zero:
             self._note_gradients(fresh, step)
-        if step.optimizer.is_hand_written and all(b.op and b.op.name == "grad" for b in passes):
+        if step.optimizer.is_hand_written and all(each.is_grad for each in passes):
             self._filled_at.update(dict.fromkeys(step.applied, step.id))  # It fills no `.grad`.
         has_changed = self._follow_gaps(step, passes, previous)
         parameters = step.optimizer.parameters

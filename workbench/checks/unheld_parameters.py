@@ -116,7 +116,7 @@ class UnheldParameters(Check):
 
     @on(GradEvent)
     def on_grad_event(self, event: GradEvent) -> None:
-        if event.action == "filled" and (self._waiting or self._reported):
+        if event.action in ("filled", "replaced") and (self._waiting or self._reported):
             self._filled.update(event.leaves)
 
     @on(Step)
@@ -284,8 +284,8 @@ def _put_to_use(recording: Recording, since: int, held: set[int]) -> set[int]:
     )
     reads = (each for each in events if each.action in ("read", "exported", "applied"))
     taken = (each for each in reads if is_passed_on or held.isdisjoint(each.leaves))
-    calls = (each.op for each in recording.backwards.values() if each.op and each.op.name == "grad")
-    asked = ({tensor.identity for tensor in op.inputs} for op in calls)
+    calls = (each for each in recording.backwards.values() if each.is_grad)
+    asked = ({tensor.identity for tensor in call.inputs} for call in calls)
     inputs = {leaf for leaves in asked if held.isdisjoint(leaves) for leaf in leaves}
     return inputs | {leaf for event in taken for leaf in event.leaves}
 

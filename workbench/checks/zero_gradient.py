@@ -59,6 +59,7 @@ class ZeroGradient(Check):
         self._steps: dict[int, int] = {}
         """By leaf, how many steps in a row have applied zeros."""
         self._learned: set[int] = set()
+        self._has_norms = False
         self._cases = Backoff(then="never")
         self._rows: list[ZeroedGradient] = []
         """Of the latest pass that has any."""
@@ -72,6 +73,7 @@ class ZeroGradient(Check):
 
     @on(GradientNorms)
     def on_norms(self, row: GradientNorms) -> None:
+        self._has_norms = True
         for leaf, gradient in zip(row.leaves, row.gradients, strict=True):
             if gradient.state is GradientState.ZERO:
                 self._zero.add(leaf.tensor.identity)
@@ -103,7 +105,8 @@ class ZeroGradient(Check):
         others = set(step.applied) - zero
         if len(self._learned) > _MOST_REMEMBERED:
             self._learned, self._steps = set(), {}
-        self._learned |= others
+        # Until a plain tensor has been stepped, what `grad` returns for it is not measured.
+        self._learned |= others if self._has_norms else set()
         for leaf in others.intersection(self._steps):
             del self._steps[leaf]
         for leaf in zero:

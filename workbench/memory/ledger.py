@@ -26,7 +26,7 @@ from workbench.record.memory import Allocator, Block, Mark, MemoryLog, Phase, Ro
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
-from workbench.recorder.probe import LiveGradients, Probe, Probes
+from workbench.recorder.probe import LiveGradients, Probe, Probes, Returned
 from workbench.torchapi import modules
 from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import LiveNode, read_saved
@@ -269,9 +269,9 @@ class Ledger(Probe):
             if allocation is not None and allocation.role is Role.OTHER:
                 allocation.role, allocation.node = Role.GRADIENT, node
 
-    def backward_returned(self, backward: Backward, result: object) -> None:
+    def backward_returned(self, backward: Backward, returned: Returned) -> None:
         self.allocations.settle()
-        for gradient in flatten_tensors(result):
+        for gradient in flatten_tensors([each for _, each in returned]):
             self._note_gradient(gradient, None)
 
     def backward_ended(self, backward: Backward) -> None:

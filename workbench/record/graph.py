@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from workbench.record.frames import Event, Module
-from workbench.record.ops import Op
+from workbench.record.ops import Op, tensors_in
 from workbench.record.source import Place
 from workbench.record.tensors import TensorState
 
@@ -137,6 +137,18 @@ class Backward(Event, frozen=True, gc=False):
     """Under `create_graph`, the custom nodes whose gradients lost all or part of their graph."""
     is_concurrent: bool = False
     """Two threads' passes had overlapped by then, so its gradients were not followed."""
+
+    @property
+    def is_grad(self) -> bool:
+        """It is a call of `grad`, which returns its gradients and fills no `.grad`."""
+        return self.op is not None and self.op.name == "grad"
+
+    @property
+    def inputs(self) -> list[TensorState]:
+        return list(tensors_in(self.op.argument("inputs"))) if self.op else []
+
+    def asks_for(self, tensor: TensorState) -> bool:
+        return not (self.is_partial and self.op) or any(map(tensor.is_same_tensor, self.inputs))
 
     def has_a_root_before(self, moment: int) -> bool:
         """Its graph had been made by then, and has waited for this pass."""

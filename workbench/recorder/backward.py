@@ -42,6 +42,7 @@ from workbench.torchapi.tracebacks import entries_of
 class RunningPass:
     row: Backward
     roots: list[LiveNode]
+    inputs: Sequence[Any]
     hooks: HookedPass | None = None
     last_custom: CustomRun | None = None
 
@@ -92,7 +93,7 @@ class BackwardPasses:
             op=op,
             has_hooks=bool(needs_hooks) and not is_compiling_autograd(),
         )
-        current = RunningPass(backward, roots)
+        current = RunningPass(backward, roots, inputs)
         try:
             self._probes.lock.run(self._enter, current)
             backward = current.row
@@ -144,10 +145,11 @@ class BackwardPasses:
     def succeed(self, current: RunningPass, result: object) -> None:
         self._probes.lock.run(self._succeed, current, result)
 
-    def _succeed(self, current: RunningPass, result: object) -> None:
+    def _succeed(self, current: RunningPass, result: Any) -> None:
         probes, backward = self._probes, self._final_row(current, finished=True)
         if not backward.is_nested:
-            probes.notify("backward_returned", backward, result)
+            returned = list(zip(current.inputs, result or (), strict=False))
+            probes.notify("backward_returned", backward, returned)
             if may_compute():
                 probes.values.fetch()
                 probes.notify("values_fetched", backward)
@@ -180,4 +182,5 @@ class BackwardPasses:
         if current.hooks:
             current.hooks.remove_hooks()
         current.roots.clear()
+        current.inputs = ()
         self._probes.lock.run(self._leave, current)

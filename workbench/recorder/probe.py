@@ -25,6 +25,8 @@ from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.module_calls import CalledModule
 
 LiveGradients = Sequence[Tensor | None]
+Returned = Sequence[tuple[Any, Tensor | None]]
+"""Each input of a call of `grad`, which is a tensor or an edge, with its gradient."""
 Listeners = Mapping[type, Sequence[Callable[[Any], object]]]
 P = TypeVar("P", bound="Probe")
 
@@ -155,7 +157,7 @@ class Probe:
 
     def custom_backward_returned(self, node: LiveNode, run: Any) -> None: ...
 
-    def backward_returned(self, backward: Backward, result: object) -> None:
+    def backward_returned(self, backward: Backward, returned: Returned) -> None:
         """The last chance to take a reading that is fetched from its device with this pass's."""
 
     def values_fetched(self, backward: Backward) -> None:

@@ -32,7 +32,7 @@ from workbench.record.readings import (
     nonfinite_name,
 )
 from workbench.record.tensors import TensorState
-from workbench.recorder.probe import LiveGradients, Probe, Probes
+from workbench.recorder.probe import LiveGradients, Probe, Probes, Returned
 from workbench.recorder.probes.saved_tensors import tensors_saved_by
 from workbench.recorder.values import FINITE, Numbers, has_nonfinite
 from workbench.torchapi.arguments import flatten_tensors
@@ -384,10 +384,11 @@ class FinitenessProbe(Probe):
             self._sent_to.add(parent)
             self.write(NonfiniteGradient(tick(), row, parent, value, is_finite, *located))
 
-    def backward_returned(self, backward: Backward, result: object) -> None:
+    def backward_returned(self, backward: Backward, returned: Returned) -> None:
         """The results of `torch.autograd.grad` reach no leaf."""
-        for gradient in flatten_tensors(result) if self._waiting or self._sent_to else ():
-            beneath_modes(self._read_endpoint, "returned", unwrapped(gradient))
+        for _, gradient in returned if self._waiting or self._sent_to else ():
+            if gradient is not None:
+                beneath_modes(self._read_endpoint, "returned", unwrapped(gradient))
         if not may_compute():  # Then the end of the pass fetches nothing.
             self.catch_up()
 

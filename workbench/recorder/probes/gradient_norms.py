@@ -1,4 +1,4 @@
-"""Measuring each leaf's `.grad` once a backward call is over."""
+"""Measuring each leaf's `.grad` once a backward call is over, or what `grad` returns for it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ from workbench.record.training import (
     Updates,
 )
 from workbench.recorder import values
-from workbench.recorder.probe import LiveGradients, Probe, Probes
+from workbench.recorder.probe import LiveGradients, Probe, Probes, Returned
+from workbench.recorder.probes.returned_gradients import ReturnedGradients, Share
 from workbench.recorder.probes.step_numbers import StepNumbers
 from workbench.recorder.probes.training import Training
 from workbench.recorder.values import LEAST_FLOAT32_ROOT, Numbers
@@ -70,6 +71,7 @@ class GradientNormProbe(Probe):
         super().__init__(probes)
         self._measured_at = 0
         self.numbers = StepNumbers(probes)
+        self._calls = ReturnedGradients(self.numbers)
         self._loose: dict[int, ref[HeldLeaf]] = {}
         """The leaves in live graphs that no model or optimizer was last seen to list."""
         self._next_sweep = _LEAST_SWEPT
@@ -102,6 +104,8 @@ class GradientNormProbe(Probe):
         self.is_scaled = False
         self.latest: list[tuple[Leaf, Gradient]] = []
         """Of the pass that is ending."""
+        self.returned: dict[int, Numbers] = {}
+        """By leaf, the norm and extremes of what `grad` has returned for a step."""
         self._before: dict[int, tuple[Tensor, object]] = {}
         """By id, each loose leaf, with a mark of its gradient as the pass began."""
 
@@ -136,15 +140,14 @@ class GradientNormProbe(Probe):
                 self.leaf_added(node, None)
         self._before = _with_marks(self._sweep())
 
-    def _reach_without_hooks(self, backward: Backward) -> None:
-        if not (backward.op and backward.op.name == "grad"):
-            filled = self.probes.get(Training).filled_in_this_pass()
-            now = _with_marks([leaf for leaf, _ in self._before.values()])
-            for key, (leaf, mark) in now.items():
-                if mark not in (None, self._before[key][1]):
-                    filled.append(leaf)
-            self._reached |= {cpython.identity(tensor): (tensor, True) for tensor in filled}
-            self._norms.clear()  # An inner pass may have had hooks, and this one has added more.
+    def _reach_without_hooks(self) -> None:
+        filled = self.probes.get(Training).filled_in_this_pass()
+        now = _with_marks([leaf for leaf, _ in self._before.values()])
+        for key, (leaf, mark) in now.items():
+            if mark not in (None, self._before[key][1]):
+                filled.append(leaf)
+        self._reached |= {cpython.identity(tensor): (tensor, True) for tensor in filled}
+        self._norms.clear()  # An inner pass may have had hooks, and this one has added more.
 
     def node_ended(
         self, node: LiveNode, row: Node, sent: LiveGradients, got: LiveGradients, frees: bool
@@ -185,14 +188,19 @@ class GradientNormProbe(Probe):
     def grad_set(self, leaf: Tensor, grad: Any, frame: LiveFrame, offset: int) -> None:
         self._norms.pop(id(leaf), None)
 
-    def backward_returned(self, backward: Backward, result: object) -> None:
+    def backward_returned(self, backward: Backward, returned: Returned) -> None:
         """Also lists the parameters that got nothing, in the models that took part."""
         if not may_compute():
             return
         if scaling := scaling_of(self.log, backward):
             self._scale, self.is_scaled = self.values.factor_of(scaling), True
-        if not backward.has_hooks:
-            self._reach_without_hooks(backward)
+        if returned:
+            # A custom backward can fill `.grad` by a pass of its own.
+            if not self._reached:
+                self._read_returned(backward, returned)
+                return
+        elif not backward.has_hooks:
+            self._reach_without_hooks()
         elif self._has_an_unhooked_pass:
             for leaf in self.probes.get(Training).filled_in_this_pass():
                 self._reached[id(leaf)] = leaf, True
@@ -206,9 +214,30 @@ class GradientNormProbe(Probe):
             # FSDP's graph has gathered copies, whose gradients it has by now moved to the shards.
             loose = [(tensor, None) for tensor, _ in loose if tensor.grad is not None]
             reached = reached | {key: (t, t.grad is not None) for key, t in sharded.items()}
-        readings = self._read_gradients(reached, norms)
+        self._calls.filled(reached)
+        grads = {key: leaf.grad for key, (leaf, has_arrived) in reached.items() if has_arrived}
+        self._list_leaves([*owned.values(), *loose], self._read_gradients(grads, norms))
+
+    def _read_returned(self, call: Backward, returned: Returned) -> None:
+        pairs = [(t, gradient) for t, gradient in returned if isinstance(t, Tensor) and t.is_leaf]
+        share = self._calls.share_of(call, [leaf for leaf, _ in pairs])
+        if share is Share.NONE:
+            return
+        grads = {id(leaf): gradient for leaf, gradient in pairs if gradient is not None}
+        if share is not Share.FURTHER_PART:
+            self.returned = self._read_gradients(grads, {})
+        if share is not Share.PART:
+            self._reached = {id(leaf): (leaf, True) for leaf, _ in pairs}
+            owned = self._parameters_of_models(call)
+            loose = [(leaf, None) for key, (leaf, _) in self._reached.items() if key not in owned]
+            readings = {key: self.returned.get(key, []) for key in grads}
+            self._list_leaves([*owned.values(), *loose], readings)
+
+    def _list_leaves(
+        self, leaves: list[tuple[Tensor, ParameterPath | None]], readings: dict[int, Numbers]
+    ) -> None:
         known, self._leaves = self._leaves, {}
-        for tensor, path in (*owned.values(), *loose):
+        for tensor, path in leaves:
             key, storage = cpython.identity(tensor), tensors.storage_key(tensor)
             entry = known.get(key)
             if entry is None or not _is_still(entry, storage, path):
@@ -217,16 +246,11 @@ class GradientNormProbe(Probe):
             self._measured.append((entry[0], readings.get(key)))
         self._measured_at = tick()
 
-    def _read_gradients(
-        self, reached: dict[int, tuple[Tensor, bool]], norms: dict[int, float]
-    ) -> dict[int, Numbers]:
+    def _read_gradients(self, grads: dict[int, Any], norms: dict[int, float]) -> dict[int, Numbers]:
         """A few calls read all the plain gradients of one accelerator and dtype."""
         readings: dict[int, Numbers] = {}
         others: dict[int, Any] = {}
-        for key, (leaf, has_arrived) in reached.items():
-            if not has_arrived:
-                continue
-            grad: Any = leaf.grad
+        for key, grad in grads.items():
             if grad is not None and (norm := norms.get(key) or self.values.norm(grad)):
                 readings[key] = [norm, norm, norm]  # The extremes would add nothing.
             elif grad is None and key in self._before_hooks:
@@ -253,9 +277,11 @@ class GradientNormProbe(Probe):
         scale = self.loss_scale
         for (leaf, read), number in zip(self._measured, given, strict=True):
             gradient = _gradient_of(read, scale)
-            self.latest.append((leaf, gradient))
             if number:
                 by_number[number].append((leaf, gradient))
+            if self.returned:  # These are in no `.grad`.
+                continue
+            self.latest.append((leaf, gradient))
             if gradient.state is _NONFINITE and current_rank():
                 self.probes.write(NonfiniteEndpoint(tick(), "reduced", "nan or inf", leaf.tensor))
         for number, pairs in by_number.items():
@@ -266,6 +292,7 @@ class GradientNormProbe(Probe):
         if counted := self.numbers.counted_by_pass(step):
             self.log.norms.renumber(counted, 1)
         self.numbers.advance(step)
+        self._calls.stepped(step.applied)
 
     def _parameters_of_models(self, backward: Backward) -> dict[int, tuple[Tensor, ParameterPath]]:
         models, known, self._paths = [], self._paths, {}

@@ -13,7 +13,7 @@ from workbench.record.frames import Event
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.readings import Reduction
-from workbench.recorder.probe import Probe, Probes
+from workbench.recorder.probe import Probe, Probes, Returned
 from workbench.torchapi import ddp
 from workbench.torchapi.graph import LiveNode
 
@@ -61,7 +61,7 @@ class ReductionProbe(Probe):
         for model, wrapper in () if backward.is_nested else self._wrappers.items():
             wrapper.progress = ddp.reducer_progress(model)
 
-    def backward_returned(self, backward: Backward, result: object) -> None:
+    def backward_returned(self, backward: Backward, returned: Returned) -> None:
         for model, wrapper in self._wrappers.items():
             if wrapper.progress is None:
                 continue

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from torch import Tensor
+from torch.nn import Parameter
+
 from workbench.common.clock import tick
 from workbench.record.tensors import TensorState
 from workbench.record.training import Leaf, Step
 from workbench.recorder.probe import Probes
 from workbench.recorder.probes.origins import Origins
 from workbench.recorder.probes.training import Training
+from workbench.torchapi.tensors import read_state
 
 _LEAST_SWEPT = 256
 
@@ -46,6 +50,18 @@ class StepNumbers:
         self._sweep()
         count = self._counts[tensor.identity] = Count(Leaf(tensor, None), tick())
         return count
+
+    def is_trained(self, leaf: Tensor) -> bool:
+        """It is a parameter, an optimizer holds it, or a line has written its gradient into it."""
+        if isinstance(leaf, Parameter) or id(leaf) in self._probes.get(Training).held:
+            return True
+        count = self._counts.get(id(leaf))
+        return bool(count and count.steps and count.leaf.tensor.storage == read_state(leaf).storage)
+
+    def is_filled(self, leaf: Tensor) -> bool:
+        """By a pass since its last step."""
+        count = self._counts.get(id(leaf))
+        return count is not None and count.filled_at > (count.steps or 0)
 
     def _sweep(self) -> None:
         if len(self._counts) > self._next_sweep:

@@ -30,7 +30,7 @@ from workbench.record.training import (
     Optimizer,
     Step,
 )
-from workbench.recorder.probe import Probe, Probes
+from workbench.recorder.probe import Probe, Probes, Returned
 from workbench.recorder.probes.hand_written import HandWrittenUpdates
 from workbench.recorder.probes.origins import Origins
 from workbench.torchapi import modules, tensors
@@ -234,7 +234,7 @@ class Training(Probe):
             return
         self.flush()
         self._by_hand.waiting.clear()
-        if backward.op and backward.op.name == "grad":
+        if backward.is_grad:
             return
         followed = self._followed.items()
         self._in_pass, leaves = [], {}
@@ -247,9 +247,9 @@ class Training(Probe):
         self._look_at(self._in_pass_leaves.values())
         self._last_pass, self._is_in_pass = backward, True
 
-    def backward_returned(self, backward: Backward, result: object) -> None:
-        if backward.op and backward.op.name == "grad":
-            self._note_results(backward.op, result)
+    def backward_returned(self, backward: Backward, returned: Returned) -> None:
+        if backward.is_grad:
+            self._note_results(returned)
             return
         self._look_at(self._in_pass_leaves.values())
         filled = self._filled
@@ -271,11 +271,10 @@ class Training(Probe):
     def filled_in_this_pass(self) -> list[Tensor]:
         return [leaf for key, leaf in self._in_pass_leaves.items() if key in self._filled]
 
-    def _note_results(self, op: Op, gradients: Any) -> None:
-        inputs = states_in([(op.kwargs or {}).get("inputs", op.args[1:2])])
-        for leaf, gradient in zip(inputs, gradients, strict=False):
-            if gradient is not None and leaf.identity not in self._stepped:
-                self._by_hand.gradient_taken(leaf, read_state(gradient))
+    def _note_results(self, returned: Returned) -> None:
+        for leaf, gradient in returned:
+            if gradient is not None and isinstance(leaf, Tensor) and id(leaf) not in self._stepped:
+                self._by_hand.gradient_taken(read_state(leaf), read_state(gradient))
 
     def backward_ended(self, backward: Backward) -> None:
         self._in_pass, self._in_pass_leaves, self._is_in_pass, self._filled = [], {}, False, {}

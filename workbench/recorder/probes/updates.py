@@ -16,7 +16,7 @@ from workbench.common.clock import tick
 from workbench.record.graph import Backward, Node, NodeRun
 from workbench.record.tensors import TensorState
 from workbench.record.training import Leaf, Step, Update, Updates
-from workbench.recorder.probe import LiveGradients, Probe, Probes
+from workbench.recorder.probe import LiveGradients, Probe, Probes, Returned
 from workbench.recorder.probes.gradient_norms import GradientNormProbe, shared
 from workbench.recorder.probes.training import Training
 from workbench.recorder.values import Numbers
@@ -57,9 +57,13 @@ class UpdateProbe(Probe):
         if row.leaf is not None and self.probes.is_close and may_compute():
             self._take(node.variable, got[0])
 
-    def backward_returned(self, backward: Backward, result: object) -> None:
+    def backward_returned(self, backward: Backward, returned: Returned) -> None:
         """Weights that have hardly moved are followed at every step, in case they do."""
-        if self._stuck and not self.probes.is_close and may_compute():
+        is_close, measured = self.probes.is_close, self.probes.get(GradientNormProbe).returned
+        for leaf, gradient in returned if measured else ():
+            if id(leaf) in measured and (is_close or id(leaf) in self._stuck):
+                self._take(leaf, gradient)
+        if self._stuck and not is_close and may_compute():
             for leaf in self.probes.get(Training).filled_in_this_pass():
                 if id(leaf) in self._stuck:
                     self._take(leaf, leaf.grad)

@@ -27,23 +27,22 @@ from workbench.record.readings import (
 from workbench.record.tensors import TensorState
 from workbench.record.training import GradientState, Model, Step
 from workbench.recorder.failures import message_of
-from workbench.recorder.probe import Probe, Probes
+from workbench.recorder.probe import Probe, Probes, Returned
 from workbench.recorder.probes.beyond_replay import BeyondReplayProbe
 from workbench.recorder.probes.finiteness import FinitenessProbe
-from workbench.recorder.probes.gradient_norms import GradientNormProbe, norm_and_extremes
+from workbench.recorder.probes.gradient_norms import GradientNormProbe
 from workbench.recorder.probes.magnitudes import MagnitudeProbe, key_of
 from workbench.recorder.probes.novelty import Novelty
 from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import apart_from_the_program
 from workbench.recorder.replay.steps import ReplayedStep, lacks_an_input
 from workbench.recorder.values import Numbers, has_nonfinite
-from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.graph import LiveNode, row_of
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import tensor_over
 
 _FIRST_READ, _ALSO_READ, _READ_EVERY, _MOST_LINES = 3, (16, 64), 256, 64
-_OPS_OF_A_VALIDATION, _PASSES_AFTER_TROUBLE, _MOST_LEAVES = 12, 12, 100_000
+_OPS_OF_A_VALIDATION, _PASSES_AFTER_TROUBLE = 12, 12
 
 
 class ReplayProbe(Probe):
@@ -53,9 +52,6 @@ class ReplayProbe(Probe):
         super().__init__(probes)
         self._losses: list[Numbers | None] = []
         self._returned: list[Numbers | None] = []
-        self._returned_norms: list[Numbers] = []
-        self._stepped: set[int] = set()
-        """The leaves that have been stepped since a call of `grad` last took their gradient."""
         self._histories: dict[Hashable, NormHistory] = {}
         self._healthy, self._passes, self._to_read = HealthyStep(), 0, _FIRST_READ
         self._spiking: dict[Hashable, bool] = {}
@@ -113,9 +109,6 @@ class ReplayProbe(Probe):
 
     def step_written(self, step: Step) -> None:
         self._is_in_a_step = False
-        if len(self._stepped) > _MOST_LEAVES:
-            self._stepped.clear()
-        self._stepped.update(step.applied)
         self._steps_in_backward = step.frame.in_backward
         self._reads_every_step |= self._steps_in_backward
 
@@ -138,21 +131,12 @@ class ReplayProbe(Probe):
             if extremes and (value := nonfinite_name(*extremes)):
                 self.probes.write(NonfiniteEndpoint(tick(), "loss", value, state, op=backward.op))
 
-    def backward_returned(self, backward: Backward, result: object) -> None:
+    def backward_returned(self, backward: Backward, returned: Returned) -> None:
         """The results of `torch.autograd.grad` are in no `.grad`."""
-        gradients = flatten_tensors(result)
-        is_measured = gradients and self._finds_spikes and self._trains(backward) and may_compute()
-        is_read = not (is_measured or self.probes.reads_finiteness) and may_compute()
-        self._returned = list(map(self.values.extremes, gradients)) if is_read else []
-        summaries = map(norm_and_extremes, gradients if is_measured else ())
-        self._returned_norms = [self.values.of(each) for each in summaries if each is not None]
-
-    def _trains(self, call: Backward) -> bool:
-        """It is the first since their step to take some weights' gradients and free its graph."""
-        given = {s.identity for s in call.op.inputs} if call.op and not call.retain_graph else set()
-        is_first = not given.isdisjoint(self._stepped)
-        self._stepped -= given
-        return is_first
+        measured = self.probes.get(GradientNormProbe).returned
+        is_read = may_compute() and not self.probes.reads_finiteness
+        others = (gradient for given, gradient in returned if id(given) not in measured)
+        self._returned = list(map(self.values.extremes, others)) if is_read else []
 
     def backward_failed(self, backward: Backward, error: Exception, op: Op | None) -> None:
         """Anomaly mode stops at the first gradient with a NaN, which is seldom where that began."""
@@ -176,12 +160,13 @@ class ReplayProbe(Probe):
         norms, losses = self.probes.get(GradientNormProbe), [each for each in self._losses if each]
         nonfinite = GradientState.NONFINITE
         bad = [leaf for leaf, own in norms.latest if own.state is nonfinite]
-        extremes = [each[1:] for each in self._returned_norms]
+        measured = [each for each in norms.returned.values() if each]
+        extremes = [each[1:] for each in measured]
         if not self.probes.reads_finiteness:
             self._returned += extremes
         is_finite = not (bad or any(map(has_nonfinite, (*losses, *self._returned, *extremes))))
         loss = max((max(-each[0], each[1]) for each in losses), default=0.0) / norms.loss_scale
-        returned = [each[0] / norms.loss_scale for each in self._returned_norms if each]
+        returned = [each[0] / norms.loss_scale for each in measured]
         each_norm = [*returned, *(own.norm for _, own in norms.latest)]
         norm = math.hypot(*each_norm) if is_finite else math.inf
         sizes, is_scaled = (

@@ -155,7 +155,7 @@ class Queries:
             passes = [each for each in passes if moment in (None, each.id)]
             if not passes:
                 raise Gone("no backward pass was recorded, so there is no loss to split")
-            backward = (list(filter(_fills_grads, passes)) or passes)[-1]
+            backward = ([each for each in passes if not each.is_grad] or passes)[-1]
             step = Recomputation(self._log, self._tape, backward.id)
             makers: dict[LiveNode, Op] = {}
             with _saving_copies(not backward.finished):
@@ -187,17 +187,13 @@ def _saving_copies(is_on: bool) -> contextlib.AbstractContextManager[object]:
     return saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
 
 
-def _fills_grads(backward: Backward) -> bool:
-    return not (backward.op and backward.op.name == "grad")
-
-
 def _passes_that_reach(step: Recomputation, nodes: set[int], moment: int) -> list[Backward]:
     """Gradients add up over calls of `backward`, as in `.grad`. Failing those, the latest pass."""
     later = [each for each in step.record.backwards.values() if each.id > moment]
     if not later:
         raise Gone("no backward pass has run since")
     passes = [each for each in later if any(n.id in nodes for n in step.nodes_under([each]))]
-    return [each for each in passes if each.finished and _fills_grads(each)] or passes[-1:]
+    return [each for each in passes if each.finished and not each.is_grad] or passes[-1:]
 
 
 def _hook_doubts(step: Recomputation, passes: Sequence[Backward], way: Sequence[Node]) -> list[str]:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import starmap
-from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -229,9 +228,7 @@ class ReplayedStep:
     def _inputs_of(self, backward: Backward) -> list[Tensor] | None:
         if not (backward.is_partial and backward.op):
             return None
-        given: Any = (backward.op.kwargs or {}).get("inputs") or backward.op.args[1]
-        listed = given if isinstance(given, tuple) else (given,)
-        return [self.replay.tensor_of(state, backward.op) for state in listed]
+        return [self.replay.tensor_of(state, backward.op) for state in backward.inputs]
 
     def _note_failure(self, error: BaseException) -> None:
         is_full = isinstance(error, MemoryError) or is_out_of_memory(str(error))
