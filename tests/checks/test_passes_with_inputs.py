@@ -139,6 +139,26 @@ def test_a_cut_before_a_call_that_only_measures_a_term(level):
     assert_located(finding, "detached-graph")
 
 
+def attack(model):
+    for _ in range(5):
+        x = torch.randn(8, 4, requires_grad=True)
+        torch.autograd.grad(model(x).sum(), x)
+
+
+def reload(model):
+    model.load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("aside", [attack, reload])
+def test_a_cut_beside_other_uses_of_the_weights(aside, level):
+    def loss_of(model):
+        aside(model)
+        return model.last(model.first(torch.randn(8, 4)).detach()).square().mean()  # @cause
+
+    finding = silent_finding_of(lambda: run(with_backward, Net(), loss_of), level)
+    assert_located(finding, "detached-graph")
+
+
 def hinge(model):
     """It is met from the start, so all its gradients are zero."""
     return F.relu(fit(model) - 1e3)

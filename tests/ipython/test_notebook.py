@@ -39,6 +39,15 @@ def test_cells_are_numbered_even_with_history_off_as_under_nbval(tmp_path):
     assert_blames(cell, 2, "y += 1", number=4)
 
 
+def test_a_grad_that_is_none_names_the_line_of_an_earlier_cell(kernel):
+    kernel.ok("a, b = (torch.ones(2, requires_grad=True) for _ in range(2))")
+    earlier = kernel.ok("c = a.detach()\n(c * b).sum().backward()")
+    cell = kernel.run("a.grad.norm()")
+    assert (cell.status, cell.kinds) == ("error", ["error", "display_data", "panels"])
+    assert_blames(cell, 1, "c = a.detach()", number=earlier.number)
+    assert kernel.run("None.norm()").kinds == ["error"]
+
+
 def test_the_finding_is_text_and_html_under_the_usual_traceback(kernel):
     cell = kernel.run(BUG)
     assert (cell.status, cell.kinds) == ("error", ["error", "display_data", "panels"])

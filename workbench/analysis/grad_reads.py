@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
+from operator import attrgetter
 
 from workbench.analysis.syntax import (
     assigned_to,
@@ -15,10 +16,12 @@ from workbench.analysis.syntax import (
     own_nodes,
     parent_of,
     scope_around,
+    statement_around,
 )
-from workbench.record.source import Place
+from workbench.record.source import Place, Stack
 
 _NEEDS_A_VALUE = (ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Subscript, ast.AugAssign)
+_FAILS_ON_NONE = (*_NEEDS_A_VALUE, ast.Compare)
 
 
 class GradUse(Enum):
@@ -62,6 +65,81 @@ def use_at(place: Place) -> GradUse:
         return GradUse.REQUIRED
     has_another_way = any(callee_of(node) in ("retain_grad", "grad") for node in nodes_in(place))
     return GradUse.TESTED if has_another_way else GradUse.WANTED
+
+
+def only_clears(place: Place) -> bool:
+    read = expression_at(place)
+    return isinstance(read, ast.Attribute) and _clears(place, read)
+
+
+def is_what_failed(read: Stack, failed: Stack, is_latest: bool) -> bool:
+    """Whether the None that a read gave is an operand of the expression that raised.
+
+    Unless it is its line's latest read, it can only be so as an item of a list.
+    """
+    node = expression_at(read[-1]) if read else None
+    if node is None:
+        return False
+    own = [place for place in failed if place.package != "torch"]
+    for depth in reversed(range(len(own))):
+        place = own[depth]
+        if place.code == read[-1].code and (expression := expression_at(place)):
+            operands = _operands_of(expression)
+            taken = [each for each in operands if _holds(place, each, node, is_latest)]
+            if taken:
+                return _is_passed_down(expression, taken[0], own[depth + 1 :])
+    return False
+
+
+def _operands_of(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.Call):
+        return [*node.args, *(each.value for each in node.keywords)]
+    return list(ast.iter_child_nodes(node)) if isinstance(node, _FAILS_ON_NONE) else []
+
+
+def _holds(place: Place, operand: ast.AST, read: ast.AST, is_latest: bool) -> bool:
+    """The operand is the read or a list with it, or a variable that was last given one of those."""
+    if isinstance(operand, ast.Name) and (target := _last_binding(place, operand)):
+        statement = statement_around(place, target)
+        if not isinstance(statement, ast.Assign):
+            return False
+        targets, value = statement.targets[0], statement.value
+        is_paired = isinstance(targets, ast.Tuple) and isinstance(value, ast.Tuple)
+        pairs = zip(_items_of(targets), _items_of(value), strict=False)
+        operand = (dict(pairs) if is_paired else {targets: value}).get(target, operand)
+    if isinstance(operand, ast.ListComp):
+        return operand.elt is read
+    return is_latest and read in _items_of(operand)
+
+
+def _items_of(node: ast.AST) -> Sequence[ast.AST]:
+    return node.elts if isinstance(node, (ast.List, ast.Tuple)) else [node]
+
+
+def _last_binding(place: Place, name: ast.Name) -> ast.Name | None:
+    """Of those in its function that come before its statement."""
+    line = statement_around(place, name).lineno
+    names = (each for each in own_nodes(scope_around(place, name)) if isinstance(each, ast.Name))
+    stores = (each for each in names if each.id == name.id and isinstance(each.ctx, ast.Store))
+    return max((e for e in stores if e.lineno < line), key=attrgetter("lineno"), default=None)
+
+
+def _is_passed_down(call: ast.AST, argument: ast.AST, inner: Sequence[Place]) -> bool:
+    """From function to function, as far as the expression that raised."""
+    for place in inner:
+        if not (isinstance(call, ast.Call) and (expression := expression_at(place))):
+            return False
+        function = scope_around(place, expression)
+        parameters = function.args.args if isinstance(function, ast.FunctionDef) else []
+        names = [each.arg for each in parameters if each.arg not in ("self", "cls")]
+        given: dict[ast.AST, str | None] = {each.value: each.arg for each in call.keywords}
+        given |= zip(call.args, names, strict=False)
+        operands = (each for each in _operands_of(expression) if isinstance(each, ast.Name))
+        taken = next((each for each in operands if each.id == given.get(argument)), None)
+        if taken is None or _last_binding(place, taken):
+            return False
+        call, argument = expression, taken
+    return True
 
 
 def _is_test(node: ast.AST | None) -> bool:

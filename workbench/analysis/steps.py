@@ -21,15 +21,26 @@ _PASSES_READ, _NODES_READ, _ROWS_BEFORE_A_PASS = 4, 64, 16
 T = TypeVar("T")
 
 
-def passes_since(log: Log, moment: int) -> list[Backward]:
-    """The last few outermost passes that finished, earliest first."""
+def passes_since(log: Log, moment: int, optimizer: Optimizer | None = None) -> list[Backward]:
+    """The last few outermost passes that finished, earliest first.
+
+    With an optimizer, not those that ask only for other tensors' gradients, as an attack does,
+    unless there are no others.
+    """
     passes: list[Backward] = []
     for backward in reversed(log.backwards):
         if backward.id < moment or len(passes) == _PASSES_READ:
             break
-        if backward.finished and not backward.is_nested:
+        if backward.finished and not backward.is_nested and _may_train(backward, optimizer):
             passes.insert(0, backward)
-    return passes
+    return passes or (passes_since(log, moment) if optimizer else [])
+
+
+def _may_train(backward: Backward, optimizer: Optimizer | None) -> bool:
+    if not (optimizer and backward.is_partial and (inputs := backward.inputs)):
+        return True
+    asked = {each.identity for each in inputs}
+    return any(each.identity in asked for each in optimizer.parameters)
 
 
 def adds_a_constant(log: Log, backward: Backward) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from operator import attrgetter
 
-from workbench.analysis import naming, op_facts
+from workbench.analysis import history, naming, op_facts
 from workbench.analysis.gradient_history import is_fsdps
 from workbench.analysis.paths import leaves_under
 from workbench.record.ops import Op
@@ -49,6 +49,21 @@ def written_from(ops: list[Op], sources: set[int]) -> set[int]:
             written.update(write.after.storage for write in op.writes)
             written.update(each.storage for each in op.inputs[:1] if op.name == "set_data")
     return written
+
+
+def last_flag_change(recording: Recording, tensor: TensorState, before: int) -> Op | None:
+    """The latest call that gave it the `requires_grad` which it has."""
+    uses = history.uses_of(recording, tensor.storage)
+    ops = [use.op for use in uses if use.op.id < before and use.tensor.is_same_tensor(tensor)]
+    changes = (op for op in reversed(ops) if op_facts.SETS_REQUIRES_GRAD[op.name])
+    return next((op for op in changes if op.inputs[0].requires_grad != tensor.requires_grad), None)
+
+
+def freezes_of(recording: Recording, tensors: Iterable[TensorState], before: int) -> list[Op]:
+    """For each that was frozen, the call that did so. Earliest first."""
+    frozen = {each.key: each for each in tensors if not each.requires_grad}.values()
+    changes = (last_flag_change(recording, each, before) for each in frozen)
+    return sorted(filter(None, changes), key=attrgetter("id"))
 
 
 def is_in_a_graph(recording: Recording, leaf: TensorState) -> bool:

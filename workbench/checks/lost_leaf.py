@@ -91,7 +91,8 @@ class LostLeaf(Check):
     def explain_failure(self, recording: Recording, failure: Failure) -> Finding | None:
         refusal, row = failure.op, self._last_read
         # A torch function that is given the None refuses it, before any other call.
-        if row and "NoneType" in failure.message and not self.log.ops_since(row.id):
+        is_refused = "NoneType" in failure.message and not failure.is_bare
+        if row and is_refused and not self.log.ops_since(row.id):
             finding = _explain_read(row, recording)
             return finding and replace(finding, severity="error")
         for tensor in refusal.inputs if refusal and refusal.name == "add_param_group" else ():

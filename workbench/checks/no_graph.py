@@ -16,7 +16,7 @@ import ast
 import re
 from dataclasses import replace
 
-from workbench.analysis import cuts, history, naming, op_facts
+from workbench.analysis import cuts, history, naming, op_facts, weights
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow, value_inputs
 from workbench.analysis.losses import number_in, numel
 from workbench.analysis.syntax import expression_at
@@ -103,26 +103,13 @@ def _is_alone(recording: Recording, failed: Op, cut: Cut) -> bool:
     return True
 
 
-def _flag_changes(recording: Recording, tensor: TensorState, moment: int) -> list[Op]:
-    uses = history.uses_of(recording, tensor.storage)
-    return [
-        use.op for use in uses if op_facts.SETS_REQUIRES_GRAD[use.op.name] and use.op.id < moment
-    ]
-
-
 def _never_had_one(
     recording: Recording, failed: Op, outputs: list[TensorState], needed: Evidence
 ) -> Finding:
     ops = Dataflow(recording, outputs, failed.id).ops()
     operands = {tensor.storage: tensor for op in ops for tensor in op.inputs}
-    freezes = [
-        op
-        for tensor in operands.values()
-        for op in _flag_changes(recording, tensor, failed.id)[-1:]
-        if op.inputs[0].requires_grad
-    ]
-    if freezes:
-        last = max(freezes, key=lambda op: op.id)
+    if freezes := weights.freezes_of(recording, operands.values(), failed.id):
+        last = freezes[-1]
         return Finding(
             KIND,
             "the loss has no graph, since every weight that it depends on is frozen",
@@ -218,13 +205,12 @@ def _unused(
     tensor, name = unused[0], phrases.names_of(recording, unused)
     made = history.producer(recording, tensor, failed.id)
     was_used = any(tensor.is_same_tensor(each) for each in taken)
-    flags = _flag_changes(recording, tensor, failed.id)
 
     def is_related(source: TensorState) -> bool:
         return any(source.storage == each.storage for each in taken)
 
     if was_used or not tensor.requires_grad:
-        late = flags[-1] if flags else None
+        late = weights.last_flag_change(recording, tensor, failed.id)
         cause = Evidence("marked", late.place, "too late", True, late.id) if late else None
         message = f"{name} did not require grad when the output was computed"
         advice = "Call `.requires_grad_()` on it before the forward pass."

@@ -58,7 +58,8 @@ class OutdatedOptimizer(Check):
         without_grad = [
             each for each in parameters if each.identity not in applied and each.requires_grad
         ]
-        if not (without_grad or earlier) or not (passes := passes_since(self.log, previous)):
+        passes = passes_since(self.log, previous, step.optimizer) if without_grad or earlier else []
+        if not passes:
             return
         self._optimizers.add(step.optimizer)
         held = self._optimizers.held() if without_grad else set()

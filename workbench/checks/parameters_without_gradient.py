@@ -150,7 +150,7 @@ class ParametersWithoutGradient(Check):
             self._courses[key] = _Course(Routines(self.log))
         history = self._histories.setdefault(key, _History())
         previous, history.last_step = history.last_step, step.id
-        if not (passes := passes_since(self.log, previous)):
+        if not (passes := passes_since(self.log, previous, step.optimizer)):
             return
         if fresh := set(step.applied) - self._had_grad - self._zero:
             self._note_gradients(fresh, step)
@@ -369,12 +369,25 @@ def _follows_others(recording: Recording, case: _Case, tensor: TensorState) -> b
     first_pass = next(
         (b.id for b in recording.backwards.values() if b.id > case.step.optimizer.built_at), 0
     )
-    for op_id in recording.producers.get(tensor.storage, ()):
-        op = recording.ops[op_id]
+    for op in weights.producers_of(recording, tensor):
         if op.name in _COPIES and any(source.storage in trained for source in op.inputs):
             return True
         is_a_step = op.optimizer or op.user_frame == case.step.user_frame
         is_an_update = (op.writes and not CLAMPS[op.name]) or op.name == "set_data"
-        if is_an_update and not is_a_step and op.id > first_pass:
+        if (
+            is_an_update
+            and not is_a_step
+            and op.id > first_pass
+            and not _writes_all(recording, case, op)
+        ):
             return True
     return False
+
+
+def _writes_all(recording: Recording, case: _Case, write: Op) -> bool:
+    """Its line also writes the weights that do train, as `load_state_dict` or a decay does."""
+    fed = (each for each in case.step.optimizer.parameters if each.identity in case.step.applied)
+    lost = {each.identity for each in case.parameters}
+    trained = next((each for each in fed if each.identity not in lost), None)
+    ops = reversed(weights.producers_of(recording, trained) if trained else ())
+    return any(op.user_frame == write.user_frame and op.name == write.name for op in ops)

@@ -27,7 +27,7 @@ from workbench.analysis.edits import holding
 from workbench.analysis.gradient_history import Looks
 from workbench.analysis.steps import LiveOptimizers
 from workbench.checks.check import Check, on
-from workbench.checks.support import phrases
+from workbench.checks.support import phrases, remedies
 from workbench.common.backoff import Backoff
 from workbench.record.findings import Finding, Fix
 from workbench.record.frames import Event, ModuleCall
@@ -336,12 +336,7 @@ def _wording(
         advice = "Make the layer once, in `__init__`, and keep it as an attribute."
         return "while the model runs, after the optimizer was built", advice, made
     if reason is _Reason.UNREGISTERED:
-        advice = (
-            "Register them, so that `parameters()` lists them: keep layers in an `nn.ModuleList` "
-            "or `nn.ModuleDict`, and tensors as an `nn.Parameter` attribute or in an "
-            "`nn.ParameterList`. Convert a tensor before it is wrapped in `nn.Parameter`."
-        )
-        return "the module that uses them does not register them", advice, made
+        return "the module that uses them does not register them", remedies.REGISTER_THEM, made
     if reason is _Reason.UNFROZEN:
         assert first.switched is not None
         advice = (

@@ -115,5 +115,9 @@ class Failure:
     @property
     def is_from_a_distribution(self) -> bool:
         """`torch.distributions` checks its arguments in Python, so no op fails."""
-        is_bare = self.op is None and self.backward is None and bool(self.stack)
-        return is_bare and self.stack[-1].label.startswith("torch/distributions/")
+        return self.is_bare and self.stack[-1].label.startswith("torch/distributions/")
+
+    @property
+    def is_bare(self) -> bool:
+        """It came out of no op and no backward pass."""
+        return self.op is None and self.backward is None and bool(self.stack)

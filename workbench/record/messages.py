@@ -218,6 +218,33 @@ def dtype_not_unscaled(message: str) -> str | None:
     return "float16" if "Attempting to unscale FP16 gradients" in message else None
 
 
+def has_no_parameters(message: str) -> bool:
+    return "optimizer got an empty parameter list" in message
+
+
+def refuses_a_hook(message: str) -> bool:
+    pattern = r"cannot register a hook on a tensor that doesn't require|can't retain_grad on Tensor"
+    return re.search(pattern, message) is not None
+
+
+def refuses_a_copy(message: str) -> bool:
+    return "(graph leaves) support the deepcopy protocol" in message
+
+
+def may_be_about_a_mismatch(message: str) -> bool:
+    """Of devices, dtypes or shapes."""
+    return re.search(r"device|dtype|scalar type|size of tensor|shape", message) is not None
+
+
+def has_nothing_to_unscale(message: str) -> bool:
+    return "No inf checks were recorded" in message
+
+
+def may_be_about_a_missing_grad(message: str) -> bool:
+    """All but a scaler's are Python's words for any None, so they alone prove nothing."""
+    return "NoneType" in message or has_nothing_to_unscale(message)
+
+
 def needs_an_rnn_in_training_mode(message: str) -> bool:
     return "RNN backward can only be called in training mode" in message
 

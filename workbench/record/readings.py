@@ -243,6 +243,15 @@ class NonLeafGradRead(Reading, frozen=True, gc=False):
     node: Node
 
 
+class NoneGradRead(Reading, frozen=True, gc=False):
+    """One line's latest read of a `.grad` that was None. It is written when the program fails."""
+
+    read: Event
+    tensor: TensorState
+    is_latest: bool
+    """That line has read no other `.grad` since."""
+
+
 class Reduction(Reading, frozen=True, gc=False):
     """The part that one DistributedDataParallel took in a backward call."""
 

@@ -389,7 +389,7 @@ class CallWriter:
             if is_plain_leaf(tensor):
                 if not frame.code.in_torch or frame.code.in_scaler:
                     call_each(self._on["grad_read"], tensor, frame, offset)
-            elif base_of(tensor) is None and not tensor.retains_grad:
+            elif not tensor.retains_grad:
                 call_each(self._on["non_leaf_grad_read"], tensor, frame, offset)
         elif name in _SET_GRAD:
             grad = args[1] if len(args) > 1 else None

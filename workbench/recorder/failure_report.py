@@ -10,9 +10,10 @@ from workbench.common.faults import contained
 from workbench.record import messages
 from workbench.record.failures import Failure
 from workbench.record.recording import Recording
-from workbench.recorder.failures import RaisedError, underlying_errors
+from workbench.recorder.failures import RaisedError, message_of, underlying_errors
 from workbench.recorder.mode import Recorder
 from workbench.recorder.names import names_at
+from workbench.recorder.probes.leaves import LeafProbe
 from workbench.recorder.unrecorded import raised_outside_the_mode
 from workbench.torchapi import ddp, devices
 from workbench.torchapi.frames import stack_of_traceback
@@ -31,6 +32,10 @@ def failed_recording(
             raised = recorder.errors.quoted_by(candidate) or raised_outside_the_mode(candidate)
         if raised is not None:
             return _recording_of(recorder, raised, candidate), candidate
+    has_read_a_none = recorder.probes.get(LeafProbe).has_read_a_none
+    for candidate in underlying_errors(error) if has_read_a_none else ():
+        if messages.may_be_about_a_missing_grad(message_of(candidate)):
+            return _recording_of(recorder, RaisedError.of(candidate), candidate), candidate
     return None
 
 

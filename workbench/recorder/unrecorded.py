@@ -16,6 +16,7 @@ from workbench.record import messages
 from workbench.record.data import CONSTRUCTORS, outlined
 from workbench.record.ops import Op
 from workbench.recorder.failures import RaisedError, message_of
+from workbench.torchapi import modules
 from workbench.torchapi.arguments import encode
 from workbench.torchapi.frames import code_of, frame_at_end_of
 from workbench.torchapi.functions import TorchCallee, is_torch_builtin
@@ -40,11 +41,17 @@ def raised_outside_the_mode(error: BaseException) -> RaisedError | None:
         return RaisedError.of(error)
     if messages.dtype_not_unscaled(message):
         return RaisedError.of(error)
-    if (forward := _torch_forward(entries)) is not None:
+    name: str | None
+    arguments: dict[str, Any]
+    if messages.has_no_parameters(message):
+        name, arguments = "Optimizer", _weights_meant_by(entries)
+        if not arguments:
+            return None
+    elif (forward := _torch_forward(entries)) is not None:
         values = forward.f_locals
         parameters = inspect.getargs(forward.f_code).args[1:]
         arguments = {parameter: values.get(parameter) for parameter in parameters}
-        name: str | None = type(values["self"]).__name__
+        name = type(values["self"]).__name__
     elif name := _builtin_that_raised(entries[-1]) or messages.rejected_signature(message):
         arguments = _named_operands(entries[-1])
     else:
@@ -68,6 +75,24 @@ def _torch_forward(entries: list[TracebackType]) -> FrameType | None:
         if path.startswith("torch/nn/modules/") and code.name == "forward":
             return entry.tb_frame
     return None
+
+
+def _weights_meant_by(entries: list[TracebackType]) -> dict[str, list[torch.Tensor]]:
+    """Of the models that a call of an optimizer names. Empty if they do not explain its error."""
+    outside = (e for e in reversed(entries) if code_of(e.tb_frame.f_code).package != "torch")
+    if (entry := next(outside, None)) is None or (call := _call_at(entry)) is None:
+        return {}
+    attributes = (each for each in ast.walk(call) if isinstance(each, ast.Attribute))
+    owners = (each.value for each in attributes if each.attr in ("parameters", "named_parameters"))
+    found = [_look_up(owner, entry.tb_frame) for owner in owners]
+    models = [each for each in found if issubclass(type(each), torch.nn.Module)]
+    registered = [own[3] for model in models for own in modules.parameters_under(model)]
+    if any(each.requires_grad for each in registered):
+        return {}
+    unregistered = [each for model in models for each in modules.unregistered_weights(model)]
+    if not (registered or unregistered):
+        return {}
+    return {"registered": registered, "unregistered": unregistered}
 
 
 def _call_at(entry: TracebackType) -> ast.Call | None:
@@ -107,7 +132,10 @@ def _named_operands(entry: TracebackType) -> dict[str, Any]:
 def _look_up(expression: ast.expr, frame: FrameType) -> Any:
     """The value of a dotted name, without running any property."""
     if isinstance(expression, ast.Attribute):
-        return inspect.getattr_static(_look_up(expression.value, frame), expression.attr, None)
+        owner = _look_up(expression.value, frame)
+        value = inspect.getattr_static(owner, expression.attr, None)
+        is_a_child = value is None and issubclass(type(owner), torch.nn.Module)
+        return modules.submodule(owner, expression.attr) if is_a_child else value
     if isinstance(expression, ast.Name):
         # Reading a running frame's locals prolongs their lives, so only if the name is one.
         code = frame.f_code

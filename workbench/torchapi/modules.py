@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from torch import _C, Tensor
@@ -13,6 +14,7 @@ from workbench.torchapi import fsdp
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NONE: Mapping[str, Any] = {}
+_OF_EVERY_MODULE, _MOST_ITEMS = frozenset(vars(Module())), 10_000
 Walk = tuple[list[Tensor], list[object], list[object]]
 
 
@@ -71,6 +73,20 @@ def parameters_under(root: Module) -> list[tuple[str, Module, str, Tensor]]:
         for name, tensor in vars(module).get("_parameters", _NONE).items()
         if tensor is not None
     ]
+
+
+def unregistered_weights(root: Module) -> list[Tensor]:
+    """What requires grad in plain attributes, and in the plain lists and dicts among them."""
+    own = (pair for _, module in descendants(root) for pair in vars(module).items())
+    queue, found = [value for name, value in own if name not in _OF_EVERY_MODULE], []
+    for value in islice(queue, _MOST_ITEMS):
+        if type(value) in (list, tuple, dict):
+            queue += islice(value.values() if type(value) is dict else value, _MOST_ITEMS)
+        elif issubclass(type(value), Module):
+            queue += [each[3] for each in parameters_under(value)]
+        elif issubclass(type(value), Tensor) and value.requires_grad:
+            found.append(value)
+    return found
 
 
 def weights_of_script(function: object) -> list[Tensor]:

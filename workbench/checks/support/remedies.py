@@ -101,6 +101,11 @@ DIFFERENTIABLE_BACKWARD = (
     "Write its backward with differentiable torch ops, from saved inputs and outputs alone, and "
     "with no `@once_differentiable`. Or have it apply a second Function."
 )
+REGISTER_THEM = (
+    "Register them, so that `parameters()` lists them: keep layers in an `nn.ModuleList` "
+    "or `nn.ModuleDict`, and tensors as an `nn.Parameter` attribute or in an "
+    "`nn.ParameterList`. Convert a tensor before it is wrapped in `nn.Parameter`."
+)
 _TRAINS_THROUGH_IT = "keeps every forward value, and lets the loss train what comes before this"
 
 
