@@ -136,6 +136,28 @@ BUGS = {
         head(x).sum().backward()
         sizes = [each.grad.view(-1) for each in weights<<| if each.grad is not None>>]  # @cause
     """,
+    "is cut off, for grad": """
+        loss = head(body(x)<<.detach()|>>).sum()  # @cause
+        gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+        fast = [w - 0.1 * g for w, g in zip(weights, gradients)]
+    """,
+    "is not used, for grad": """
+        loss, options = head(x).sum(), dict(allow_unused=True<<|, materialize_grads=True>>)
+        slope = torch.autograd.grad(loss, body.bias, **options)[0]  # @cause
+        slope.norm()
+    """,
+    "the loss is a plain `float`": """
+        total = 0
+        for part in x.chunk(2):
+            total += loss_of(part)<<.item()|>>  # @cause
+        (total / 2).backward()
+    """,
+    "the loss is a plain `numpy.float32`": """
+        def error(scores):
+            return (scores<<.detach().numpy()|>> ** 2).mean()  # @cause
+        loss = error(head(x))
+        loss.backward()
+    """,
     "is cut off, under a scaler": """
         optimizer, scaler = torch.optim.SGD(body.parameters(), 0.1), torch.amp.GradScaler("cpu")
         scaler.scale(head(body(x)<<.detach()|>>).sum()).backward()  # @cause
@@ -175,6 +197,20 @@ OTHER_NONES = {
                     if each is head.weight:
                         raise
     """,
+    "beside what grad has returned": """
+        gradients = torch.autograd.grad(head(x).sum(), weights, allow_unused=True)
+        for rate, gradient in zip([None] * 4, gradients):
+            rate.real
+    """,
+    "in a loop whose variable hides its list": """
+        rates = [None]
+        torch.autograd.grad(head(x).sum(), weights, allow_unused=True)
+        [rates.real for rates in rates]
+    """,
+    "a number that never was a tensor": """
+        logged, loss = loss_of(x).item(), 0
+        loss.backward()
+    """,
     "in another argument": """
         def show(slope, title): return slope, title.upper()
         show(head.weight.grad, None)
@@ -208,7 +244,7 @@ def source_of(body, number=0):
 
 def findings_of(runner, source, level):
     errors = AttributeError, TypeError, AssertionError
-    with pytest.raises(errors, match=r"NoneType|No inf"), workbench.trace(level) as trace:
+    with pytest.raises(errors, match=r"NoneType|No inf|backward"), workbench.trace(level) as trace:
         runner.run(source)
     return trace.findings
 

@@ -73,6 +73,11 @@ BUGS = {
         nn.utils<<|.parametrizations>>.weight_norm(model[0])  # @cause
         copy.deepcopy(model)
     """),
+    "cannot be sent": ("op-error", """
+        from multiprocessing.reduction import ForkingPickler
+        features = model(x)  # @cause
+        ForkingPickler.dumps(torch.utils.data.TensorDataset(features<<|.detach()>>))
+    """),
     "registers none, in a list": ("unapplied-gradient", """
         class Net(nn.Module):
             def __init__(self):
@@ -88,6 +93,35 @@ BUGS = {
                 self.gain = <<torch.ones(2, requires_grad=True)|nn.Parameter(x[0])>>  # @cause
         model.scale = Scale()
         torch.optim.SGD(params=list(model.scale.parameters()), lr=0.1)
+    """),
+    "floordiv has no derivative": ("op-error", """
+        whole = (hidden := model(x))<<|.detach()>> // 2  # @cause
+        (whole + hidden).sum().backward()
+    """),
+    "unique has no derivative": ("op-error", """
+        values = (hidden := model(x))<<|.detach()>>.unique()  # @cause
+        (values.sum() + hidden.sum()).backward()
+    """),
+    "no derivative for `weight`": ("op-error", """
+        p, labels = model(x).sigmoid(), torch.ones(8, 2)
+        focus = (1 - p) ** 2
+        F.binary_cross_entropy(p, labels, focus<<|.detach()>>).backward()  # @cause
+    """),
+    "a reentrant checkpoint": ("op-error", """
+        from torch.utils.checkpoint import checkpoint
+        y = checkpoint(model, x.requires_grad_(), use_reentrant=<<True|False>>)  # @cause
+        torch.autograd.grad(y.sum(), x)
+    """),
+    "a hook on `hidden`, among others": ("bad-backward", """
+        model[0].weight.register_hook(print)
+        hidden = model[0](x)
+        hidden.register_hook(lambda grad: <<grad.norm().item()|None>>)  # @cause
+        (y := model[1:](hidden)).register_hook(print)
+        y.sum().backward()
+    """),
+    "a hook on model.0.bias": ("bad-backward", """
+        model[0].bias.register_hook(lambda grad: grad<<.double()|>>)  # @cause
+        model(x).sum().backward()
     """),
     "is frozen": ("unapplied-gradient", """
         for each in model.parameters():
@@ -126,6 +160,17 @@ def test_an_empty_optimizer_that_no_line_explains_draws_nothing(tmp_path, body, 
     with pytest.raises(ValueError, match="empty parameter"), workbench.trace(level) as trace:
         Runner(tmp_path).run(source_of(body))
     assert not trace.findings
+
+
+def test_a_data_set_with_a_graph(tmp_path):
+    body = """
+        features = torch.utils.data.TensorDataset(model(x)<<|.detach()>>)
+        list(torch.utils.data.DataLoader(features, num_workers=1, multiprocessing_context="fork"))
+    """
+    runner = Runner(tmp_path)
+    (finding,) = runner.findings(source_of(body))
+    assert "Give the data set a `.detach()`" in finding.fix.message
+    runner.run(source_of(body, 1))
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,7 @@ _COLLECTS = ("append", "extend", "insert")
 
 def escapes_by_reader(recording: Recording, moment: int) -> dict[int, list[int]]:
     """By op id, the earlier ops whose numbers or arrays it was given."""
-    since = history.last_full_pass(recording, moment)
-    ops = [op for op in history.latest_ops(recording, _OPS_SEARCHED, moment) if op.id >= since]
-    escapes = [op for op in ops if op_facts.leaves_torch(op.name)][-_MOST_ESCAPES:]
+    ops, escapes = _latest(recording, moment)
     if not escapes:
         return {}
     # `calls` maps each expression under which torch was called to the ops that it made.
@@ -53,6 +51,19 @@ def escapes_by_reader(recording: Recording, moment: int) -> dict[int, list[int]]
             if reader is not None:
                 readers[reader.id].append(escape.id)
     return dict(readers)
+
+
+def escapes_into(recording: Recording, moment: int, expression: ast.AST) -> list[Op]:
+    """The ops whose numbers or arrays go into an expression that made no call."""
+    escapes = _latest(recording, moment)[1]
+    return [op for op in escapes if any(_takers(op, {expression: []}))]
+
+
+def _latest(recording: Recording, moment: int) -> tuple[list[Op], list[Op]]:
+    """The ops of this step, and those of them that take a value out of torch."""
+    since = history.last_full_pass(recording, moment)
+    ops = [op for op in history.latest_ops(recording, _OPS_SEARCHED, moment) if op.id >= since]
+    return ops, [op for op in ops if op_facts.leaves_torch(op.name)][-_MOST_ESCAPES:]
 
 
 def _takers(escape: Op, calls: dict[ast.AST, list[Op]]) -> Iterator[ast.AST]:

@@ -8,17 +8,19 @@ from enum import Enum, auto
 from operator import attrgetter
 
 from workbench.analysis.syntax import (
+    ancestors_of,
     assigned_to,
     callee_of,
     expression_at,
     last_name,
+    mentions_of,
     nodes_in,
     own_nodes,
     parent_of,
     scope_around,
     statement_around,
 )
-from workbench.record.source import Place, Stack
+from workbench.record.source import Place, Stack, principal_place
 
 _NEEDS_A_VALUE = (ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Subscript, ast.AugAssign)
 _FAILS_ON_NONE = (*_NEEDS_A_VALUE, ast.Compare)
@@ -89,6 +91,39 @@ def is_what_failed(read: Stack, failed: Stack, is_latest: bool) -> bool:
             if taken:
                 return _is_passed_down(expression, taken[0], own[depth + 1 :])
     return False
+
+
+def failed_on_a_result_of(call: Stack, failed: Stack) -> bool:
+    """Whether the expression that raised has an operand that was taken from a call's result."""
+    source, place = principal_place(call), principal_place(failed)
+    start, expression = expression_at(source), expression_at(place)
+    if not (place and start and expression) or (place.library and place.library.package != "torch"):
+        return False
+    queue = _operands_of(expression)
+    for node in queue:
+        if isinstance(node, ast.Subscript):
+            queue.append(node.value)
+        elif callee_of(node) in ("zip", "enumerate", "list", "tuple"):
+            queue += _operands_of(node)
+        elif isinstance(node, ast.Name) and (value := _taken_from(place, node)):
+            queue += [value] * (value not in queue)
+    return start in queue
+
+
+def _taken_from(place: Place, name: ast.Name) -> ast.AST | None:
+    """What a variable was last assigned, or what its loop goes through."""
+    loops = (g for each in ancestors_of(place, name) for g in getattr(each, "generators", ()))
+    own = (t for loop in loops for t in mentions_of(loop.target, name.id))
+    target = next(own, None) or _last_binding(place, name)
+    binders = (ast.Assign, ast.For, ast.comprehension)
+    around = ancestors_of(place, target) if target else ()
+    binder = next((each for each in around if isinstance(each, (*binders, ast.stmt))), None)
+    if not isinstance(binder, binders):
+        return None
+    if isinstance(binder, ast.Assign):
+        return binder.value
+    sources = _operands_of(binder.iter) if callee_of(binder.iter) == "zip" else []
+    return dict(zip(_items_of(binder.target), sources, strict=False)).get(target, binder.iter)  # type: ignore[arg-type]
 
 
 def _operands_of(node: ast.AST) -> list[ast.AST]:

@@ -1,7 +1,8 @@
 """`detached-graph`: the program fails because a tensor's `.grad` is None.
 
 That is Python's own error, such as "'NoneType' object has no attribute 'data'", or a `GradScaler`'s
-"No inf checks were recorded for this optimizer".
+"No inf checks were recorded for this optimizer". The None that `grad` returns under `allow_unused`
+counts too.
 
 | The tensor | The cause is |
 |---|---|
@@ -26,7 +27,7 @@ from typing import NamedTuple
 from workbench.analysis import cuts, history, naming, op_facts, weights
 from workbench.analysis.dataflow import Dataflow
 from workbench.analysis.function_cuts import cuts_by_functions
-from workbench.analysis.grad_reads import is_what_failed, only_clears
+from workbench.analysis.grad_reads import failed_on_a_result_of, is_what_failed, only_clears
 from workbench.analysis.paths import leaves_under
 from workbench.checks.check import Breadth, on_failure
 from workbench.checks.support import phrases, remedies
@@ -65,6 +66,9 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         if has_nothing_to_unscale(failure.message):
             if row.read.frame.in_scaler:
                 return _of_a_scaler(recording, row)
+        elif row.call:
+            if failed_on_a_result_of(row.read.stack, failure.stack):
+                return _of_a_result(recording, row.tensor, row.call, failure)
         elif is_what_failed(row.read.stack, failure.stack, row.is_latest):
             return _of_a_read(recording, row)
     return None
@@ -82,6 +86,19 @@ def _of_a_read(recording: Recording, row: NoneGradRead) -> Finding:
         reason = reason._replace(advice=f"{reason.advice} {skip}".lstrip())
     read = phrases.line("read", row.read.place, ".grad is None")
     return _finding(recording, row.tensor, reason, "its `.grad` is None", [read])
+
+
+def _of_a_result(
+    recording: Recording, tensor: TensorState, call: Backward, failure: Failure
+) -> Finding:
+    reason = _missed_by(recording, tensor, [call], None, is_returned=True)
+    if reason.may_be_meant:
+        zeros = "If it is meant to get none, pass `materialize_grads=True`, which gives zeros."
+        reason = reason._replace(advice=f"{reason.advice} {zeros}".lstrip())
+    evidence = tuple(each for each in reason.evidence if each.label != "backward")
+    rows = [phrases.line("backward", call.place), phrases.line("used", failure.place)]
+    outcome = "`grad` returns None for it"
+    return _finding(recording, tensor, reason._replace(evidence=evidence), outcome, rows)
 
 
 def _of_a_scaler(recording: Recording, row: NoneGradRead) -> Finding:
@@ -188,12 +205,16 @@ def _without_requires_grad(
 
 
 def _missed_by(
-    recording: Recording, tensor: TensorState, passes: list[Backward], flag: Op | None
+    recording: Recording,
+    tensor: TensorState,
+    passes: list[Backward],
+    flag: Op | None,
+    is_returned: bool = False,
 ) -> _Reason:
     use = _last_use(recording, tensor, passes[-1].id)
     after_use = [each for each in passes if use and each.id > use.id][:_PASSES_READ]
     for call in sorted(after_use, key=attrgetter("is_partial")):
-        if call.is_partial and _is_reached(recording, tensor, [call]):
+        if call.is_partial and _is_reached(recording, tensor, [call]) and not is_returned:
             return _left_out(call, tensor)
         backward = _at("backward", call, is_cause=False)
         flow = Dataflow(recording, call.outputs, call.id)
@@ -244,11 +265,11 @@ def _is_reached(recording: Recording, tensor: TensorState, passes: list[Backward
 
 
 def _last_use(recording: Recording, tensor: TensorState, before: int, since: int = 0) -> Op | None:
-    """Initialising, stepping or marking it is none."""
+    """Initialising, stepping, marking or asking for it is none."""
     uses = history.uses_of(recording, recording.as_used(tensor).storage, since)
     ops = [use.op for use in uses if use.op.id < before and not use.op.optimizer]
     reads = (op for op in reversed(ops) if not op_facts.SETS_REQUIRES_GRAD[op.name])
-    return next((op for op in reads if not history.written_by(op)), None)
+    return next((op for op in reads if not (history.written_by(op) or op.starts_backward)), None)
 
 
 def _replaces_a_leaf(recording: Recording, made: Op) -> bool:

@@ -26,7 +26,6 @@ from workbench.record.messages import (
     is_device_fault,
     is_label_out_of_range,
     is_not_positive_definite,
-    may_be_about_a_missing_grad,
     may_be_about_devices,
     needs_an_rnn_in_training_mode,
     wants_integer_indices,
@@ -44,8 +43,7 @@ _ARGUMENTS_SHOWN, _OPS_FOLLOWED = 8, 200
 
 @on_failure(KIND, Breadth.ANY_ERROR)
 def explain(recording: Recording, failure: Failure) -> Finding | None:
-    is_pythons = failure.is_bare and may_be_about_a_missing_grad(failure.message)
-    if failure.is_from_a_distribution or is_pythons:
+    if failure.is_from_a_distribution or failure.is_pythons:
         return None
     if failure.op is not None:
         return _in_op(recording, failure, failure.op)

@@ -1,4 +1,4 @@
-"""`op-error`: `copy.deepcopy` comes to a tensor that has a graph.
+"""`op-error`: a tensor that has a graph is given to `copy.deepcopy`, or sent to another process.
 
 The cause is the line that made that tensor. Most often a module keeps a result of its `forward` in
 an attribute, or `weight_norm`, `spectral_norm` or pruning keeps the weight that it computes.
@@ -11,7 +11,7 @@ from workbench.checks.check import on_failure
 from workbench.checks.support import phrases
 from workbench.record.failures import Failure
 from workbench.record.findings import Finding, Fix
-from workbench.record.messages import refuses_a_copy
+from workbench.record.messages import refuses_a_copy, refuses_to_send
 from workbench.record.recording import Recording
 
 KIND = "op-error"
@@ -25,19 +25,21 @@ _UTILITIES = {
 @on_failure(KIND)
 def explain(recording: Recording, failure: Failure) -> Finding | None:
     failed = failure.op
-    if failed is None or not (failed.inputs and refuses_a_copy(failure.message)):
+    is_sent = refuses_to_send(failure.message)
+    if failed is None or not (failed.inputs and (is_sent or refuses_a_copy(failure.message))):
         return None
     if (made := history.producer(recording, tensor := failed.inputs[0], failed.id)) is None:
         return None
     advice = _UTILITIES.get(made.op.frame.library_file or "") or (
-        "Replace it with its `.detach()` before the copy, once its backward call is over. To keep "
-        "only a model's weights, copy its `state_dict()`."
+        "Replace it with its `.detach()` before the copy, once any backward call through it is "
+        "over." + " To keep only a model's weights, copy its `state_dict()`." * (not is_sent)
     )
     held = (each.name for each in recording.names_over(tensor.storage) if "." in each.name)
     name = next(held, None) or naming.tensor_name(recording, tensor, failed.id)
+    outcome = "it cannot be sent to another process" if is_sent else "`deepcopy` refuses it"
     return Finding(
         KIND,
-        f"{name} has a graph, so `deepcopy` refuses it",
+        f"{name} has a graph, so {outcome}",
         evidence=(
             phrases.line("made", made.op.place, f"by {naming.op_in_module(made.op)}", True),
             phrases.line("refused", failed.place),

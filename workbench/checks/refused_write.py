@@ -27,7 +27,12 @@ from workbench.checks.check import on_failure
 from workbench.checks.support import phrases
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix, Focus
-from workbench.record.messages import Refusal, refusal, refuses_an_earlier_write
+from workbench.record.messages import (
+    Refusal,
+    is_from_a_data_loaders_worker,
+    refusal,
+    refuses_an_earlier_write,
+)
 from workbench.record.ops import TORCHSCRIPT, Op, tensors_in
 from workbench.record.recording import Recording
 from workbench.record.source import Place
@@ -64,6 +69,17 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     target = _target_of(op) if op else None
     detail = f"{naming.op_in_module(op)}, {target}" if op and target else ""
     refused = Evidence("refused", place, detail, is_cause=True, event=op.id if op else None)
+    if reason is Refusal.OUT_ARGUMENT and is_from_a_data_loaders_worker(failure.message):
+        return Finding(
+            KIND,
+            "a DataLoader's worker batches with `out=`, and the data set's tensors require grad",
+            evidence=(refused,),
+            fix=Fix(
+                "No graph can pass between processes. Give the data set a `.detach()` of its "
+                "tensors, and have its `__getitem__` call any model under `torch.no_grad()`.",
+                place,
+            ),
+        )
     if reason is Refusal.OUT_ARGUMENT:
         return Finding(
             KIND,

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from workbench.record.graph import Backward, Gradients, Node, Saved
-from workbench.record.messages import is_device_fault
+from workbench.record.messages import (
+    is_device_fault,
+    may_be_about_a_missing_grad,
+    type_with_no_backward,
+)
 from workbench.record.ops import Op, Value
 from workbench.record.owners import MemorySnapshot
 from workbench.record.source import Place, Stack, principal_place
@@ -116,6 +120,12 @@ class Failure:
     def is_from_a_distribution(self) -> bool:
         """`torch.distributions` checks its arguments in Python, so no op fails."""
         return self.is_bare and self.stack[-1].label.startswith("torch/distributions/")
+
+    @property
+    def is_pythons(self) -> bool:
+        """By itself it says nothing of torch, so it gets no finding unless it is tied to a call."""
+        words = may_be_about_a_missing_grad(self.message) or type_with_no_backward(self.message)
+        return self.is_bare and bool(words)
 
     @property
     def is_bare(self) -> bool:

@@ -218,6 +218,31 @@ def dtype_not_unscaled(message: str) -> str | None:
     return "float16" if "Attempting to unscale FP16 gradients" in message else None
 
 
+def argument_with_no_derivative(message: str) -> str | None:
+    match = re.search(r"is not differentiable with respect to argument '(\w+)'", message)
+    return match[1] if match else None
+
+
+def needs_a_whole_pass(message: str) -> bool:
+    return "checkpoint is incompatible with .grad()" in message
+
+
+def rejects_a_hooks_result(message: str) -> bool:
+    return (
+        re.match(r"hook '.*' has changed the|expected Variable, but hook returned", message)
+        is not None
+    )
+
+
+def is_from_a_data_loaders_worker(message: str) -> bool:
+    return "in DataLoader worker process" in message
+
+
+def type_with_no_backward(message: str) -> str | None:
+    match = re.match(r"'([\w.]+)' object has no attribute 'backward'", message)
+    return match[1] if match else None
+
+
 def has_no_parameters(message: str) -> bool:
     return "optimizer got an empty parameter list" in message
 
@@ -229,6 +254,11 @@ def refuses_a_hook(message: str) -> bool:
 
 def refuses_a_copy(message: str) -> bool:
     return "(graph leaves) support the deepcopy protocol" in message
+
+
+def refuses_to_send(message: str) -> bool:
+    """To another process, as to a DataLoader's worker that is not forked."""
+    return "refusing to serialize non-leaf tensor" in message
 
 
 def may_be_about_a_mismatch(message: str) -> bool:

@@ -248,6 +248,8 @@ class NoneGradRead(Reading, frozen=True, gc=False):
 
     read: Event
     tensor: TensorState
+    call: Backward | None
+    """Set if it was no `.grad`, but what this call of `grad` returned for the tensor."""
     is_latest: bool
     """That line has read no other `.grad` since."""
 

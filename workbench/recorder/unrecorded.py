@@ -39,7 +39,7 @@ def raised_outside_the_mode(error: BaseException) -> RaisedError | None:
         return None
     if isinstance(error, RuntimeError) and any(known(message) for known in _KNOWN_BY_THEIR_WORDS):
         return RaisedError.of(error)
-    if messages.dtype_not_unscaled(message):
+    if messages.dtype_not_unscaled(message) or messages.type_with_no_backward(message):
         return RaisedError.of(error)
     name: str | None
     arguments: dict[str, Any]
@@ -47,6 +47,8 @@ def raised_outside_the_mode(error: BaseException) -> RaisedError | None:
         name, arguments = "Optimizer", _weights_meant_by(entries)
         if not arguments:
             return None
+    elif messages.refuses_to_send(message):
+        name, arguments = "reduce_tensor", {"tensor": entries[-1].tb_frame.f_locals.get("tensor")}
     elif (forward := _torch_forward(entries)) is not None:
         values = forward.f_locals
         parameters = inspect.getargs(forward.f_code).args[1:]

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 from torch import Tensor, nn
 
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record.frames import Event
+from workbench.record.graph import Backward
 from workbench.record.messages import may_be_about_a_missing_grad
 from workbench.record.ops import Op
 from workbench.record.readings import NoneGradRead, NonLeafGradRead, ParameterUsed
 from workbench.record.tensors import TensorState
-from workbench.recorder.probe import Probe, Probes
+from workbench.recorder.probe import Probe, Probes, Returned
 from workbench.torchapi.frames import LiveFrame
 from workbench.torchapi.graph import LiveNode, grad_fn_of, row_of
 from workbench.torchapi.tensors import base_of, read_state
@@ -27,7 +29,7 @@ class LeafProbe(Probe):
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
         self._uses = Backoff(then="never")
-        self._nones: dict[Hashable, tuple[Event, TensorState]] = {}
+        self._nones: dict[Hashable, tuple[Event, TensorState, Backward | None]] = {}
         """By line, latest last. Loops skip a None all the time, so these are no rows as yet."""
         self._passed: set[Hashable] = set()
         """Those of the lines that have since read a gradient."""
@@ -55,12 +57,22 @@ class LeafProbe(Probe):
         elif self._nones and (line := (frame.code, offset)) in self._nones:
             self._passed.add(line)
 
-    def _note_none(self, tensor: Tensor, frame: LiveFrame, offset: int) -> None:
+    def backward_returned(self, backward: Backward, returned: Returned) -> None:
+        """`allow_unused` lets `grad` return None in place of an error."""
+        unused = [t for t, gradient in returned if gradient is None and isinstance(t, Tensor)]
+        if unused:
+            self._note_none(unused[0], backward.frame, backward.offset, backward)
+        elif returned and self._nones:
+            self._nones.pop((backward.frame.code, backward.offset), None)  # type: ignore[attr-defined]
+
+    def _note_none(
+        self, tensor: Tensor, frame: Any, offset: int, call: Backward | None = None
+    ) -> None:
         line = frame.code, offset
         if self._nones.pop(line, None) is None and len(self._nones) >= _MOST_LINES:
             del self._nones[oldest := next(iter(self._nones))]
             self._passed.discard(oldest)
-        self._nones[line] = Event(tick(), frame, offset), read_state(tensor)
+        self._nones[line] = Event(tick(), frame, offset), read_state(tensor), call
         self._passed.discard(line)
 
     def failure_escaped(self, message: str, op: Op | None) -> None:
