@@ -189,6 +189,26 @@ def test_gradients_that_come_from_grad(update, level, readings):
     assert not findings_of(lambda: program(0.1), level)
 
 
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("is_scaled", [True, False])
+def test_two_stages_whose_passes_share_their_lines(is_scaled, level):
+    def program():
+        body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], 1e-9)
+        scaler = torch.amp.GradScaler(body.bias.device.type, enabled=is_scaled)
+        for _ in range(20):
+            optimizer.zero_grad()
+            hidden = body(torch.randn(8, 4))
+            cut = hidden.detach().requires_grad_()
+            for output in (scaler.scale(head(cut).square().mean()), hidden):
+                start = cut.grad * (1 if is_scaled else 1e5) if output is hidden else None
+                output.backward(start)
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert not findings_of(program, level)
+
+
 def test_gradients_of_single_samples_after_training():
     def program():
         loop = Loop()

@@ -113,6 +113,15 @@ class GradientNormProbe(Probe):
     def loss_scale(self) -> float:
         return next(filter(None, self._scale), 1.0)
 
+    @property
+    def first_parameter(self) -> int | None:
+        """Of the largest model that this pass reached. A wrapper made anew has the same one."""
+        reached = (leaf.owner for leaf, reading in self._measured if reading is not None)
+        if (path := next(filter(None, reached), None)) is None:
+            return None
+        own = (leaf for leaf, _ in self._measured if leaf.owner and leaf.owner.model == path.model)
+        return next(own).tensor.identity
+
     def leaf_added(self, node: LiveNode, op: Op | None) -> None:
         if (identity := id(node.variable)) not in self.probes.parameters:
             self._loose[identity] = weak_leaf(node)

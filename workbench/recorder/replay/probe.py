@@ -202,7 +202,9 @@ class ReplayProbe(Probe):
         self, backward: Backward, sizes: Sizes, read: Iterable[tuple[Hashable, Magnitude]]
     ) -> NormHistory | None:
         """The history of this call's norms, if they have only just left it or overflowed."""
-        line = _callers_of(backward)
+        # Models can share a line, and so can a call that starts from gradients which are scaled.
+        norms = self.probes.get(GradientNormProbe)
+        line = _callers_of(backward), norms.first_parameter, norms.is_scaled
         if len(self._histories) > _MOST_LINES:
             self._histories.clear()
         history = self._histories.setdefault(line, NormHistory())
