@@ -446,6 +446,58 @@ def test_a_model_from_before_the_trace_may_have_an_optimizer_from_then_too(level
     assert not trace.findings
 
 
+@pytest.mark.parametrize(
+    ("is_cleared", "is_found"),
+    [
+        (lambda step: step >= 70, True),
+        (lambda step: step >= 86, False),
+        (lambda step: 20 <= step < 26 or step >= 70, False),
+        (lambda step: 70 <= step < 89, False),
+    ],
+)
+def test_a_clearing_before_the_step_that_starts_late(is_cleared, is_found, level):
+    def program():
+        loop = Loop()
+        for step in range(90):
+            loop.optimizer.zero_grad()
+            loop.loss().backward()
+            if is_cleared(step):
+                loop.optimizer.zero_grad()  # @cause
+            loop.optimizer.step()
+
+    findings = findings_of(program, level)
+    assert ["@cause" in each.cause.source for each in findings] == [True] * is_found
+
+
+def test_a_discriminator_whose_turns_are_over(level):
+    def program():
+        generator, critic = Loop(), Loop(nn.Linear(2, 1))
+        for step in range(40):
+            generator.optimizer.zero_grad()
+            critic.model(generator.model(generator.x)).mean().backward()
+            generator.optimizer.step()
+            critic.optimizer.zero_grad()
+            if step < 10:
+                critic.model(generator.y).square().mean().backward()
+            critic.optimizer.step()
+
+    assert not findings_of(program, level)
+
+
+def test_a_slip_that_starts_late_does_not_wait_as_long_again():
+    def program():
+        loop = Loop()
+        for step in range(800):
+            loop.optimizer.zero_grad()
+            for _ in range(2):
+                if step > 520:
+                    loop.optimizer.zero_grad()  # @cause
+                loop.loss().backward()
+            loop.optimizer.step()
+
+    assert_located(silent_finding_of(program, "light"), "unapplied-gradient")
+
+
 def test_a_replaced_layer_is_one_finding(level):
     def program():
         loop = Loop()

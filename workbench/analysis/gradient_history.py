@@ -15,7 +15,7 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import Clip, GradEvent, Optimizer, Step
 
-_MOST_ROWS, _MOST_KEYS, _CROWD = 2000, 1000, 8
+_MOST_ROWS, _MOST_KEYS, _CROWD, _LONGEST_WAIT = 2000, 1000, 8, 256
 _CLIP_FILE, _FSDP = "torch/nn/utils/clip_grad.py", "torch/distributed/fsdp/"
 
 
@@ -110,7 +110,7 @@ class Looks:
     """When to look at the history of something that repeats: at first, then ever more rarely."""
 
     def __init__(self, repeats: int) -> None:
-        self._repeats, self._backoff = repeats, Backoff(repeats + 3)
+        self._repeats, self._backoff = repeats, Backoff(repeats + 3, longest=_LONGEST_WAIT)
         self._moments: dict[Hashable, deque[int]] = {}
         """The key that came last is last."""
         self._in_a_crowd = Backoff(2)

@@ -5,6 +5,9 @@ That holds too for gradients that the program assigns, as to master weights. If 
 called, or the rate of every group is 0, it is the `step()`. This is a warning, at both levels, from
 the third such step. It is withdrawn if that optimizer goes on to train.
 
+An optimizer that has trained draws one if the gradients of the same backward call come to be
+cleared before its steps, for 8 in a row plus three times its longest earlier run of empty steps.
+
 A rate that has fallen below a billionth of its highest counts as 0, as it soon does if a schedule
 for epochs is stepped at every batch.
 
@@ -33,7 +36,7 @@ from workbench.record.tensors import TensorState
 from workbench.record.training import GradEvent, Optimizer, Step
 
 KIND = "unapplied-gradient"
-_LEAST_STEPS, _LEAST_SHARE = 3, 0.75
+_LEAST_STEPS, _LEAST_STEPS_LATE, _RUN_FACTOR, _LEAST_SHARE = 3, 8, 3, 0.75
 _LEAST_OF_THE_HIGHEST = 1e-9
 _GIVES = ("filled", "replaced")
 
@@ -46,7 +49,10 @@ class _Tally:
     steps: int = 0
     empty: int = 0
     at_rate_zero: int = 0
-    """In a row."""
+    """Both in a row."""
+    most_empty: int = 0
+    applied: GradEvent | None = None
+    """The fill before its last step that was not empty."""
     highest_rate: float = 0.0
 
 
@@ -57,6 +63,7 @@ class IdleStep(Check):
     def start(self) -> None:
         self._tallies: dict[int, _Tally] = {}
         self._zeroed: set[int] = set()
+        self._fill: GradEvent | None = None
 
     @on(CellStart)
     def on_cell_start(self, _row: CellStart) -> None:
@@ -74,6 +81,7 @@ class IdleStep(Check):
             self._zeroed.update(event.leaves)
         elif event.action in ("filled", "replaced", "changed", "exported"):
             self._zeroed.difference_update(event.leaves)
+            self._fill = event if event.action == "filled" else self._fill
 
     @on(Step)
     def on_step(self, step: Step) -> None:
@@ -81,14 +89,18 @@ class IdleStep(Check):
         tally = self._tallies.setdefault(key, _Tally())
         previous, tally.last = tally.last, step.id
         tally.steps += 1
-        tally.empty += self._zeroed.issuperset(step.applied)
+        if self._zeroed.issuperset(step.applied):
+            tally.empty += 1
+        else:
+            tally.most_empty, tally.empty = max(tally.most_empty, tally.empty), 0
+            tally.applied = self._fill
         rate = max(
             (math.inf if each is None else abs(each) for each in step.rates), default=math.inf
         )
         tally.highest_rate = max(tally.highest_rate, rate if rate < math.inf else 0)
         is_still = rate <= _LEAST_OF_THE_HIGHEST * tally.highest_rate
         tally.at_rate_zero = tally.at_rate_zero + 1 if is_still else 0
-        if tally.empty == tally.steps >= _LEAST_STEPS:
+        if tally.empty == tally.steps >= _LEAST_STEPS or self._has_stopped(tally, previous):
             explain = partial(_explain_empty, self.log, step, previous)
             self.findings.report((self, key), explain, previous)
         elif tally.at_rate_zero >= max(_LEAST_STEPS, _LEAST_SHARE * tally.steps) and step.applied:
@@ -98,6 +110,13 @@ class IdleStep(Check):
             )
         elif not is_still:
             self.findings.withdraw((self, key))
+
+    def _has_stopped(self, tally: _Tally, previous: int) -> bool:
+        """What another loss leaves is rightly cleared, as when a discriminator's turns are over."""
+        fill, applied = self._fill, tally.applied
+        if tally.empty < _LEAST_STEPS_LATE + _RUN_FACTOR * tally.most_empty:
+            return False
+        return bool(fill and applied and fill.id > previous and fill.stack == applied.stack)
 
 
 def _explain_empty(log: Log, step: Step, previous: int, recording: Recording) -> Finding | None:
