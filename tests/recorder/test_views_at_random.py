@@ -7,6 +7,7 @@ import torch
 from support import both_ways, fingerprint, leaf
 from torch.utils.checkpoint import checkpoint  # noqa: F401  The statements use it.
 
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
 ROUNDS = 14
 """Enough for the light level to have routine steps."""
 VIEWS = ("{a}.view_as({a})", "{a}[:]", "{a}.unbind()[0][None]", "{a}.t()", "{a}.detach()")
@@ -20,6 +21,8 @@ STATEMENTS = (
     "{new} = torch.atleast_2d({a}, {b}.new_ones(()).requires_grad_())[0]",
     "{new} = torch.nn.functional.dropout({a}, 0.0)",
     "{new} = Passed.apply({a}, {b})",
+    "{new} = Passed.apply({a}, {a}).view_as({b})",
+    "{new} = Viewed.apply({a}, {a}).expand_as({b})",
     "{new} = checkpoint(torch.sin, {a}, use_reentrant=False)",
     "{a}.relu_()",
     "{a}.detach_()",
@@ -31,8 +34,11 @@ STATEMENTS = (
     "torch._foreach_mul_([{a}], 2)",
     "torch.neg({b}, out={a})",
     "{a}.requires_grad_()",
+    "{a}.requires_grad = False",
     "{a}.data = {b}.detach().clone()",
     "{a}.tolist()",
+    "{a}.grad",
+    "torch.autograd.grad({a}.sum(), {b}, retain_graph=True, allow_unused=True)",
     "{a}.sum().backward(retain_graph=True)",
 )
 
@@ -82,4 +88,55 @@ def program_of(seed):
 @pytest.mark.parametrize("seed", range(100))
 def test_views_get_their_nodes_when_they_would_untraced(seed, level):
     untraced, traced = both_ways(program_of(seed), level)
+    assert traced == untraced
+
+
+@pytest.mark.parametrize("drop", [torch.Tensor.detach_, lambda base: base.requires_grad_(False)])
+def test_an_outdated_view_of_a_tensor_that_no_longer_requires_grad(drop, level):
+    def program():
+        view = (base := leaf(2, 2)).t()
+        with torch.no_grad():
+            base.mul_(2)
+            drop(base)
+        before = torch.autograd._get_sequence_nr()
+        leaf(2, 2).view_as(view).sum().backward()
+        return torch.autograd._get_sequence_nr() - before
+
+    untraced, traced = both_ways(program, level)
+    assert traced == untraced
+
+
+USES = {
+    "view_as": torch.Tensor.view_as,
+    "type_as": lambda result, view: result.type_as(view).sin(),
+    "broadcast": lambda result, view: torch.broadcast_tensors(view, result)[1].sin(),
+}
+
+
+class Viewed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, first, _second):
+        return first.view_as(first)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+@pytest.mark.parametrize("function", [Passed, Viewed])
+@pytest.mark.parametrize("use", USES)
+def test_a_functions_result_is_used_beside_an_outdated_view(use, function, level):
+    def program():
+        counts = []
+        for _ in range(ROUNDS):
+            base = leaf(2) * 3
+            view = base[:]
+            base.mul_(2)
+            result, before = function.apply(base, base), torch.autograd._get_sequence_nr()
+            used = USES[use](result, view)
+            counts.append(torch.autograd._get_sequence_nr() - before)
+            used.sum().backward()
+        return counts
+
+    untraced, traced = both_ways(program, level)
     assert traced == untraced

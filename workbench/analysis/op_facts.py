@@ -63,10 +63,11 @@ IN_PLACE = Names(r"""
 CHANGES_NO_VALUE = Names("(requires_grad|detach|share_memory|t|transpose|squeeze|unsqueeze)_")
 UPDATES_RUNNING_STATISTICS = Names(".*(batch|instance)_norm")
 WRITES_A_PART = Names("__setitem__ (index_|scatter|masked_|put_|fill_diagonal).*")
-OVERWRITES = Names("(_foreach_)?(copy|zero)_ fill_ __setitem__ set_data")
-"""They do not read their first argument."""
-FILLS = Names("(fill|zero|copy|normal|uniform|random|bernoulli|exponential)_")
+_FILLS = "(fill|zero|copy|normal|uniform|random|bernoulli|exponential)_"
+FILLS = Names(_FILLS)
 """They set every element of their first argument, whatever it held."""
+OVERWRITES = Names(f"{_FILLS} _foreach_(copy|zero)_ __setitem__ set_data")
+"""They do not read their first argument."""
 TAKES_OTHER_MEMORY = Names("set_data set_")
 """They point their first argument at another storage, and leave its old one as it was."""
 FOREACH = Names("_foreach_.*")
@@ -83,6 +84,7 @@ SKIPS_THE_VERSION = Names("data set_data _fused_.*")
 STARTS_A_VERSION_COUNTER = Names("data set_data")
 """Their result shares memory with a tensor, but not its version counter."""
 SETS_REQUIRES_GRAD = Names("requires_grad_ set_requires_grad")
+MAY_DROP_A_GRAPH = Names("requires_grad_ set_requires_grad detach_")
 HAS_AN_IN_PLACE_TWIN = Names("""
     add sub mul div true_divide floor_divide remainder fmod pow neg abs square sqrt rsqrt exp expm1
     log log1p log2 sin cos tanh sigmoid relu reciprocal clamp clamp_min clamp_max clip lerp addcmul

@@ -56,6 +56,7 @@ from workbench.torchapi.tensors import (
     Reader,
     base_of,
     is_plain_leaf,
+    note_graph_dropped,
     read_state,
     read_unusual_state,
     version_of,
@@ -425,6 +426,8 @@ class CallWriter:
                 self._repeats.forget_parameters()
             elif op_facts.SETS_REQUIRES_GRAD[callee.name]:
                 call_each(on["requires_grad_set"], op, args[0])
+            if op_facts.MAY_DROP_A_GRAPH[callee.name] and op.inputs[0].requires_grad:
+                note_graph_dropped(args[0])
         force_setattr(op, "outputs", outputs)  # It is not in the log yet, and a copy takes time.
         encoded = op.args
         if encoded and type(encoded[0]) is tuple:

@@ -29,6 +29,7 @@ from workbench.torchapi.graph import (
     LiveNode,
     grad_fn_of,
     is_in_a_graph,
+    may_be_outdated,
     reachable,
     read_saved,
     row_by_number,
@@ -255,7 +256,9 @@ def _has_left_a_transform(row: Node) -> bool:
 
 def _results_among(operands: Iterable[object], node: LiveNode) -> dict[int, TensorState]:
     tensors = (each for each in flatten_tensors(list(operands)) if each.requires_grad)
-    return {id(tensor): read_state(tensor) for tensor in tensors if grad_fn_of(tensor) is node}
+    # The call need not have used each of its operands' nodes, as `view_as` does not.
+    current = (each for each in tensors if not may_be_outdated(each))
+    return {id(tensor): read_state(tensor) for tensor in current if grad_fn_of(tensor) is node}
 
 
 def saved_now(node: LiveNode, row: Node) -> tuple[Saved, ...]:

@@ -42,6 +42,8 @@ BUILTIN_NAMES = {
 }
 LAST_SEQUENCE_NR = 2**64 - 1
 """An op with no derivative leaves a node with this one, so that it runs first and fails early."""
+_creation_meta_of = torch._C._autograd._get_creation_meta
+_ORDINARY_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 _RAW_SAVED, _SAVED = "_raw_saved_", "_saved_"
 
 next_sequence_nr: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
@@ -124,8 +126,13 @@ def grad_fn_of(tensor: Tensor) -> LiveNode:
 
 
 def may_be_outdated(tensor: Tensor) -> bool:
-    """Asking such a view for its node would rebuild it early, and so reorder the backward pass."""
-    return tensor._base is not None and tensor.requires_grad and tensor._version > 0
+    """Asking such a view for its node would rebuild it early, and so reorder the backward pass.
+
+    Autograd never rebuilds one that a custom Function has returned. It raises instead.
+    """
+    if tensor._base is None or not (tensor.requires_grad and tensor._version > 0):
+        return False
+    return bool(_creation_meta_of(tensor) == _ORDINARY_VIEW)
 
 
 def made_by(op: Op, results: Iterable[Tensor]) -> list[LiveNode]:

@@ -22,11 +22,14 @@ from torch._C import (  # type: ignore[attr-defined]
 from torch.nn.parameter import Parameter, is_lazy
 
 from workbench.common import cpython
+from workbench.common.weak import WeakIdDict
 from workbench.record.graph import Gradients
 from workbench.record.tensors import Shard, TensorState
 from workbench.torchapi.modes import is_in_a_transform
 
 PLAIN_TENSORS = frozenset({Tensor, Parameter})
+_dropped: WeakIdDict[bool] = WeakIdDict()
+"""By storage, since a tensor must get no weak reference."""
 LAZY_DEVICES = ("meta", "xla", "lazy")
 _MOST_SHAPES, _MOST_OF_A_SHAPE = 1024, 16
 Reader = Callable[[Tensor], TensorState]
@@ -309,7 +312,20 @@ def _shard_of(tensor: Any) -> Shard | None:
 
 def is_plain_leaf(tensor: Tensor) -> bool:
     """Asking a view of a tensor that requires grad could rebuild the view's node, or raise."""
-    return ((base := tensor._base) is None or not base.requires_grad) and tensor.is_leaf
+    base = tensor._base
+    if base is not None and (base.requires_grad or (tensor.requires_grad and _had_a_graph(base))):
+        return False
+    return tensor.is_leaf
+
+
+def note_graph_dropped(tensor: Tensor) -> None:
+    """If it no longer requires grad, the views that were taken of it before keep their nodes."""
+    if not tensor.requires_grad and tensor._base is None and _has_storage(tensor):
+        _dropped.set(TensorBase.untyped_storage(tensor), True)
+
+
+def _had_a_graph(base: Tensor) -> bool:
+    return _has_storage(base) and bool(_dropped.get(TensorBase.untyped_storage(base)))
 
 
 def is_in_a_leaf(tensor: Tensor) -> bool:

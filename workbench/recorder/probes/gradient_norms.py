@@ -228,7 +228,8 @@ class GradientNormProbe(Probe):
         self._list_leaves([*owned.values(), *loose], self._read_gradients(grads, norms))
 
     def _read_returned(self, call: Backward, returned: Returned) -> None:
-        pairs = [(t, gradient) for t, gradient in returned if isinstance(t, Tensor) and t.is_leaf]
+        given = (pair for pair in returned if isinstance(pair[0], Tensor))
+        pairs = [pair for pair in given if tensors.is_plain_leaf(pair[0])]
         share = self._calls.share_of(call, [leaf for leaf, _ in pairs])
         if share is Share.NONE:
             return

@@ -42,9 +42,11 @@ def recent_rows(log: Log, moment: int) -> tuple[list[Op], list[Node]]:
     steps = (row.id for row in filter(None, list(log.training)) if type(row) is Step)
     stepped_at, count = max((each for each in steps if each < moment), default=0), _PASSES_READ
     since = passes[-count] if len(passes) >= count else 0
-    while _begins_earlier(nodes := log.nodes_since(since), roots) and since > stepped_at:
+    nodes = log.nodes_since(since)
+    while since > stepped_at and _begins_earlier(nodes, roots):
         count *= _PASSES_READ
         since = max(stepped_at, passes[-count] if len(passes) >= count else 0)
+        nodes = log.nodes_since(since)
     return log.ops_since(since), nodes
 
 
