@@ -106,6 +106,29 @@ def test_an_outdated_view_of_a_tensor_that_no_longer_requires_grad(drop, level):
     assert traced == untraced
 
 
+class Halved(torch.autograd.Function):
+    """Its results have a graph, and their base has none."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return (x * 2).chunk(2)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        return torch.cat(gradients) * 2
+
+
+def test_an_outdated_view_that_a_function_has_returned(level):
+    def program():
+        first, second = Halved.apply(leaf())
+        with torch.no_grad():
+            first.mul_(2)
+        return fingerprint(torch.ones(2).view_as(second) + leaf(2).view_as(second))
+
+    untraced, traced = both_ways(program, level)
+    assert traced == untraced
+
+
 USES = {
     "view_as": torch.Tensor.view_as,
     "type_as": lambda result, view: result.type_as(view).sin(),

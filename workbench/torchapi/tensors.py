@@ -315,7 +315,10 @@ def is_plain_leaf(tensor: Tensor) -> bool:
     base = tensor._base
     if base is not None and (base.requires_grad or (tensor.requires_grad and _had_a_graph(base))):
         return False
-    return tensor.is_leaf
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # An outdated view of a tensor that a Function made with no graph.
+        return False
 
 
 def note_graph_dropped(tensor: Tensor) -> None:
