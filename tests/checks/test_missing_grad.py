@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+import torch
 from checks.programs import HEAD, Runner, choice
 from support import assert_located
 
@@ -64,6 +65,28 @@ BUGS = {
         loss_of(x).backward()
         optimizer.zero_grad()
         <<head.bias.grad.zero_()|head.bias.grad = None>>  # @cause
+    """,
+    "has had its gradient cleared, inside a reentrant checkpoint": """
+        from torch.utils.checkpoint import checkpoint
+        checkpoint(head, body(x), use_reentrant=True).sum().backward()
+        <<optimizer.zero_grad()|>>  # @cause
+        head.weight.grad.norm()
+    """,
+    "has not had its gradient from this pass": """
+        def log(grad): print(<<body.weight.grad|grad>>.norm())  # @cause
+        body.weight.register_hook(log)
+        loss_of(x).backward()
+    """,
+    "is not used, in this step": """
+        for step in range(3):
+            optimizer.zero_grad()
+            (loss_of(x) if step < 2 else head(x).sum()).backward()
+            <<|if body.bias.grad is not None: >>body.bias.grad.norm()  # @cause
+    """,
+    "is not used, though it has a view's memory": """
+        twin = nn.Parameter(body.weight[0])
+        loss_of(x).sum().backward()
+        <<|if twin.grad is not None: >>twin.grad.norm()  # @cause
     """,
     "is frozen": """
         body.requires_grad_(False)  # @cause
@@ -211,6 +234,10 @@ OTHER_NONES = {
         logged, loss = loss_of(x).item(), 0
         loss.backward()
     """,
+    "in the function that it is given to": """
+        show = None
+        show(head.weight.grad)
+    """,
     "in another argument": """
         def show(slope, title): return slope, title.upper()
         show(head.weight.grad, None)
@@ -269,6 +296,22 @@ def test_another_none_draws_nothing(runner, name, level):
 def test_a_none_that_the_program_handles_draws_nothing(runner, level):
     source = source_of("try:\n    head.bias.grad.norm()\nexcept AttributeError:\n    pass")
     assert not runner.findings(source, level)
+
+
+def test_a_backward_call_may_have_come_before_the_trace(level):
+    layer = torch.nn.Linear(2, 2)
+    (layer.weight.detach() * layer.bias).sum().backward()
+    with pytest.raises(AttributeError), workbench.trace(level) as trace:
+        layer.weight.grad.norm()
+    (finding,) = trace.findings
+    assert "no recorded backward call" in finding.message
+    assert not finding.certain
+
+
+def test_a_row_of_a_weight_is_not_called_by_the_weights_name(runner):
+    source = source_of("loss_of(x).backward()\nhead.weight[0].grad.norm()")
+    (finding,) = findings_of(runner, source, "light")
+    assert finding.message.startswith("head.weight[0] is a view")
 
 
 def test_a_scalers_advice_is_not_to_skip(runner):

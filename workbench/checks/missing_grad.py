@@ -12,6 +12,7 @@ counts too.
 | is a view, or is new, as after `w = w - rate * w.grad` under `no_grad` | the line that made it |
 | was only asked about by `autograd.grad`, or is not among a backward call's `inputs` | that call |
 | never required grad, is not used, or has had no backward call yet | the read |
+| is read by a hook, before the pass has filled it | the read |
 | is in a scaler's optimizer, and is not used | the line that built the optimizer |
 
 The source has to show that this read gave the None which the failed expression met.
@@ -28,6 +29,7 @@ from workbench.analysis import cuts, history, naming, op_facts, weights
 from workbench.analysis.dataflow import Dataflow
 from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.grad_reads import failed_on_a_result_of, is_what_failed, only_clears
+from workbench.analysis.gradient_history import is_fsdps
 from workbench.analysis.paths import leaves_under
 from workbench.checks.check import Breadth, on_failure
 from workbench.checks.support import phrases, remedies
@@ -38,8 +40,9 @@ from workbench.record.graph import Backward
 from workbench.record.messages import has_nothing_to_unscale
 from workbench.record.ops import Op
 from workbench.record.readings import NoneGradRead
-from workbench.record.recording import Recording
+from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
+from workbench.record.training import GradEvent
 
 KIND = "detached-graph"
 _PASSES_READ = 4
@@ -75,7 +78,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
 
 
 def _of_a_read(recording: Recording, row: NoneGradRead) -> Finding:
-    reason = _why(recording, row.tensor, row.read)
+    reason = _why(recording, row.tensor, row)
     is_routine = reason.cause is None or reason.cause.label == _CLEARED
     if is_routine and only_clears(row.read.stack[-1]):
         advice = "Clear it by setting `.grad` to `None`, which also works when it has none."
@@ -112,7 +115,7 @@ def _of_a_scaler(recording: Recording, row: NoneGradRead) -> Finding:
     trainable = [each for each in optimizer.parameters if each.requires_grad] if optimizer else []
     used = (each for each in reversed(trainable) if _last_use(recording, each, row.read.id))
     tensor = next(used, trainable[-1] if trainable else row.tensor)
-    reason = _why(recording, tensor, row.read)
+    reason = _why(recording, tensor, row)
     rows = [phrases.line("stepped", row.read.place, "no parameter has a gradient")]
     if reason.cause and reason.cause.label == _CLEARED:
         advice = "Call `zero_grad()`, `backward()` and `scaler.step()` in that order."
@@ -134,9 +137,10 @@ def _finding(
     """If the reason has no line of its own, the first of `rows` is the cause."""
     if reason.cause is None:
         rows[0] = replace(rows[0], is_cause=True)
+    name = naming.short_name(recording, tensor, END_OF_TIME) or f"a {tensor} tensor"
     return Finding(
         KIND,
-        f"{phrases.names_of(recording, [tensor])} {reason.claim}, so {outcome}",
+        f"{name} {reason.claim}, so {outcome}",
         evidence=(*reason.evidence, *rows),
         fix=Fix(reason.advice, (reason.cause or rows[0]).place),
         certain=reason.certain,
@@ -144,41 +148,60 @@ def _finding(
     )
 
 
-def _why(recording: Recording, tensor: TensorState, read: Event) -> _Reason:
+def _why(recording: Recording, tensor: TensorState, row: NoneGradRead) -> _Reason:
+    read = row.read
     made = history.producer(recording, tensor, read.id)
     flag = weights.last_flag_change(recording, tensor, read.id)
     if not tensor.requires_grad:
         return _without_requires_grad(recording, tensor, made and made.op, flag)
-    if made and _is_a_view(made):
-        advice = "Shape the values first and make the leaf last, or read the `.grad` of its leaf."
-        evidence = _at("made", made.op, f"{naming.op_name(made.op)} gives a view")
-        return _Reason("is a view, and no leaf", evidence, advice)
-    clears = (each for each in reversed(recording.grad_events) if each.action == "cleared")
-    clear = next((e for e in clears if e.id < read.id and tensor.identity in e.leaves), None)
-    passes = history.finished_passes(recording, read.id)
+    if row.is_of_a_view:
+        advice = (
+            "If it is meant as a leaf, shape the values first and call `.requires_grad_()` last. "
+            "Otherwise, call `retain_grad()` on it before the backward call."
+        )
+        return _Reason("is a view, and no leaf", _at("made", made and made.op, "a view"), advice)
+    if read.frame.in_backward:
+        advice = (
+            "Use the gradient that the hook is given. Or read `.grad` in a hook from "
+            "`register_post_accumulate_grad_hook`, or once the backward call has returned."
+        )
+        return _Reason("has not had its gradient from this pass yet", (), advice)
     # A freed tensor may have had its identity.
     made_at = made.op.id if made and made.op.name != "set_data" else 0
-    since = max(clear.id if clear else 0, made_at)
-    later = [each for each in passes if each.id > since]
-    if clear and not (later and _last_use(recording, tensor, later[-1].id, since)):
-        earlier = [each for each in passes if made_at < each.id < clear.id and not each.is_grad]
-        if _is_reached(recording, tensor, earlier[-_PASSES_READ:]):
+    own = (each for each in recording.grad_events if tensor.identity in each.leaves)
+    events = [each for each in own if made_at < each.id < read.id]
+    clear = next((each for each in reversed(events) if each.action == "cleared"), None)
+    passes = [each for each in history.finished_passes(recording, read.id) if each.id > made_at]
+    cleared_at = clear.id if clear else 0
+    earlier = [each for each in passes if each.id < cleared_at]
+    later = passes[len(earlier) :]
+    if clear and (fill := _last_fill(recording, tensor, events, earlier)):
+        # If the line that filled it has run again, it was this step that left it out.
+        has_run_again = any(each.user_frame == fill.user_frame for each in later)
+        if not (has_run_again or (later and _last_use(recording, tensor, later[-1].id, clear.id))):
             advice = "Read it after the backward call, and before this line."
             evidence = _at(_CLEARED, clear, "sets .grad to None")
             return _Reason("has had its gradient cleared", evidence, advice)
     if later:
-        return _missed_by(recording, tensor, later, flag)
-    if made and passes and _replaces_a_leaf(recording, made.op):
+        return _missed_by(recording, tensor, later, flag, cleared_at)
+    if made and recording.backwards and _replaces_a_leaf(recording, made.op):
         advice = "Read the old tensor's gradient before this line. The new one has none to clear."
         return _Reason("is a new leaf", _at("made", made.op, "after the last backward"), advice)
     advice = "Call `backward()` on the loss first, with its parentheses."
-    return _Reason("has been through no backward call", (), advice, certain=not recording.evicted)
+    if made is None or recording.evicted:
+        return _Reason("has been through no recorded backward call", (), advice, certain=False)
+    return _Reason("has been through no backward call", (), advice)
 
 
-def _is_a_view(made: history.TensorAtOp) -> bool:
-    """`detach` also keeps the storage, but starts a new leaf."""
-    base = history.viewed_input(made)
-    return bool(base and base.requires_grad and made.tensor.requires_grad)
+def _last_fill(
+    recording: Recording, tensor: TensorState, events: list[GradEvent], passes: list[Backward]
+) -> Event | None:
+    """No event tells of a leaf that is in no model and no optimizer, unless it has been read."""
+    fills = (each for each in reversed(events) if each.action in ("filled", "replaced"))
+    calls = (each for each in reversed(passes[-_PASSES_READ:]) if not each.is_grad)
+    return next(fills, None) or next(
+        (c for c in calls if _is_reached(recording, tensor, [c])), None
+    )
 
 
 def _without_requires_grad(
@@ -209,9 +232,10 @@ def _missed_by(
     tensor: TensorState,
     passes: list[Backward],
     flag: Op | None,
+    since: int = 0,
     is_returned: bool = False,
 ) -> _Reason:
-    use = _last_use(recording, tensor, passes[-1].id)
+    use = _last_use(recording, tensor, passes[-1].id, since)
     after_use = [each for each in passes if use and each.id > use.id][:_PASSES_READ]
     for call in sorted(after_use, key=attrgetter("is_partial")):
         if call.is_partial and _is_reached(recording, tensor, [call]) and not is_returned:
@@ -233,7 +257,10 @@ def _missed_by(
             )
     used = _at("used", use, naming.op_in_module(use) if use else "", is_cause=False)
     evidence = (*used, *_at("backward", passes[-1], is_cause=False))
-    if recording.evicted or _is_reached(recording, tensor, after_use):
+    is_lost = use is None and recording.evicted and since <= next(iter(recording.ops), 0)
+    # FSDP computes with other tensors, and may leave this rank no part of the gradient.
+    is_sharded = any(map(is_fsdps, history.latest_ops(recording)))
+    if is_lost or is_sharded or _is_reached(recording, tensor, after_use):
         return _Reason("got nothing from the backward call", evidence, "", True, certain=False)
     return _Reason("leads to no loss" if use else "is not used", evidence, "", may_be_meant=True)
 
@@ -266,7 +293,8 @@ def _is_reached(recording: Recording, tensor: TensorState, passes: list[Backward
 
 def _last_use(recording: Recording, tensor: TensorState, before: int, since: int = 0) -> Op | None:
     """Initialising, stepping, marking or asking for it is none."""
-    uses = history.uses_of(recording, recording.as_used(tensor).storage, since)
+    used = recording.as_used(tensor)
+    uses = (u for u in history.uses_of(recording, used.storage, since) if u.tensor.key == used.key)
     ops = [use.op for use in uses if use.op.id < before and not use.op.optimizer]
     reads = (op for op in reversed(ops) if not op_facts.SETS_REQUIRES_GRAD[op.name])
     return next((op for op in reads if not (history.written_by(op) or op.starts_backward)), None)

@@ -272,7 +272,9 @@ def has_nothing_to_unscale(message: str) -> bool:
 
 def may_be_about_a_missing_grad(message: str) -> bool:
     """All but a scaler's are Python's words for any None, so they alone prove nothing."""
-    return "NoneType" in message or has_nothing_to_unscale(message)
+    return ("NoneType" in message and "not callable" not in message) or has_nothing_to_unscale(
+        message
+    )
 
 
 def needs_an_rnn_in_training_mode(message: str) -> bool:

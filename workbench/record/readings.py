@@ -248,6 +248,7 @@ class NoneGradRead(Reading, frozen=True, gc=False):
 
     read: Event
     tensor: TensorState
+    is_of_a_view: bool
     call: Backward | None
     """Set if it was no `.grad`, but what this call of `grad` returned for the tensor."""
     is_latest: bool

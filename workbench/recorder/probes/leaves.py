@@ -18,7 +18,7 @@ from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes, Returned
 from workbench.torchapi.frames import LiveFrame
 from workbench.torchapi.graph import LiveNode, grad_fn_of, row_of
-from workbench.torchapi.tensors import base_of, read_state
+from workbench.torchapi.tensors import base_of, is_plain_leaf, read_state
 
 _MOST_LINES = 32
 
@@ -29,7 +29,7 @@ class LeafProbe(Probe):
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
         self._uses = Backoff(then="never")
-        self._nones: dict[Hashable, tuple[Event, TensorState, Backward | None]] = {}
+        self._nones: dict[Hashable, tuple[Event, TensorState, bool, Backward | None]] = {}
         """By line, latest last. Loops skip a None all the time, so these are no rows as yet."""
         self._passed: set[Hashable] = set()
         """Those of the lines that have since read a gradient."""
@@ -72,7 +72,8 @@ class LeafProbe(Probe):
         if self._nones.pop(line, None) is None and len(self._nones) >= _MOST_LINES:
             del self._nones[oldest := next(iter(self._nones))]
             self._passed.discard(oldest)
-        self._nones[line] = Event(tick(), frame, offset), read_state(tensor), call
+        facts = read_state(tensor), not is_plain_leaf(tensor), call
+        self._nones[line] = Event(tick(), frame, offset), *facts
         self._passed.discard(line)
 
     def failure_escaped(self, message: str, op: Op | None) -> None:
