@@ -77,7 +77,7 @@ BUGS = {
         body.weight.register_hook(log)
         loss_of(x).backward()
     """,
-    "is not used, in this step": """
+    "is not used in this step": """
         for step in range(3):
             optimizer.zero_grad()
             (loss_of(x) if step < 2 else head(x).sum()).backward()
@@ -312,6 +312,20 @@ def test_a_row_of_a_weight_is_not_called_by_the_weights_name(runner):
     source = source_of("loss_of(x).backward()\nhead.weight[0].grad.norm()")
     (finding,) = findings_of(runner, source, "light")
     assert finding.message.startswith("head.weight[0] is a view")
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "verdict"),
+    [
+        ("has had its gradient cleared", "head.weight", "learning"),
+        ("is frozen", "body.weight", "frozen"),
+        ("is cut off", "body.weight", "detached"),
+    ],
+)
+def test_the_finding_does_not_decide_the_verdict(runner, name, weight, verdict):
+    with pytest.raises((AttributeError, TypeError)), workbench.trace() as trace:
+        runner.run(source_of(BUGS[name]))
+    assert trace.why(weight).verdict == verdict
 
 
 def test_a_scalers_advice_is_not_to_skip(runner):

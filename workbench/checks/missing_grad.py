@@ -144,7 +144,6 @@ def _finding(
         evidence=(*reason.evidence, *rows),
         fix=Fix(reason.advice, (reason.cause or rows[0]).place),
         certain=reason.certain,
-        parameters=(tensor,),
     )
 
 
@@ -262,7 +261,8 @@ def _missed_by(
     is_sharded = any(map(is_fsdps, history.latest_ops(recording)))
     if is_lost or is_sharded or _is_reached(recording, tensor, after_use):
         return _Reason("got nothing from the backward call", evidence, "", True, certain=False)
-    return _Reason("leads to no loss" if use else "is not used", evidence, "", may_be_meant=True)
+    claim = "leads to no loss" if use else "is not used" + " in this step" * bool(since)
+    return _Reason(claim, evidence, "", may_be_meant=True)
 
 
 def _left_out(call: Backward, tensor: TensorState) -> _Reason:
