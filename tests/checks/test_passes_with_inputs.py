@@ -1,5 +1,7 @@
 """Loops that take their gradients by `autograd.grad`, or by `backward(inputs=...)`."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,7 +61,8 @@ def fit(model):
 
 def run(update, model, loss_of=fit, optimizer=None, rate=0.05):
     weights = list(model.parameters())
-    optimizer = optimizer or torch.optim.SGD(weights, rate)
+    if update not in (skipping_by_grad, skipping_by_backward):
+        optimizer = optimizer or torch.optim.SGD(weights, rate)
     for _ in range(STEPS):
         model.zero_grad()
         update(loss_of(model), weights, optimizer)
@@ -137,6 +140,82 @@ def test_a_cut_before_a_call_that_only_measures_a_term(level):
 
     finding = silent_finding_of(lambda: run(with_backward, Net(), loss_of), level)
     assert_located(finding, "detached-graph")
+
+
+def skipping_by_grad(loss, weights, optimizer):
+    gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        if gradient is not None:
+            weight.data -= 0.05 * gradient
+
+
+def skipping_by_backward(loss, weights, optimizer):
+    loss.backward()
+    for weight in weights:
+        if weight.grad is not None:
+            weight.data.add_(weight.grad, alpha=-0.05)
+
+
+@pytest.mark.parametrize("update", [skipping_by_grad, skipping_by_backward])
+class TestAnUpdateThatSkipsNone:
+    @pytest.mark.parametrize("start", [0, 4])
+    def test_a_cut(self, update, start, level):
+        steps = itertools.count()
+
+        def loss_of(model):
+            hidden = model.first(torch.randn(8, 4))
+            hidden = hidden.detach() if next(steps) >= start else hidden  # @cause
+            return model.last(hidden).square().mean()
+
+        finding = silent_finding_of(lambda: run(update, Net(), loss_of), level)
+        assert_located(finding, "detached-graph")
+        assert "the update skips them" in str(finding)
+
+    def test_a_layer_that_is_not_used(self, update, level):
+        def loss_of(model):
+            return model.last(torch.randn(3, 8)).square().mean()
+
+        assert not findings_of(lambda: run(update, Net(), loss_of), level)
+
+    def test_a_layer_that_is_used_now_and_then(self, update, level):
+        steps = itertools.count()
+
+        def loss_of(model):
+            return model.last(torch.randn(3, 8)).square().mean() if next(steps) % 4 else fit(model)
+
+        assert not findings_of(lambda: run(update, Net(), loss_of), level)
+
+    def test_a_target_whose_gradients_another_loop_logs(self, update, level):
+        target = Net()
+
+        def loss_of(model):
+            assert all(each.grad is None for each in target.parameters())
+            return F.mse_loss(model(x := torch.randn(8, 4)), target(x).detach())
+
+        assert not findings_of(lambda: run(update, Net(), loss_of), level)
+
+
+def test_a_trial_move_that_skips_a_fixed_backbone(level):
+    def program():
+        model = Net()
+        optimizer = torch.optim.SGD(model.last.parameters(), 0.05)
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            model.last(model.first(torch.randn(8, 4)).detach()).square().mean().backward()
+            for sign in (1, -1):
+                for weight in model.parameters():
+                    if weight.grad is not None:
+                        weight.data.add_(weight.grad, alpha=sign * 0.01)
+            optimizer.step()
+
+    assert not findings_of(program, level)
+
+
+def test_every_update_by_hand_is_seen_in_routine_steps(routine):
+    for _ in range(5):
+        with workbench.trace("light") as trace:
+            run(skipping_by_grad, Net())
+        assert len(trace._tracing.recording().steps) == STEPS
 
 
 def attack(model):

@@ -3,7 +3,8 @@
 The cause is the call that cut them off. A gradient that is always zero because of `round` or `sign`
 counts too. So does a custom Function whose `backward` returns None on their way, or whose `forward`
 uses them without their being arguments of `apply`. This is a warning, and is withdrawn if they get
-a gradient later in the cell or script.
+a gradient later in the cell or script. An update by hand counts as holding the parameters that its
+loop skips because their gradient is None.
 
 A cut can start at any step. Parameters that have trained are reported after two steps without a
 gradient, plus three times the longest such gap that they have come back from.
@@ -271,6 +272,7 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
     if not is_in_a_module and cuts.are_in_one_library_call(cut.op, step):
         return None
     gets = f"get{'s' * (len(lost) == 1)}"
+    holds = "skips" if step.optimizer.is_hand_written else "holds"
     lack = f"never {gets} a gradient"
     if case.stopped_after:
         stopped = (each for each in case.parameters if copies.get(each.storage, each) in lost)
@@ -286,7 +288,7 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
             Evidence(
                 "stepped",
                 step.place,
-                f"{step.optimizer.type_name} holds {'it' if len(lost) == 1 else 'them'}",
+                f"{step.optimizer.type_name} {holds} {'it' if len(lost) == 1 else 'them'}",
             ),
         ),
         fix=rewrites.with_the_like(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import ref
@@ -233,7 +233,7 @@ class Training(Probe):
         if backward.is_nested:
             return
         self.flush()
-        self._by_hand.waiting.clear()
+        self._by_hand.forget_gradients()
         if backward.is_grad:
             return
         followed = self._followed.items()
@@ -249,7 +249,7 @@ class Training(Probe):
 
     def backward_returned(self, backward: Backward, returned: Returned) -> None:
         if backward.is_grad:
-            self._note_results(returned)
+            self._note_results(returned, backward.id)
             return
         self._look_at(self._in_pass_leaves.values())
         filled = self._filled
@@ -271,10 +271,17 @@ class Training(Probe):
     def filled_in_this_pass(self) -> list[Tensor]:
         return [leaf for key, leaf in self._in_pass_leaves.items() if key in self._filled]
 
-    def _note_results(self, returned: Returned) -> None:
+    def _note_results(self, returned: Returned, call: int) -> None:
         for leaf, gradient in returned:
-            if gradient is not None and isinstance(leaf, Tensor) and id(leaf) not in self._stepped:
-                self._by_hand.gradient_taken(read_state(leaf), read_state(gradient))
+            if isinstance(leaf, Tensor) and id(leaf) not in self._stepped:
+                self._hand_over(leaf, gradient, call)
+
+    def _hand_over(self, leaf: Tensor, gradient: Tensor | None, asker: Hashable) -> None:
+        """The program may write it into the leaf, or skip a leaf that has none."""
+        if gradient is not None:
+            self._by_hand.gradient_taken(read_state(leaf), read_state(gradient), asker)
+        elif leaf.requires_grad:
+            self._by_hand.none_taken(read_state(leaf), asker)
 
     def backward_ended(self, backward: Backward) -> None:
         self._in_pass, self._in_pass_leaves, self._is_in_pass, self._filled = [], {}, False, {}
@@ -343,8 +350,8 @@ class Training(Probe):
                 # A flush would split the rows of a loop over parameters.
                 self._write_changes([(leaf, grad)])
             self._gather("unscaled" if frame.code.in_scaler else "read", [id(leaf)], frame, offset)
-            if not (id(leaf) in self._stepped or frame.optimizer or frame.code.in_scaler):
-                self._by_hand.gradient_taken(read_state(leaf), read_state(grad))
+        if not (id(leaf) in self._stepped or frame.optimizer or frame.code.in_scaler):
+            self._hand_over(leaf, grad, (frame.code, offset))
 
     def grad_set(self, leaf: Tensor, grad: Any, frame: LiveFrame, offset: int) -> None:
         known = self._grads.pop(key := cpython.identity(leaf), None)
@@ -424,8 +431,11 @@ class Training(Probe):
         for (action, frame, offset), row in gathered.items():
             leaves, op = tuple(dict.fromkeys(row.leaves)), row.op
             if op and row.updated:
-                updated = tuple({leaf.identity: leaf for leaf in row.updated}.values())
-                optimizer = self._by_hand.optimizer_of(op, updated)
+                updated = {leaf.identity: leaf for leaf in row.updated}
+                # Until an optimizer has stepped, a trial move of its weights looks like one.
+                if self.held.isdisjoint(updated):
+                    updated = self._by_hand.skipped_beside(updated) | updated
+                optimizer = self._by_hand.optimizer_of(op, tuple(updated.values()))
                 step = Step(row.moment, frame, offset, optimizer, (None,), leaves)
                 self._write_step(step, row.just_after)
                 continue
