@@ -29,14 +29,14 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     if failure.op and (name := messages.argument_with_no_derivative(failure.message)):
         return _of_an_argument(recording, failure.op, name)
     node = failure.node
-    if node is None or node.op is None or node.derived_from:
+    if node is None or node.op is None or node.derived_from or node.op.starts_backward:
         return None
     if messages.needs_a_whole_pass(failure.message):
         advice = f"Pass it `use_reentrant=False`.{phrases.library_checkpoint_note(node.place)}"
         fix = Fix(advice, node.place, rewrites.not_reentrant(node.place))
         message = "a reentrant checkpoint gives no gradient to `grad`, or to a pass with `inputs`"
         return _of_a_node(failure, node, message, fix)
-    if failure.custom or not messages.is_not_differentiable(failure.message):
+    if failure.custom or not messages.lacks_a_first_derivative(failure.message):
         return None
     advice = (
         "If no gradient should pass through it, give it a `.detach()` of its input. Otherwise use "

@@ -304,6 +304,11 @@ def is_not_differentiable(message: str) -> bool:
     return re.search(pattern, message, re.IGNORECASE) is not None
 
 
+def lacks_a_first_derivative(message: str) -> bool:
+    match = re.search(r"derivative for (\S+) is not implemented", message)
+    return bool(match and "backward" not in match[1])
+
+
 def is_about_nonfinite(message: str) -> bool:
     pattern = r"\b(nans?|infs?)\b|non-?finite|between 0 and 1|not positive-definite"
     return re.search(pattern, message, re.IGNORECASE) is not None
