@@ -149,6 +149,21 @@ def a_generator_of_its_own():
     checkpoint(region, torch.randn(6, requires_grad=True), use_reentrant=True).sum().backward()
 
 
+def with_a_constant_penalty(loss, optimizer, weights):
+    (slope,) = torch.autograd.grad(weights[0].pow(3).sum(), weights[0])
+    usual(loss + slope.square().sum(), optimizer, weights)
+
+
+def by_grad():
+    layer = nn.Linear(6, 2)
+    optimizer = torch.optim.SGD(weights := list(layer.parameters()), 0.01)
+    for _ in range(8):
+        loss = (layer(torch.randn(4, 6)) - 50).relu().square().sum()
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+
+
 BUGS = [
     ("stale-gradient", lambda: train(never_cleared), ""),
     ("unapplied-gradient", lambda: train(cleared_too_soon), "zero_grad()  # the cause"),
@@ -174,6 +189,8 @@ BUGS = [
     ("zero-gradient", lambda: in_a_reentrant_checkpoint(lambda a: (a - 50).relu()), "relu()  #"),
     ("nonfinite", lambda: in_a_reentrant_checkpoint(lambda a: (a - 50).log()), "log()  #"),
     ("nonfinite", lambda: in_a_reentrant_checkpoint(lambda a: (a * 0).sqrt()), "sqrt()  #"),
+    ("zero-gradient", by_grad, "relu()  #"),
+    ("double-backward", lambda: train(with_a_constant_penalty), "autograd.grad("),
     ("checkpoint-mismatch", a_growing_cache, "[run]"),
     ("checkpoint-mismatch", a_generator_of_its_own, "generator=rng"),
 ]

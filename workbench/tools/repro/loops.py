@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from workbench.analysis import cuts
 from workbench.analysis.escapes import escapes_by_reader
 from workbench.analysis.op_facts import GIVES_A_FLOAT
 from workbench.record.findings import Finding
@@ -31,12 +32,15 @@ def loops(scene: Scene, finding: Finding) -> Iterator[Program]:
         calls = (op for op in reversed(list(recording.ops.values())) if not op.is_in_backward)
         if last := next((op for op in calls if since < op.id <= until), None):
             lifted = Lifted(scene, last, since).statements
-            turn = _Turn(_with_numbers(scene, lifted) if finding.kind == _CUT else lifted)
-            turn.add([row for row in rows if since < row.id <= until], recording.optimizers)
-            statements = turn.marked(scene, finding)
-            if any(statement.is_pinned for statement in statements):
-                statements += [_all_finite(statements)] * (finding.kind == "nonfinite")
-                yield Program(tuple(statements), rounds=ROUNDS)
+            lifted = _with_numbers(scene, lifted) if finding.kind == _CUT else lifted
+            # A call of `grad` may itself be the slip, so it is also tried as it is.
+            for as_backward in (True, False) if any(map(_gives_a_step, lifted)) else (False,):
+                turn = _Turn(lifted, as_backward)
+                turn.add([row for row in rows if since < row.id <= until], recording.optimizers)
+                statements = turn.marked(scene, finding)
+                if any(statement.is_pinned for statement in statements):
+                    statements += [_all_finite(statements)] * (finding.kind == "nonfinite")
+                    yield Program(tuple(statements), rounds=ROUNDS)
 
 
 def _turns(scene: Scene, finding: Finding, rows: Sequence[Event]) -> Iterator[tuple[int, int]]:
@@ -76,7 +80,8 @@ def _is_at(event: Event, place: object) -> bool:
 
 
 class _Turn:
-    def __init__(self, calls: list[Statement]) -> None:
+    def __init__(self, calls: list[Statement], as_backward: bool) -> None:
+        self._as_backward = as_backward
         self._calls = [each for each in calls if not (each.op and each.op.optimizer)]
         self._scaler = made_once("scaler", _SCALER)
         self._is_scaled = any(call.op and call.op.frame.in_scaler for call in calls)
@@ -99,7 +104,7 @@ class _Turn:
                 row = pending.pop(0)
                 self._statements += ((row, each) for each in self._for_row(row))
             if call:
-                self._statements.append((call.op, self._scaled(call)))
+                self._statements += ((call.op, each) for each in self._for_call(call))
         if any(s.has_effect and self._scaler.made[0] in s.inputs for _, s in self._statements):
             self._statements.append((None, _effect("{0}.update()", *self._scaler.made)))
 
@@ -120,6 +125,21 @@ class _Turn:
             if differentiable and found.issuperset(differentiable):
                 found.update(v for v in call.made if v.tensor.requires_grad)
         return Listed(frozenset(found))
+
+    def _for_call(self, call: Statement) -> Iterator[Statement]:
+        """No call shows how the results of `grad` reach a step, so `backward` stands in for it."""
+        is_replaced = self._as_backward and _gives_a_step(call)
+        asked = {each.tensor.identity for each in call.inputs} if is_replaced else set()
+        built = [
+            statement.made[0]
+            for row, statement in self._optimizers.values()
+            if not asked.isdisjoint(each.identity for each in row.parameters)
+        ]
+        yield from (replace(_effect("{0}.zero_grad()", each), written=(each,)) for each in built)
+        if built:
+            yield Statement(call.op, (call.inputs[0],), template="{0}.backward()")
+        else:
+            yield self._scaled(call)
 
     def _scaled(self, call: Statement) -> Statement:
         is_scalers = call.op and call.op.frame.in_scaler
@@ -172,6 +192,19 @@ class _Turn:
 
 def _effect(template: str, *arguments: object) -> Statement:
     return Statement(None, arguments, template=template, has_effect=True)
+
+
+def _gives_a_step(call: Statement) -> bool:
+    """It is a call of `grad` on one number, and frees the graph."""
+    op = call.op
+    if (
+        op is None
+        or op.name != "grad"
+        or op.argument("create_graph")
+        or op.argument("retain_graph")
+    ):
+        return False
+    return [each.shape for each in cuts.differentiated(op)[0]] == [()]
 
 
 def _all_finite(statements: list[Statement]) -> Statement:
