@@ -35,13 +35,14 @@ def first_finding(script: Path, folder: Path, *flags: str | Path) -> tuple[bool,
 
 def outcome_of(folder: Path, program: Path) -> Outcome:
     path = folder / f"{program.stem}.ipynb"
-    raises, original = first_finding(program, folder, "--repro", path)
+    flags = ["--check-gradients"] * (program.parent.name == "wrong-gradient")
+    raises, original = first_finding(program, folder, *flags, "--repro", path)
     cells = json.loads(path.read_text("utf-8"))["cells"] if path.exists() else []
     for cell in cells:
         if "reproduction" in cell["metadata"].get("tags", ()):
             script = folder / f"{program.stem}_cell.py"
             script.write_text(cell["source"], "utf-8")
-            if first_finding(script, folder) == (
+            if first_finding(script, folder, *flags) == (
                 "raises-exception" in cell["metadata"]["tags"],
                 original,
             ):

@@ -255,6 +255,25 @@ def test_a_spikes_notebook_runs_cleanly_and_has_none_of_its_values(tmp_path):
     assert ["reproduction"] in tags
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0] ** 2
+
+
+def test_a_wrong_gradients_notebook_checks_gradients(tmp_path):
+    with workbench.trace(check_gradients=True) as trace:
+        train(loss=lambda scores, y: F.mse_loss(Cube.apply(scores), y))
+    # It is written only once its notebook has run and drawn the same kind.
+    code = trace.to_notebook(tmp_path / "bug.ipynb").code
+    assert "Cube.apply" in code and "linear" not in code and len(code.splitlines()) <= 25, code
+
+
 def test_our_own_advice_is_saved_whole(tmp_path):
     def program():
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from workbench.api import Trace, trace
-from workbench.tools.repro.assertions import birth_of
+from workbench.tools.repro.assertions import CHECKED, birth_of
 
 
-def outcome_of(source: str, path: Path) -> dict[str, Any]:
+def outcome_of(source: str, path: Path, kind: str = "") -> dict[str, Any]:
+    """`kind` is the one that is sought."""
     torch = importlib.import_module("torch")
     torch.set_grad_enabled(True)
     path.write_text(source, encoding="utf-8")
-    traced, error, message = trace(), None, ""
+    traced, error, message = trace(check_gradients=kind == CHECKED), None, ""
     try:
         with traced:
             exec(compile(source, str(path), "exec"), {"__name__": "reproduction"})
@@ -56,7 +57,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     for number, line in enumerate(sys.stdin):
         print(
-            json.dumps(outcome_of(json.loads(line), Path(f"trial{number}.py"))),
+            json.dumps(outcome_of(json.loads(line), Path(f"trial{number}.py"), sys.argv[1])),
             file=replies,
             flush=True,
         )

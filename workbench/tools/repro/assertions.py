@@ -16,6 +16,8 @@ from workbench.tools.repro.program import Program, Statement, Summed, Variable
 CAUSE = "the cause, "
 ASSERTED = ("nonfinite", "silent-mutation")
 """Any other bug that raises nothing is shown by its finding alone."""
+CHECKED = "wrong-gradient"
+"""It shows only under `--check-gradients`, and in a single pass."""
 _IS_FINITE = "assert {0}.isfinite().all(), {0}"
 _GRAD = Op(0, ResolvedFrame(), 0, ResolvedCallee("grad", "torch.autograd.grad"))
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from workbench.record.findings import Finding
 from workbench.record.ops import Op
 from workbench.record.source import Place, principal_place
-from workbench.tools.repro.assertions import ASSERTED, CAUSE, asserting, remark_on
+from workbench.tools.repro.assertions import ASSERTED, CAUSE, CHECKED, asserting, remark_on
 from workbench.tools.repro.checkpoints import regions
 from workbench.tools.repro.lifting import MOST_CALLS, Lifted
 from workbench.tools.repro.loops import loops
@@ -26,7 +26,7 @@ def drafts(scene: Scene, finding: Finding, with_values: bool) -> Iterator[Progra
     if finding.kind == "checkpoint-mismatch":
         for region in regions(scene, finding):
             yield from _on_each_device([region], (Program.pruned,), scene, finding, with_values)
-    elif scene.failure is None and (finding.kind not in ASSERTED or _is_a_steps(scene, finding)):
+    elif scene.failure is None and _needs_a_loop(scene, finding):
         for loop in loops(scene, finding):
             wholes = [loop, replace(loop, has_model=True)]
             cuts = _between_the_marks, _the_graph, Program.pruned
@@ -34,6 +34,10 @@ def drafts(scene: Scene, finding: Finding, with_values: bool) -> Iterator[Progra
     else:
         for last in _last_calls(scene, finding):
             yield from _ending_in(last, scene, finding, with_values)
+
+
+def _needs_a_loop(scene: Scene, finding: Finding) -> bool:
+    return finding.kind not in (*ASSERTED, CHECKED) or _is_a_steps(scene, finding)
 
 
 def _is_a_steps(scene: Scene, finding: Finding) -> bool:
@@ -48,7 +52,7 @@ def _ending_in(last: Op, scene: Scene, finding: Finding, with_values: bool) -> I
     if not any(statement.is_pinned for statement in statements):
         return
     wholes = [Program(tuple(statements))]
-    if scene.failure is None:
+    if scene.failure is None and finding.kind != CHECKED:
         wholes = list(asserting(wholes[0], finding, lifted))
     elif any("_functorch" in place.label for place in last.stack):
         wholes = list(_transformed(statements[-1]))

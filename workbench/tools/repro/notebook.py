@@ -9,7 +9,7 @@ from typing import Any
 from workbench.record.findings import Finding
 from workbench.record.recording import Recording
 from workbench.record.stored import Stored
-from workbench.tools.repro.assertions import ASSERTED
+from workbench.tools.repro.assertions import ASSERTED, CHECKED
 from workbench.tools.repro.search import Result
 from workbench.views.render.text import finding_text
 from workbench.views.render.wording import printable, source_of
@@ -21,7 +21,7 @@ _RANGE = re.compile(r", values -?\d+ to -?\d+")
 _LARGEST = re.compile(r"reaches \S+, from at most \S+")
 _SAMPLE = re.compile(r"It is -?(nan|inf)\b", re.IGNORECASE)
 _SETUP = """%load_ext workbench
-%workbench full
+%workbench full{flag}
 
 import torch
 
@@ -87,7 +87,7 @@ def _reproducing(finding: Finding, code: str, raises: bool) -> list[Cell]:
             f"# Reproduction: `{finding.kind}`\n\nIt was cut down from a recorded run, and checked "
             "in a fresh Python. `pytest --nbval` runs this notebook as a test."
         ),
-        _code(_SETUP),
+        _code(_SETUP.format(flag=" --check-gradients" * (finding.kind == CHECKED))),
         _markdown("## The bug\n\nThis cell stands alone: it needs only torch."),
         _code(code.rstrip("\n"), "reproduction", *["raises-exception"] * raises),
         _code(_CHECK.format(kind=finding.kind)),
@@ -119,7 +119,7 @@ def _without_values(finding: Finding) -> Finding:
         for item in finding.evidence
     )
     notes = tuple(note for note in finding.notes if not _SAMPLE.match(note))
-    table = None if finding.kind == "wrong-gradient" else finding.table
+    table = None if finding.kind == CHECKED else finding.table
     return replace(finding, evidence=evidence, notes=notes, table=table)
 
 

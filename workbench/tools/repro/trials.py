@@ -121,7 +121,7 @@ class Trials:
 
     def _started(self) -> subprocess.Popen[str]:
         worker = subprocess.Popen(
-            [sys.executable, "-m", "workbench.frontends.repro_worker"],
+            [sys.executable, "-m", "workbench.frontends.repro_worker", self._goal.kind],
             cwd=self._folder,
             env=environment_for_children(),
             stdin=subprocess.PIPE,
