@@ -106,3 +106,13 @@ def test_ignoring_a_kind_covers_errors_too():
     assert trace.findings == []
     with pytest.raises(ValueError, match="unknown kind 'nan'"):
         workbench.configure(ignore="nan")
+
+
+def test_rows_that_are_equal_are_not_also_unequal(tmp_path):
+    with workbench.trace() as trace:
+        torch.ones(2, requires_grad=True).exp().sum().backward()
+    trace.save(tmp_path / "t.wbtrace")
+    first, second = (workbench.load(tmp_path / "t.wbtrace") for _ in range(2))
+    rows = [[t.ops[1], t.nodes[1], t.ops[1].outputs[0]] for t in (first, second)]
+    assert [(a == b, a != b) for a, b in zip(*rows, strict=True)] == [(True, False)] * 3
+    assert first.ops[0] != second.ops[1]

@@ -62,10 +62,12 @@ class Node(Struct, frozen=True, gc=False, eq=False):
     freed_by: int = 0
     """The first pass with hooks that ran it without keeping the graph."""
     is_repeatable: bool = True
-    """False for a node of TorchScript, `vmap` or a library's op, which no replay makes again."""
+    """False for a node of TorchScript, a transform or a library's op, which a replay may lack."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Node) and (self.id, self.name) == (other.id, other.name)
+
+    __ne__ = object.__ne__  # A Struct's own would not ask `__eq__`.
 
     def __hash__(self) -> int:
         return self.id

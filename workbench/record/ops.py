@@ -111,6 +111,8 @@ class Op(Event, frozen=True, gc=False, eq=False):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Op) and (self.id, self.name) == (other.id, other.name)
 
+    __ne__ = object.__ne__  # A Struct's own would not ask `__eq__`.
+
     def __hash__(self) -> int:
         return self.id
 

@@ -53,6 +53,8 @@ class TensorState(Struct, frozen=True, gc=False, eq=False):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorState) and astuple(self)[:-1] == astuple(other)[:-1]
 
+    __ne__ = object.__ne__  # A Struct's own would not ask `__eq__`.
+
     def __hash__(self) -> int:
         return hash((self.storage, self.identity, self.version, self.offset))
 
