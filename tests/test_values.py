@@ -341,9 +341,7 @@ def test_refusals(level, tmp_path):
     with pytest.raises(TypeError, match="not Parameter"):
         trace.value(layer.weight)
     with workbench.trace(level) as other:
-        torch.vmap(torch.sum)(layer.weight)
-    with pytest.raises(ValueError, match="vmap"):
-        other.value(other.ops[-1])
+        layer.weight.sum()
     with pytest.raises(ValueError, match="not in this trace"):
         other.value(trace.ops[0])
     trace.save(tmp_path / "t.wbtrace")

@@ -341,6 +341,8 @@ class CallWriter:
         is_indexed_plainly = len(args) == 2 and type(args[1]) is int
         if (callee.takes_data and not is_indexed_plainly) or _has_an_outline(op):
             call_each(on["before_call_with_data"], op, (*args, *kwargs.values()))
+        if is_in_a_transform():
+            call_each(on["before_transformed_call"], op, args, kwargs)
         if before_call := on["before_call"]:
             call_each(before_call, op)
         if (kwargs or callee.may_write) and (targets := _write_targets(callee, args, kwargs)):
@@ -449,6 +451,8 @@ class CallWriter:
                     listener(op, args, inputs, touched, targets is not None)
                 except Exception:
                     report_fault()
+        if is_transformed := is_in_a_transform():
+            call_each(on["after_transformed_call"], op, [*results, *written])
         if self._probes.running:
             call_each(on["after_call_in_a_pass"], op, [*results, *written], targets is not None)
         if callee.escapes_autograd:
@@ -474,7 +478,7 @@ class CallWriter:
             first, last = first_node, end - 1
             if targets is None and len(results) > 1:
                 results = _without_outdated_views(results, args)
-            if is_in_a_transform():
+            if is_transformed:
                 results = with_what_they_wrap(results)
             if on["constant_used"]:
                 self._tell_what_a_replay_needs(op)

@@ -75,6 +75,11 @@ class Probe:
     def before_call_with_data(self, op: Op, given: Any) -> None:
         """The log may have only the outline of some of its arguments."""
 
+    def before_transformed_call(self, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+        """Under `vmap` or another transform of `torch.func`."""
+
+    def after_transformed_call(self, op: Op, results: list[Tensor]) -> None: ...
+
     def constant_used(self, storage: Callable[[], Any], nbytes: int) -> None:
         """An op that has made a node was given a tensor over it that does not require grad."""
 

@@ -24,13 +24,14 @@ from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.recorder.probe import Probe, Probes
+from workbench.torchapi import vmap
 from workbench.torchapi.devices import random_state_of, without_sync_debug_mode
 from workbench.torchapi.modes import beneath_modes, default_device, may_compute
 from workbench.torchapi.tensors import storage_address
 
 MOST_HELD_BYTES = 64 * 2**20
 _MOST_HELD, _MOST_ELEMENTS, _TOO_LARGE, _LEAST_COUNTED = 4096, 2**20, 2**16 + 1, 256
-_DEEPEST = 8
+_DEEPEST, _MOST_BATCHED = 8, 4096
 _OUTLINE = re.compile(r"<ndarray|<(list|tuple|Size) of |[-\d:]*\?")
 _LEAST_STATES, _MOST_STATES = 512, 4096
 _LARGEST_STATE = 5120
@@ -59,6 +60,9 @@ class Tape(Probe):
         """By op id, the lists and arrays that the log has only the outline of."""
         self._sizes: deque[int] = deque()
         self._elements = 0
+        self._begun: Op | None = None
+        self.unbatched: OrderedDict[int, Op] = OrderedDict()
+        """By the id of an op under `vmap`, its row with the tensors of all the samples."""
 
     @without_gc  # For the same reason as `random_state_of`.
     def before_random_call(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
@@ -121,6 +125,16 @@ class Tape(Probe):
         while self._elements > _MOST_ELEMENTS:
             self.data.popitem(last=False)
             self._elements -= self._sizes.popleft()
+
+    def before_transformed_call(self, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+        self._begun = vmap.with_whole_inputs(op, args, kwargs)
+
+    def after_transformed_call(self, op: Op, results: list[Tensor]) -> None:
+        begun, self._begun = self._begun, None
+        if begun is not None and begun.id == op.id:
+            self.unbatched[op.id] = vmap.with_whole_outputs(begun, results)
+            if len(self.unbatched) > _MOST_BATCHED:
+                self.unbatched.popitem(last=False)
 
 
 def _device_of(op: Op, kwargs: dict[str, Any]) -> torch.device:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.devices import random_state_of, set_random_state, without_sync_debug_mode
 from workbench.torchapi.functions import is_repeatable
 from workbench.torchapi.tensors import base_of, tensor_over
+from workbench.torchapi.vmap import is_of_one_sample
 
 _ALWAYS_COPIED_BYTES = 2**16
 """Running statistics and observers are written to with no sign, and are this small."""
@@ -92,6 +94,8 @@ class Replay:
                 if now.dtype == op.inputs[0].dtype and op.inputs[0].storage in self._leaves:
                     self._moved[op.inputs[0].storage] = now
         self._tensors: dict[tuple[int, int], Tensor] = {}
+        self._from_vmap: dict[int, list[Tensor]] = defaultdict(list)
+        """By recorded storage, the results of calls under `vmap`."""
         self._over: dict[int, Any] = {}
         """By recorded storage, the one that stands for it."""
         self._gone: dict[int, str] = {}
@@ -141,7 +145,8 @@ class Replay:
                 is_a_view = any(each.storage == touched[0].storage for each in op.inputs)
                 views = {each.key for each in touched} & given
                 views -= {each.key for each in op.inputs}
-                if not (is_a_view and views and self._makes_a_graph(op) and not written_by(op)):
+                is_in_use = views or op.id in self._tape.unbatched
+                if not (is_a_view and is_in_use and self._makes_a_graph(op) and not written_by(op)):
                     continue
                 given -= views
             planned.append(op)
@@ -212,6 +217,8 @@ class Replay:
                 self._tensors[state.key] = tensor
                 if state.strides is not None:  # A sparse tensor has no storage.
                     self._over[state.storage] = tensor.untyped_storage()
+                    if op.id in self._tape.unbatched:
+                        self._from_vmap[state.storage].append(tensor)
             return call
         self.failed[op.id] = reason
         for state in op.outputs:
@@ -226,7 +233,7 @@ class Replay:
         end = [op, *self._kernels.get(op.id, ())][-1].id
         is_lost = any(tensor_over(s) is None or self.was_written_after(s, end) for s in op.outputs)
         is_unread = any(state.strides is None and state.requires_grad for state in op.inputs)
-        if is_lost or is_unread or not op.inputs or is_batched(op):
+        if is_lost or is_unread or not op.inputs or is_of_one_sample(op):
             return None
         try:
             args = tuple(self.tensor_of(s) for s in op.inputs if s.strides is not None)
@@ -238,7 +245,7 @@ class Replay:
 
     def _call(self, op: Op) -> Call:
         callee: Any = op.callee
-        if not is_repeatable(op) or is_batched(op):
+        if not is_repeatable(op) or is_of_one_sample(op):
             raise Gone(f"{_named(op)} cannot be repeated")
         data = list(self._tape.data.get(op.id, ()))
         args = tuple(self._argument(each, op, data) for each in op.args)
@@ -309,7 +316,10 @@ class Replay:
         """What stands for a recorded tensor, as of the calls so far. Raises Gone."""
         tensor = self._tensors.get(key := state.key)
         if tensor is None or tuple(tensor.shape) != state.shape:
-            tensor = self._tensors[key] = self._from_memory(state, user)
+            tensor = self._returned_by_vmap(state)
+            tensor = self._tensors[key] = (
+                self._from_memory(state, user) if tensor is None else tensor
+            )
         if state.requires_grad and not tensor.requires_grad:
             tensor = tensor.detach().requires_grad_()
             is_leaf = state.storage in self._leaves
@@ -319,6 +329,17 @@ class Replay:
             # A reentrant checkpoint has no graph if none of its arguments has one.
             return tensor if any(state == each for each in user.outputs) else tensor.detach()
         return tensor
+
+    def _returned_by_vmap(self, state: TensorState) -> Tensor | None:
+        """No call shows it moving the batch dimension of a result, or expanding one with none."""
+        own = _extents(state.shape or (), state.strides or ())
+        for tensor in reversed(self._from_vmap.get(state.storage, ())):
+            if (_extents(tensor.shape, tensor.stride()), tensor.storage_offset()) == (
+                own,
+                state.offset,
+            ):
+                return tensor.as_strided(state.shape, state.strides)  # type: ignore[arg-type]
+        return None
 
     def _from_memory(self, state: TensorState, user: Op | None) -> Tensor:
         storage = self._over.get(state.storage)
@@ -371,10 +392,11 @@ class Replay:
         return own.dtype == ours.dtype and torch.allclose(own, ours, tolerance, 0, equal_nan=True)
 
 
-def is_batched(op: Op) -> bool:
-    """Under `vmap` the record has the layout of one sample, and not that of the memory."""
-    frames = op.frame.outwards(op.offset)  # type: ignore[attr-defined]
-    return any(frame.library_file == "torch/_functorch/vmap.py" for frame, _ in frames)
+def _extents(shape: Sequence[int], strides: Sequence[int]) -> set[tuple[int, int]]:
+    """They are equal for tensors whose dimensions differ only in order, or in being expanded."""
+    return {
+        (size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1 and stride
+    }
 
 
 def _fills_what_is_gone(op: Op) -> bool:

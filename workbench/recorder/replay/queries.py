@@ -20,17 +20,13 @@ from workbench.record.ops import Op, tensors_in
 from workbench.record.recomputed import Attribution, Statistics
 from workbench.record.recording import Recording
 from workbench.recorder.probes.tape import Tape
-from workbench.recorder.replay.calls import (
-    Call,
-    Gone,
-    apart_from_the_program,
-    is_batched,
-)
+from workbench.recorder.replay.calls import Call, Gone, apart_from_the_program
 from workbench.recorder.replay.recomputation import Recomputation
 from workbench.recorder.replay.terms import Part, terms_of
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import base_of
+from workbench.torchapi.vmap import is_of_one_sample
 
 Tensors = list[Tensor | None]
 _BINS = 32
@@ -68,8 +64,8 @@ class Queries:
             raise Gone("it gave no tensor")
         if own is None or own != op:
             raise Gone("it is not in this trace, or the buffer has dropped it")
-        if is_batched(own):
-            raise Gone("it ran under vmap")
+        if is_of_one_sample(own):
+            raise Gone("it ran under vmap, and cannot be repeated there")
         return step, own
 
     def value(self, op: Op, recording: Recording) -> tuple[Tensors, list[str]]:

@@ -30,7 +30,7 @@ class Recomputation:
     """Use it `apart_from_the_program`."""
 
     def __init__(self, log: Log, tape: Tape, moment: int) -> None:
-        self.ops, nodes = recent_rows(log, moment)
+        self.ops, nodes = recent_rows(log, tape, moment)
         passes = [row for row in list(log.backwards) if not row.is_nested]
         self.record = Recording(self.ops, [*nodes, *log.runs_since(moment)], passes)
         leaves = (leaf.outputs[0] for node in nodes for leaf in node.leaves)

@@ -31,7 +31,7 @@ _PASSES_READ = 4
 """A graph can be made a few passes before its own, as a generator's is."""
 
 
-def recent_rows(log: Log, moment: int) -> tuple[list[Op], list[Node]]:
+def recent_rows(log: Log, tape: Tape, moment: int) -> tuple[list[Op], list[Node]]:
     """Those from a few passes before a moment up to now.
 
     If a pass began then, they go back as far as its graph does, unless a step came in between.
@@ -47,7 +47,7 @@ def recent_rows(log: Log, moment: int) -> tuple[list[Op], list[Node]]:
         count *= _PASSES_READ
         since = max(stepped_at, passes[-count] if len(passes) >= count else 0)
         nodes = log.nodes_since(since)
-    return log.ops_since(since), nodes
+    return [tape.unbatched.get(op.id, op) for op in log.ops_since(since)], nodes
 
 
 def _begins_earlier(nodes: list[Node], roots: list[int]) -> bool:
@@ -74,7 +74,7 @@ class ReplayedStep:
     """Use it `apart_from_the_program`."""
 
     def __init__(self, log: Log, tape: Tape, moment: int) -> None:
-        ops, nodes = recent_rows(log, moment)
+        ops, nodes = recent_rows(log, tape, moment)
         leaves = [leaf for node in nodes for leaf in node.leaves]
         self.replay = Replay(ops, (leaf.outputs[0] for leaf in leaves), tape)
         self._moment, self._ops = moment, ops
