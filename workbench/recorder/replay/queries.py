@@ -258,7 +258,7 @@ def _layers(
     for each in histories.parameters:
         if each not in leaves and each.tensor.shard:
             reasons[each] = "some weights are sharded, and a replay runs no collective"
-        elif each not in leaves and each.tensor.storage in flat:
+        elif each not in leaves and each.tensor.requires_grad and each.tensor.storage in flat:
             reasons[each] = "the graph has another leaf over some weights, as FSDP's flat one is"
     passes = [each for each in step.record.backwards if each < backward.id]
     calls = (op for op in step.ops if max(passes, default=0) < op.id < backward.id)
