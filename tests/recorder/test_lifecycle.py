@@ -206,7 +206,6 @@ def test_tensors_that_the_program_keeps_do_not_keep_their_calls(level):
     assert added < 2e6  # Torch keeps the Python object of each storage that we have looked at.
 
 
-@pytest.mark.skipif(sys.gettrace() is not None, reason="calls share no stacks under a debugger")
 @pytest.mark.parametrize(("step", "steps"), [(tiny_ops, 600), (wide_ops, 60), (module_ops, 600)])
 def test_memory_stays_under_the_bound(step, steps, level):
     workbench.configure(buffer_mb=2)

@@ -269,8 +269,7 @@ class LeakProbe(Probe):
         self._searches, self._has_searched_everything = 0, False
 
     def model_called(self, called: CalledModule) -> None:
-        # Under a trace function, every call into torch looks like the model's first.
-        if called.caller is None and sys.gettrace() is None:
+        if called.caller is None:
             self._start_iteration(called.id)
 
     def backward_started(self, backward: Backward, roots: list[LiveNode], outputs: Any) -> None:

@@ -29,7 +29,7 @@ _latest: WeakKeyDictionary[Any, RegionRun] = WeakKeyDictionary()
 
 
 def _run_of(owner: Any, is_recomputation: bool, is_reentrant: bool) -> RegionRun:
-    """The same object each time: under a trace function, every call describes its frames anew."""
+    """The same object each time, since a debugger can have a frame described anew."""
     run, task = _latest.get(owner), torch._C._current_graph_task_id()
     if run is None or (run.is_recomputation, run.task) != (is_recomputation, task):
         run = _latest[owner] = RegionRun(ref(owner), is_recomputation, is_reentrant, task)

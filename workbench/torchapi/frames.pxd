@@ -4,7 +4,7 @@ from workbench.common cimport cpython
 from workbench.torchapi cimport module_calls
 from workbench.torchapi.module_calls cimport CalledModule
 
-cdef dict _codes
+cdef dict _codes, _traced_addresses
 cdef object _MODULE_CALL, _LAUNCHER, F_TRACE, _F_BACK, gettrace
 
 cdef class CodeFlags:
@@ -26,7 +26,7 @@ cdef class LiveFrame:
 cpdef code_of(code)
 
 @cython.locals(
-    unknown=list, may_cache=bint, in_backward=bint, is_free=bint, offset=int,
+    unknown=list, is_untraced=bint, in_backward=bint, is_free=bint, offset=int,
     called=CalledModule, code=CodeFlags, frame=LiveFrame, caller=LiveFrame,
 )
 cpdef LiveFrame frame_of(python_frame, thread_root, on_function_method, on_model_call)

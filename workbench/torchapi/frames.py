@@ -2,7 +2,8 @@
 
 A Python frame's callers cannot change while it runs, so each is described once, by a LiveFrame.
 Python's frames take no weak reference, and holding one would keep its tensors alive. So the
-LiveFrame rides in the frame's own `f_trace` slot, which is free unless a debugger is using it.
+LiveFrame rides in the frame's own `f_trace` slot. While a debugger or a coverage tool may want
+that, a slower table takes its place.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from torch.optim.optimizer import _use_grad_for_differentiable
 from torch.overrides import handle_torch_function
 
 from workbench.common import cpython
+from workbench.common.frame_table import FrameTable
 from workbench.common.weak import forgetting
 from workbench.record.frames import SCALER_FILES, Module, ModuleCall, Site
 from workbench.record.source import Place, Stack
@@ -209,6 +211,16 @@ class LiveFrame:
         return entry
 
 
+_beside_a_tracer: FrameTable[LiveFrame] = FrameTable()
+_traced_addresses = _beside_a_tracer.by_address
+
+
+def give_f_trace_to(tracer: Any, python_frame: FrameType) -> None:
+    if type(described := python_frame.f_trace) is LiveFrame:
+        _beside_a_tracer.set(python_frame, described)
+    python_frame.f_trace = tracer
+
+
 def frame_of(
     python_frame: FrameType,
     thread_root: tuple[Any, int] | None,
@@ -220,16 +232,18 @@ def frame_of(
     frame: LiveFrame | None = None
     offset, in_backward = 0, False
     current: FrameType | None = python_frame
-    may_cache = gettrace() is None
+    is_untraced = gettrace() is None
     while current is not None:
-        cached = cpython.get(F_TRACE, current)
+        cached = tracer = cpython.get(F_TRACE, current)
+        if _traced_addresses and type(cached) is not LiveFrame:
+            cached = _beside_a_tracer.get(current)
         if type(cached) is LiveFrame:
             frame, offset = cached, cpython.offset_of(current)
             break
         code = code_of(cpython.code_run_by(current))
         if unknown and code.purpose is _LAUNCHER:
             break
-        unknown.append((current, code, may_cache and cached is None))
+        unknown.append((current, code, is_untraced and tracer is None))
         current = cpython.get(_F_BACK, current)
     else:
         if thread_root is not None:
@@ -243,6 +257,8 @@ def frame_of(
             frame.region = checkpoint.region_entered(current, code.installed_in) or frame.region
         if is_free and code.is_cacheable:
             current.f_trace = frame
+        elif code.is_cacheable:
+            _beside_a_tracer.set(current, frame)
         if code is frame.closure:
             frame.optimizer = None
         if (purpose := code.purpose) is None:

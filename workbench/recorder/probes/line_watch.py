@@ -17,7 +17,13 @@ from weakref import ref
 from workbench.common.faults import report_fault
 from workbench.recorder.probes.saved_tensors import Line, SavedTensorWatch
 from workbench.recorder.values import ValueReader
-from workbench.torchapi.frames import LiveFrame, code_of, innermost_user_frame, python_frames
+from workbench.torchapi.frames import (
+    LiveFrame,
+    code_of,
+    give_f_trace_to,
+    innermost_user_frame,
+    python_frames,
+)
 from workbench.torchapi.modes import DisableTorchFunction, may_compute, never_compiled
 
 # The unit is the cost of one digest of a small tensor.
@@ -55,7 +61,7 @@ class LineWatch:
         for frame in python_frames(sys._getframe()):
             is_free = frame.f_trace is None or type(frame.f_trace) is LiveFrame
             if is_free and code_of(frame.f_code).package is None:
-                frame.f_trace = self
+                give_f_trace_to(self, frame)
         sys.settrace(self)
 
     def stop(self) -> None:

@@ -1,0 +1,113 @@
+"""A debugger or a coverage tool takes `f_trace`, in which a frame's description rides."""
+
+import contextlib
+import sys
+
+import pytest
+import torch
+from support import findings_of, leaf
+from torch import nn
+
+import workbench
+from workbench.common.frame_table import FrameTable
+
+
+def into_every_frame(*_):
+    return into_every_frame
+
+
+def into_no_frame(*_):
+    return None
+
+
+@contextlib.contextmanager
+def tracing_with(function):
+    previous = sys.gettrace()
+    sys.settrace(function)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+
+
+@pytest.fixture(params=[into_every_frame, into_no_frame])
+def tracer(request):
+    return request.param
+
+
+def recursive(x, depth):
+    return recursive(x.sin(), depth - 1).cos() if depth else x
+
+
+def runs_of_functions(level):
+    """For each op and each of its callers, the first op that was made in the same frame."""
+    model, first = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), {}
+    with workbench.trace(level) as trace:
+        for _ in range(3):
+            recursive(model(model(torch.ones(2))), 2).sum().backward()
+    return [
+        [first.setdefault(frame, index) for frame, _ in op.frame.outwards(op.offset)]
+        for index, op in enumerate(trace.ops)
+    ]
+
+
+def test_calls_share_the_same_frames(tracer, level):
+    plain = runs_of_functions(level)
+    with tracing_with(tracer):
+        assert runs_of_functions(level) == plain
+
+
+def test_pairs_that_are_meant_draw_no_alarm(tracer, level):
+    def program():
+        for _ in range(2):
+            points = (leaf(6, 1) * torch.randn(3)).unsqueeze(1)
+            (points - torch.randn(6, 3)).square().sum(-1).mean().backward()
+
+    with tracing_with(tracer):
+        assert findings_of(program, level) == []
+
+
+def test_an_update_by_hand_is_one_step(tracer, level):
+    model = nn.Linear(2, 2)
+    with tracing_with(tracer), workbench.trace(level) as trace:
+        for _ in range(3):
+            model.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter -= 0.1 * parameter.grad
+    assert [len(step.applied) for step in trace._tracing.recording().steps] == [2, 2, 2]
+
+
+def test_the_debugger_still_gets_each_line_of_a_marked_frame():
+    seen, table = [], FrameTable()
+
+    def debugger(frame, event, _):
+        if frame.f_code is program.__code__ and event == "line":
+            seen.append((frame.f_lineno - frame.f_code.co_firstlineno, frame.f_trace_lines))
+        return debugger
+
+    def program():
+        table.set(sys._getframe(), "own")
+        found = table.get(sys._getframe())
+        return found  # noqa: RET504
+
+    with tracing_with(debugger):
+        assert program() == "own"
+    assert seen == [(1, True), (2, True), (3, True)]
+
+
+def test_the_table_stays_small_and_keeps_what_is_running():
+    table, finished = FrameTable(), []
+
+    def call():
+        finished.append(sys._getframe())  # So that each has an address of its own.
+        assert table.get(finished[-1]) is None
+        table.set(finished[-1], "inner")
+
+    table.set(sys._getframe(), "outer")
+    for _ in range(10_000):
+        call()
+    assert table.get(sys._getframe()) == "outer"
+    assert len(table.by_address) < 3000
+    finished.clear()
