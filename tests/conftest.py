@@ -90,3 +90,11 @@ def readings(request, monkeypatch):
     if request.param == "deferred":
         monkeypatch.setattr("workbench.recorder.values.is_cpu", lambda _tensor: False)
     return request.param
+
+
+@pytest.fixture
+def swapping_tensors():
+    """`load_state_dict` and `Module.to` then swap each parameter with a new one."""
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)

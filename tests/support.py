@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -27,6 +28,17 @@ def both_ways(program, level, is_healthy=False):
             results.append(program())
     assert not (is_healthy and trace.findings), trace.findings
     return results
+
+
+@contextlib.contextmanager
+def tracing_with(function):
+    """As a debugger does. A coverage tool gets its place back afterwards."""
+    previous = sys.gettrace()
+    sys.settrace(function)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
 
 
 def fingerprint(value):

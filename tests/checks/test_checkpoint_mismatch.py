@@ -1,12 +1,11 @@
 import contextlib
 import itertools
-import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_located, finding_of, findings_of, leaf, silent_finding_of
+from support import assert_located, finding_of, findings_of, leaf, silent_finding_of, tracing_with
 from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -145,11 +144,8 @@ def test_data_that_may_decide_a_shape_is_named(reentrant, routine):
 
 
 def test_under_a_trace_function(reentrant):
-    sys.settrace(lambda *_: None)
-    try:
+    with tracing_with(lambda *_: None):
         finding = silent_finding_of(program_of(own_generator(), reentrant))
-    finally:
-        sys.settrace(None)
     assert_located(finding, KIND)
 
 

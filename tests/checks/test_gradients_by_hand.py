@@ -185,6 +185,10 @@ def test_it_draws_no_alarm_and_its_weights_learn(program, level):
     assert verdict_of(program, level).verdict == "learning"
 
 
+def test_a_load_that_swaps_tensors_applies_the_update(level, swapping_tensors):
+    assert verdict_of(a_worker_that_shares_its_gradients_once, level).verdict == "learning"
+
+
 @pytest.mark.parametrize("program", UNFOLLOWED)
 def test_an_update_that_is_not_followed_leaves_the_verdict_in_doubt(program, level):
     answer = verdict_of(program, level)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_located, collected, findings_of, leaf, silent_finding_of
+from support import assert_located, collected, findings_of, leaf, silent_finding_of, tracing_with
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -228,12 +228,9 @@ def test_a_debugger_keeps_its_place_and_the_finding_names_no_line():
     def debugger(*_):
         return None
 
-    sys.settrace(debugger)
-    try:
+    with tracing_with(debugger):
         finding = silent_finding_of(numpy_owns_the_memory)
         assert sys.gettrace() is debugger
-    finally:
-        sys.settrace(None)
     assert (finding.kind, finding.cause, finding.certain) == (KIND, None, False)
 
 

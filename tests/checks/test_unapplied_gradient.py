@@ -437,6 +437,10 @@ def test_correct_programs(program, level):
     assert not findings_of(program, level)
 
 
+def test_weights_that_are_loaded_by_swapping_are_loaded_too(level, swapping_tensors):
+    assert not findings_of(a_probe_on_loaded_weights, level)
+
+
 def test_a_model_from_before_the_trace_may_have_an_optimizer_from_then_too(level):
     model = layers()
     rare = SGD(model[0].parameters(), lr=0.1)

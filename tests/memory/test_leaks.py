@@ -12,7 +12,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_located, collected, evidence, findings_of, silent_finding_of
+from support import (
+    assert_located,
+    collected,
+    evidence,
+    findings_of,
+    silent_finding_of,
+    tracing_with,
+)
 from torch import nn
 
 import workbench
@@ -522,9 +529,5 @@ def test_the_search_changes_no_variable_and_prolongs_no_life(is_debugged, level)
     def tracer(*_):
         return tracer
 
-    previous = sys.gettrace()
-    sys.settrace(tracer if is_debugged else previous)
-    try:
+    with tracing_with(tracer if is_debugged else sys.gettrace()):
         assert len(findings_of(program, level)) == 2 - is_debugged
-    finally:
-        sys.settrace(previous)

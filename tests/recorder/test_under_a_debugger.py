@@ -1,11 +1,10 @@
 """A debugger or a coverage tool takes `f_trace`, in which a frame's description rides."""
 
-import contextlib
 import sys
 
 import pytest
 import torch
-from support import findings_of, leaf
+from support import findings_of, leaf, tracing_with
 from torch import nn
 
 import workbench
@@ -18,16 +17,6 @@ def into_every_frame(*_):
 
 def into_no_frame(*_):
     return None
-
-
-@contextlib.contextmanager
-def tracing_with(function):
-    previous = sys.gettrace()
-    sys.settrace(function)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
 
 
 @pytest.fixture(params=[into_every_frame, into_no_frame])

@@ -68,6 +68,8 @@ FILLS = Names(_FILLS)
 """They set every element of their first argument, whatever it held."""
 OVERWRITES = Names(f"{_FILLS} _foreach_(copy|zero)_ __setitem__ set_data")
 """They do not read their first argument."""
+COPIES_INTO = Names("(_foreach_)?copy_ module_load")
+"""`load_state_dict` calls the last in place of `copy_` where it swaps tensors."""
 TAKES_OTHER_MEMORY = Names("set_data set_")
 """They point their first argument at another storage, and leave its old one as it was."""
 FOREACH = Names("_foreach_.*")

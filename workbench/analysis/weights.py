@@ -80,7 +80,7 @@ def copies_of_masters(recording: Recording, held: Iterable[TensorState]) -> dict
     }
     copies: dict[int, TensorState] = {}
     for op in recording.op_rows:
-        if op.name in ("copy_", "_foreach_copy_"):
+        if op_facts.COPIES_INTO[op.name]:
             half = len(op.inputs) // 2
             pairs = zip(op.inputs[:half], op.inputs[half:], strict=False)
             copies |= {
@@ -102,7 +102,7 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
         ops = producers_of(recording, tensor)
         if not ops or any(each.storage == tensor.storage for each in ops[0].inputs):
             return False  # It was made where nothing was recorded.
-        changes = [op for op in ops if op is ops[0] or op_facts.IN_PLACE[op.name]]
+        changes = [op for op in ops if op is ops[0] or op_facts.IN_PLACE[op.name] or op.writes]
         fills = [op for op in changes if not op_facts.CHANGES_NO_VALUE[op.name]]
         if tensor.shard and all(op_facts.UNINITIALISED[op.name] for op in fills):
             return False  # A collective has filled it, as with a checkpoint that one rank reads.
@@ -129,7 +129,7 @@ def _brings_values(op: Op) -> bool:
         return op.frame.library_file != _MODULE_FILE
     if op.name == "fill_" and not op.frame.library_file:  # A fixed filter, such as a blur.
         return len(op.outputs[0].shape or ()) > 1 and op.given[1:2] != (0,)
-    is_copy = op.name in ("copy_", "_foreach_copy_", "set_", "__setitem__", "clone")
+    is_copy = op_facts.COPIES_INTO[op.name] or op.name in ("set_", "__setitem__", "clone")
     return (is_copy and op.frame.library_file != _INIT_FILE) or op.optimizer is not None
 
 

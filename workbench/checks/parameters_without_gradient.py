@@ -33,7 +33,7 @@ from workbench.analysis.dataflow import Cut, CutReason, Dataflow
 from workbench.analysis.edits import rewrites
 from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.gradient_history import clear_between
-from workbench.analysis.op_facts import CLAMPS, IN_PLACE
+from workbench.analysis.op_facts import CLAMPS, COPIES_INTO, IN_PLACE
 from workbench.analysis.steps import WholeSteps, passes_since
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases, remedies
@@ -48,7 +48,6 @@ from workbench.record.training import GradEvent, GradientNorms, GradientState, O
 
 KIND = "detached-graph"
 _SETS_EXPLAINED = 8
-_COPIES = ("copy_", "__deepcopy__", "clone", "_foreach_copy_")
 
 
 class _Case(NamedTuple):
@@ -372,7 +371,8 @@ def _follows_others(recording: Recording, case: _Case, tensor: TensorState) -> b
         (b.id for b in recording.backwards.values() if b.id > case.step.optimizer.built_at), 0
     )
     for op in weights.producers_of(recording, tensor):
-        if op.name in _COPIES and any(source.storage in trained for source in op.inputs):
+        is_a_copy = COPIES_INTO[op.name] or op.name in ("__deepcopy__", "clone")
+        if is_a_copy and any(source.storage in trained for source in op.inputs):
             return True
         is_a_step = op.optimizer or op.user_frame == case.step.user_frame
         is_an_update = (op.writes and not CLAMPS[op.name]) or op.name == "set_data"
