@@ -9,7 +9,7 @@ cdef object _MODULE_CALL, _LAUNCHER, F_TRACE, _F_BACK, gettrace
 
 cdef class CodeFlags:
     cdef public object purpose
-    cdef public bint is_cacheable, is_engine, in_torch, in_scaler, in_checkpoint
+    cdef public bint is_resumable, is_engine, in_torch, in_scaler, in_checkpoint
     cdef public set offsets_seen
 
 @cython.final

@@ -73,7 +73,7 @@ class CodeFlags:
     """What is read of a code object for each frame. Compiled, these are fields in C."""
 
     purpose: Purpose | None
-    is_cacheable: bool
+    is_resumable: bool
     is_engine: bool
     in_torch: bool
     in_scaler: bool
@@ -88,7 +88,7 @@ class FrameCode(CodeFlags, Code):
         is_launcher = (self.installed_in, self.name) in _LAUNCHERS
         self.purpose = Purpose.LAUNCHER if is_launcher else _PURPOSES.get(id(code))
         self._original = weakref.ref(code, forgetting(_codes, id(code)))
-        self.is_cacheable = not code.co_flags & _RESUMABLE
+        self.is_resumable = bool(code.co_flags & _RESUMABLE)
         self.is_engine = self.name == ENGINE.name
         self.in_torch = (self.installed_in or "").startswith("torch/")
         self.in_torch_optim = (self.installed_in or "").startswith("torch/optim/")
@@ -213,6 +213,7 @@ class LiveFrame:
 
 _beside_a_tracer: FrameTable[LiveFrame] = FrameTable()
 _traced_addresses = _beside_a_tracer.by_address
+_resumable: FrameTable[LiveFrame] = FrameTable()
 
 
 def give_f_trace_to(tracer: Any, python_frame: FrameType) -> None:
@@ -255,9 +256,11 @@ def frame_of(
         offset = cpython.offset_of(current)
         if caller is not None and caller.code.in_checkpoint and not code.is_ours:
             frame.region = checkpoint.region_entered(current, code.installed_in) or frame.region
-        if is_free and code.is_cacheable:
+        if code.is_resumable:
+            frame = _as_when_last_resumed(current, frame)
+        elif is_free:
             current.f_trace = frame
-        elif code.is_cacheable:
+        else:
             _beside_a_tracer.set(current, frame)
         if code is frame.closure:
             frame.optimizer = None
@@ -278,6 +281,15 @@ def frame_of(
             on_function_method(current, code)
     assert frame is not None
     return frame
+
+
+def _as_when_last_resumed(python_frame: FrameType, new: LiveFrame) -> LiveFrame:
+    """The callers of a generator or a coroutine can change, so they are compared each time."""
+    known = _resumable.get(python_frame)
+    if known is not None and (known.caller, known.caller_offset) == (new.caller, new.caller_offset):
+        return known
+    _resumable.set(python_frame, new)
+    return new
 
 
 def optimizer_if_finished(around_a_step: FrameType) -> Any:

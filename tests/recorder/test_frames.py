@@ -1,4 +1,4 @@
-"""A debugger or a coverage tool takes `f_trace`, in which a frame's description rides."""
+"""Frames whose description cannot ride in `f_trace`: under a debugger, and those of generators."""
 
 import sys
 
@@ -66,6 +66,41 @@ def test_an_update_by_hand_is_one_step(tracer, level):
                 for parameter in model.parameters():
                     parameter -= 0.1 * parameter.grad
     assert [len(step.applied) for step in trace._tracing.recording().steps] == [2, 2, 2]
+
+
+def in_a_generator(model):
+    for _ in range(3):
+        model.zero_grad()
+        points = (model(torch.randn(6, 2)) * torch.randn(3)).unsqueeze(1)
+        (points - torch.randn(6, 3)).square().sum(-1).mean().backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= 0.01 * parameter.grad
+        yield
+
+
+def test_a_loop_in_a_generator_is_as_any_other(level):
+    with workbench.trace(level) as trace:
+        list(in_a_generator(nn.Linear(2, 1)))
+    assert trace.findings == []
+    assert [len(step.applied) for step in trace._tracing.recording().steps] == [2, 2, 2]
+
+
+def test_a_generator_has_the_caller_that_resumed_it(level):
+    def ones():
+        while True:
+            yield torch.ones(1)
+
+    def advance(generator):
+        return next(generator)  # @inner
+
+    with workbench.trace(level) as trace:
+        generator = ones()
+        next(generator)  # @first
+        advance(generator)
+        next(generator)  # @last
+    marks = [op.stack[-2].source.partition("# ")[2] for op in trace.ops]
+    assert marks == ["@first", "@inner", "@last"]
 
 
 def test_the_debugger_still_gets_each_line_of_a_marked_frame():
