@@ -11,7 +11,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from workbench.analysis import history, op_facts
-from workbench.analysis.syntax import expression_at, last_name, own_nodes, parent_of, scope_around
+from workbench.analysis.syntax import (
+    assignments_in,
+    expression_at,
+    last_name,
+    own_nodes,
+    parent_of,
+    scope_around,
+)
 from workbench.record.ops import Op, Value
 from workbench.record.recording import Recording
 from workbench.record.source import Place
@@ -104,7 +111,7 @@ def _climb(place: Place, node: ast.AST, calls: dict[ast.AST, list[Op]]) -> ast.A
 def _names_given(statement: ast.AST, value: ast.AST) -> Iterator[str]:
     targets: list[ast.expr] = []
     if isinstance(statement, ast.Assign):
-        targets = [_target_of(value, each, statement.value) for each in statement.targets]
+        targets = [own for own, part in assignments_in(statement) if value in ast.walk(part)]
     elif isinstance(statement, (ast.AugAssign, ast.AnnAssign)):
         targets = [statement.target]
     elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
@@ -117,16 +124,6 @@ def _names_given(statement: ast.AST, value: ast.AST) -> Iterator[str]:
         # Of the values that a call returns, it is not known which is ours.
         if isinstance(target, (ast.Name, ast.Attribute)):
             yield ast.unparse(target)
-
-
-def _target_of(value: ast.AST, target: ast.expr, assigned: ast.expr) -> ast.expr:
-    """In `a, b = x.item(), y.item()`, each value has a target of its own."""
-    if isinstance(target, ast.Tuple) and isinstance(assigned, ast.Tuple):
-        is_paired = not any(isinstance(e, ast.Starred) for e in (*target.elts, *assigned.elts))
-        for own, part in zip(target.elts, assigned.elts, strict=False) if is_paired else ():
-            if value in ast.walk(part):
-                return _target_of(value, own, part)
-    return target
 
 
 def _uses(scope: ast.AST, names: set[str]) -> list[ast.AST]:

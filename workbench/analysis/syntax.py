@@ -139,20 +139,23 @@ def is_shared(place: Place, scope: ast.AST, name: str) -> bool:
     )
 
 
+def assignments_in(statement: ast.Assign) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Each target with its value. In `a, b = x, y`, each value has a target of its own."""
+    pending = [(target, statement.value) for target in statement.targets]
+    for target, value in pending:
+        sides = [each.elts for each in (target, value) if isinstance(each, ast.Tuple)]
+        if len(sides) < 2 or any(isinstance(e, ast.Starred) for side in sides for e in side):
+            yield target, value
+        else:
+            pending += zip(sides[0], sides[1], strict=False)
+
+
 def assigned_to(place: Place) -> str | None:
     """The variable that the running expression is assigned to, alone or as part of a tuple."""
     node = expression_at(place)
-    parent = parent_of(place, node) if node else None
-    statement = parent_of(place, parent) if isinstance(parent, ast.Tuple) else parent
-    if not isinstance(statement, ast.Assign):
-        return None
-    target = statement.targets[0]
-    if isinstance(parent, ast.Tuple):
-        if not (isinstance(target, ast.Tuple) and len(target.elts) == len(parent.elts)):
-            return None
-        target = next(
-            name for name, own in zip(target.elts, parent.elts, strict=True) if own is node
-        )
+    statement = statement_around(place, node) if node else None
+    pairs = assignments_in(statement) if isinstance(statement, ast.Assign) else ()
+    target = next((target for target, value in pairs if value is node), None)
     return target.id if isinstance(target, ast.Name) else None
 
 

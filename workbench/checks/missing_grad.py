@@ -27,8 +27,9 @@ from typing import NamedTuple
 
 from workbench.analysis import cuts, history, naming, op_facts, weights
 from workbench.analysis.dataflow import Dataflow
+from workbench.analysis.failed_operands import failed_on_a_result_of, is_what_failed
 from workbench.analysis.function_cuts import cuts_by_functions
-from workbench.analysis.grad_reads import failed_on_a_result_of, is_what_failed, only_clears
+from workbench.analysis.grad_reads import only_clears
 from workbench.analysis.gradient_history import is_fsdps
 from workbench.analysis.paths import leaves_under
 from workbench.checks.check import Breadth, on_failure
