@@ -196,3 +196,12 @@ def test_a_forward_that_returns_its_input_untouched(level):
         y.sum().backward()
 
     assert_located(finding_of(program, level), KIND, node=True)
+
+
+def test_a_gradient_of_another_layout_is_not_called_right(level):
+    def backward(ctx, grad):
+        return grad.contiguous().to_mkldnn(), None, None  # @cause
+
+    finding = finding_of(lambda: run(backward), level)
+    assert_located(finding, KIND)
+    assert "layout" in finding.message and finding.table is None

@@ -159,6 +159,7 @@ def _rejected(failure: Failure, custom: CustomBackward, returned: tuple[Value, .
     line = custom.returned_at or custom.definition
     outer = failure.backward.stack if failure.backward else ()
     place = principal_place((*outer, line)) if line else None
+    rows = tuple((*each[:3], each.problem or "ok") for each in gradients)
     unsure = ("Which of its `return` statements ran was not recorded.",)
     return Finding(
         KIND,
@@ -171,10 +172,8 @@ def _rejected(failure: Failure, custom: CustomBackward, returned: tuple[Value, .
         node=failure.node,
         fix=Fix(advice, line, rewrite),
         notes=() if custom.returned_at else unsure,
-        table=Table(
-            ("input", "expected", "returned", ""),
-            tuple((*each[:3], each.problem or "ok") for each in gradients),
-        ),
+        # A row has no column for the layout, and so would call such a gradient right.
+        table=Table(("input", "expected", "returned", ""), rows) if wrong else None,
         certain=custom.returned_at is not None,
     )
 
