@@ -206,6 +206,12 @@ def an_ill_defined_loss(is_bad):
     (vectors.abs() + vectors.real.flip(0).roll(1) * is_bad).sum().backward()
 
 
+def a_dtype_that_cannot_be_summed(is_bad):
+    narrow = torch.ones(4, requires_grad=True).to(torch.float8_e4m3fn if is_bad else torch.half)
+    twice = narrow.repeat(2)  # @cause
+    twice.view(2, 4).t().float().flip(0).sum().backward()
+
+
 def a_table_that_does_not_fit(is_bad):
     table = torch.ones(1, 3, requires_grad=True).exp().expand(2**38 if is_bad else 8, 3)
     rows = F.embedding(torch.tensor([0, 1]), table)  # @cause
@@ -222,6 +228,7 @@ def a_slice_of_what_does_not_fit(is_bad):
     ("step", "kind"),
     [
         (an_ill_defined_loss, KIND),
+        (a_dtype_that_cannot_be_summed, KIND),
         (a_table_that_does_not_fit, "out-of-memory"),
         (a_slice_of_what_does_not_fit, "out-of-memory"),
     ],
