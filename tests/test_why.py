@@ -132,6 +132,15 @@ def in_no_optimizer(net):
         optimizer.step()
 
 
+def left_out_of_the_inputs(net):
+    net(X).backward(inputs=[net.head.weight])  # @cause
+
+
+def in_an_optimizer_that_never_steps(net):
+    net.idle = torch.optim.SGD(net.body.parameters(), 0.01)  # @cause
+    train(lambda: net(X), net.head.parameters(), 2)
+
+
 def never_stepped(net):
     net(X).backward()  # @cause
 
@@ -205,6 +214,8 @@ AT_BOTH = {
     a_backward_that_sends_none: "detached",
     hidden_from_a_function: "detached",
     in_no_optimizer: "unapplied",
+    left_out_of_the_inputs: "unused",
+    in_an_optimizer_that_never_steps: "unapplied",
     never_stepped: "unapplied",
     cleared: "unapplied",
     at_a_rate_of_zero: "unapplied",
@@ -452,3 +463,8 @@ def test_a_gradient_that_a_hook_applies_and_clears_is_still_measured(readings):
         "learning",
         True,
     )
+
+
+def test_an_answer_quotes_no_line_of_an_optimizer(level):
+    trace, net = traced(in_an_optimizer_that_never_steps, level)
+    assert "torch/optim" not in str(trace.why(net.body.weight))

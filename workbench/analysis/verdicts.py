@@ -598,7 +598,7 @@ def _evidence(
     label: str, event: Event | None, detail: str = "", is_cause: bool = False
 ) -> Evidence | None:
     place = event.place if event else None
-    return Evidence(label, place, detail, is_cause) if place else None
+    return Evidence(label, place.without_torchs_line, detail, is_cause) if place else None
 
 
 def _latest(what: str, series: Series) -> str:

@@ -48,6 +48,12 @@ class Place:
         return self.package is None
 
     @property
+    def without_torchs_line(self) -> Place:
+        """For a call such as `step()` or `zero_grad()`, where that line would say nothing."""
+        is_torchs = self.library and self.library.package == "torch"
+        return replace(self, library=None) if is_torchs else self
+
+    @property
     def most_telling(self) -> Place:
         """In a model library every call has the same user's line, so the library's says more."""
         return self.library if self.library and not _is_plumbing(self.library) else self

@@ -107,10 +107,7 @@ def names_of(recording: Recording, tensors: Sequence[TensorState]) -> str:
 
 
 def line(label: str, place: Place | None, detail: str = "", is_cause: bool = False) -> Evidence:
-    """For a call such as `step()` or `zero_grad()`, where torch's own line would say nothing."""
-    is_torchs = place and place.library and place.library.package == "torch"
-    own = replace(place, library=None) if place and is_torchs else place
-    return Evidence(label, own, detail, is_cause)
+    return Evidence(label, place and place.without_torchs_line, detail, is_cause)
 
 
 def step_name(step: Step) -> str:
