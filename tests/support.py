@@ -41,6 +41,10 @@ def tracing_with(function):
         sys.settrace(previous)
 
 
+def op_at(trace, mark):
+    return [op for op in trace.ops if mark in op.place.source and not op.is_in_backward][-1]
+
+
 def fingerprint(value):
     if isinstance(value, torch.Tensor):
         version = None if value.is_inference() else value._version

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from kernel import running_kernel
-from support import Loop, collected, fingerprint, leaf
+from support import Loop, collected, fingerprint, leaf, op_at
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -27,10 +27,6 @@ def _small_heap():
     gc.freeze()
     yield
     gc.unfreeze()
-
-
-def op_at(trace, mark):
-    return [op for op in trace.ops if mark in op.place.source and not op.is_in_backward][-1]
 
 
 class Retaining(TorchFunctionMode):

@@ -1,12 +1,11 @@
 """`value`, `gradient` and `attribution` of steps that go through `vmap`."""
 
-import gc
 import math
 import random
 
 import pytest
 import torch
-from support import fingerprint
+from support import fingerprint, op_at
 from torch import nn, vmap
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn import functional as F
@@ -14,17 +13,6 @@ from torch.nn import functional as F
 import workbench
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-
-
-@pytest.fixture(autouse=True)
-def _small_heap():
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
-def marked(trace, mark):
-    return [op for op in trace.ops if mark in op.place.source and not op.is_in_backward][-1]
 
 
 def with_writes(x, w):
@@ -89,7 +77,7 @@ def test_a_step_through_vmap_is_recomputed(seed):
     grads = [each.grad for each in weights if each.grad is not None]
     before = fingerprint([weights, grads, torch.get_rng_state()])
 
-    assert torch.equal(trace.value(marked(trace, "@result")), value)
+    assert torch.equal(trace.value(op_at(trace, "@result")), value)
     (linear,) = [op for op in trace.ops if op.name == "linear"]
     torch.testing.assert_close(trace.gradient(linear), gradient)
     total = math.hypot(*(row.norm for row in trace.attribution()))
@@ -147,3 +135,36 @@ def test_what_cannot_be_repeated_under_vmap_is_refused(function, level):
     with pytest.raises(ValueError, match="vmap"):
         trace.value(next(op for op in trace.ops if op.name in ("sin", "custom_function_call")))
     assert Doubling.calls == calls
+
+
+def test_a_jacobian_from_a_mapped_grad_is_recomputed(level):
+    layer, x = nn.Linear(3, 3), torch.randn(3, requires_grad=True)
+
+    def jacobian_of(y):
+        return vmap(lambda v: torch.autograd.grad(y, x, v, create_graph=True)[0])(torch.eye(3))
+
+    with workbench.trace(level) as trace:
+        doubled = jacobian_of(layer(x).tanh()) * 2  # @result
+    wanted = doubled.detach().clone()
+    del doubled
+    assert torch.equal(trace.value(op_at(trace, "@result")), wanted)
+
+
+def test_a_jacobian_from_jacrev_is_refused(level):
+    layer, x = nn.Linear(3, 3), torch.randn(3)
+    with workbench.trace(level) as trace:
+        torch.func.jacrev(lambda v: layer(v).tanh())(x) * 2  # @result
+    with pytest.raises(ValueError, match=r"grad at .* cannot be repeated"):
+        trace.value(op_at(trace, "@result"))
+
+
+def test_a_late_nan_under_vmap_with_no_graph_gets_its_line_and_is_saved(routine, tmp_path):
+    layer = nn.Linear(3, 1)
+    logarithms = vmap(lambda row: row.log())  # @cause
+    with workbench.trace("light") as trace:
+        for batch in [torch.ones(4, 3)] * 3 + [torch.ones(4, 3) - torch.eye(4, 3).flip(0) * 2]:
+            layer(logarithms(batch)).sum().backward()
+    trace.save(tmp_path / "t.wbtrace")
+    (finding,), (loaded,) = trace.findings, workbench.load(tmp_path / "t.wbtrace").findings
+    assert (finding.kind, finding.certain) == ("nonfinite", True)
+    assert "@cause" in finding.cause.source and loaded.cause.line == finding.cause.line

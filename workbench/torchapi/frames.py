@@ -2,8 +2,8 @@
 
 A Python frame's callers cannot change while it runs, so each is described once, by a LiveFrame.
 Python's frames take no weak reference, and holding one would keep its tensors alive. So the
-LiveFrame rides in the frame's own `f_trace` slot. While a debugger or a coverage tool may want
-that, a slower table takes its place.
+LiveFrame rides in the frame's own `f_trace` slot. A slower table takes its place while a debugger
+or a coverage tool may want that slot, and for a generator, whose callers do change.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Calls under `vmap`, told in terms of the tensors that hold all the samples.
 
 An op's row has the layout of one sample, as the program sees it, and not that of the memory. So a
-replay is given another row, whose function puts the batch dimensions back for that one call.
+replay is given another row, and a function that puts the batch dimensions back for that one call.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from torch.utils._pytree import tree_flatten
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.torchapi.arguments import flatten_tensors, tree_map
-from workbench.torchapi.functions import TorchCallee, is_repeatable
 from workbench.torchapi.tensors import read_state, unwrapped
 
 _INDEXING = ("torch._dynamo._trace_wrapped_higher_order_op", "ModIndex")
@@ -38,54 +37,59 @@ class _Level(NamedTuple):
     randomness: str
 
 
-def with_whole_inputs(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Op | None:
+class Unbatched(NamedTuple):
+    op: Op
+    function: Callable[..., list[Tensor]]
+
+    def with_outputs(self, outputs: Sequence[Tensor]) -> Unbatched:
+        states = tuple([read_state(unwrapped(each)) for each in outputs])
+        return Unbatched(replace(self.op, outputs=states), self.function)
+
+
+def unbatched(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Unbatched | None:
     """For an op that is about to run. None if no replay may make it, as under another transform."""
     transforms: list[Any] = retrieve_all_functorch_interpreters()
-    given = {id(t): t for each in (*args, *kwargs.values()) for t in flatten_tensors(each)}
-    is_only_vmap = all(type(each) is VmapInterpreter for each in transforms)
-    if not (is_only_vmap and is_repeatable(op) and all(s.identity in given for s in op.inputs)):
+    if not all(type(each) is VmapInterpreter for each in transforms):
+        return None
+    given = (t for each in (*args, *kwargs.values()) for t in flatten_tensors(each))
+    parts = {id(each): _without_batch_dims(each) for each in given}
+    # `jacrev` maps over tensors that `vjp` has wrapped.
+    plain = {key for key, (t, _) in parts.items() if not _functorch.is_functorch_wrapped_tensor(t)}
+    if not plain.issuperset(state.identity for state in op.inputs):
         return None
 
     def whole(value: Any) -> Any:
-        is_a_tensor = type(value) is TensorState
-        return read_state(unwrapped(given[value.identity])) if is_a_tensor else value
+        return read_state(parts[value.identity][0]) if type(value) is TensorState else value
 
-    own: Any = op.callee
-    function, (shown, named) = own.function, tree_map(whole, (op.args, op.kwargs))
+    function = op.callee.function  # type: ignore[attr-defined]
+    shown, named = tree_map(whole, (op.args, op.kwargs))
     if args and type(args[0]) is FunctionMeta:
         if (args[0].__module__, args[0].__name__) != _INDEXING:
             return None
         function, shown = _index, shown[1:]
-    dims = [_batch_dims_of(given[state.identity]) for state in op.inputs]
+    dims = [parts[state.identity][1] for state in op.inputs]
     levels = [
         _Level(tuple(d.get(each.level()) for d in dims), each.batch_size(), each.randomness())
         for each in transforms
     ]
-    callee = TorchCallee(op.name, partial(_call_under_vmap, function, levels))
-    callee.is_repeatable, callee.is_in_place = True, own.is_in_place
-    return replace(op, callee=callee, args=shown, kwargs=named)
+    return Unbatched(
+        replace(op, args=shown, kwargs=named), partial(_call_under_vmap, function, levels)
+    )
 
 
-def with_whole_outputs(op: Op, outputs: Sequence[Tensor]) -> Op:
-    return replace(op, outputs=tuple([read_state(unwrapped(each)) for each in outputs]))
-
-
-def is_of_one_sample(op: Op) -> bool:
-    """It is the recorded row of a call under `vmap`."""
-    if type(getattr(op.callee, "function", None)) is partial:
-        return False
+def is_under_vmap(op: Op) -> bool:
     frames = op.frame.outwards(op.offset)  # type: ignore[attr-defined]
     own = (frame for frame, _ in frames if frame.library_file == "torch/_functorch/vmap.py")
     return any(frame.code.name == "_flat_vmap" for frame in own)
 
 
-def _batch_dims_of(tensor: Tensor) -> dict[int, int]:
-    """By level."""
+def _without_batch_dims(tensor: Tensor) -> tuple[Tensor, dict[int, int]]:
+    """The tensor of all the samples, and its batch dimension at each level."""
     dims = {}
     while _functorch.is_batchedtensor(tensor):
         dims[_functorch.maybe_get_level(tensor)] = _functorch.maybe_get_bdim(tensor)
         tensor = _functorch.get_unwrapped(tensor)
-    return dims
+    return tensor, dims
 
 
 def _index(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:

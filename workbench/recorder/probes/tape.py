@@ -60,9 +60,9 @@ class Tape(Probe):
         """By op id, the lists and arrays that the log has only the outline of."""
         self._sizes: deque[int] = deque()
         self._elements = 0
-        self._begun: Op | None = None
-        self.unbatched: OrderedDict[int, Op] = OrderedDict()
-        """By the id of an op under `vmap`, its row with the tensors of all the samples."""
+        self._begun: vmap.Unbatched | None = None
+        self.unbatched: OrderedDict[int, vmap.Unbatched] = OrderedDict()
+        """By the id of an op under `vmap`, what a replay runs in its place."""
 
     @without_gc  # For the same reason as `random_state_of`.
     def before_random_call(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
@@ -127,14 +127,17 @@ class Tape(Probe):
             self._elements -= self._sizes.popleft()
 
     def before_transformed_call(self, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
-        self._begun = vmap.with_whole_inputs(op, args, kwargs)
+        self._begun = vmap.unbatched(op, args, kwargs)
 
     def after_transformed_call(self, op: Op, results: list[Tensor]) -> None:
         begun, self._begun = self._begun, None
-        if begun is not None and begun.id == op.id:
-            self.unbatched[op.id] = vmap.with_whole_outputs(begun, results)
+        if begun is not None and begun.op.id == op.id:
+            self.unbatched[op.id] = begun.with_outputs(results)
             if len(self.unbatched) > _MOST_BATCHED:
                 self.unbatched.popitem(last=False)
+
+    def has_only_a_sample_of(self, op: Op) -> bool:
+        return op.id not in self.unbatched and vmap.is_under_vmap(op)
 
 
 def _device_of(op: Op, kwargs: dict[str, Any]) -> torch.device:

@@ -31,7 +31,6 @@ from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.devices import random_state_of, set_random_state, without_sync_debug_mode
 from workbench.torchapi.functions import is_repeatable
 from workbench.torchapi.tensors import base_of, tensor_over
-from workbench.torchapi.vmap import is_of_one_sample
 
 _ALWAYS_COPIED_BYTES = 2**16
 """Running statistics and observers are written to with no sign, and are this small."""
@@ -233,7 +232,7 @@ class Replay:
         end = [op, *self._kernels.get(op.id, ())][-1].id
         is_lost = any(tensor_over(s) is None or self.was_written_after(s, end) for s in op.outputs)
         is_unread = any(state.strides is None and state.requires_grad for state in op.inputs)
-        if is_lost or is_unread or not op.inputs or is_of_one_sample(op):
+        if is_lost or is_unread or not op.inputs or self._tape.has_only_a_sample_of(op):
             return None
         try:
             args = tuple(self.tensor_of(s) for s in op.inputs if s.strides is not None)
@@ -244,8 +243,8 @@ class Replay:
         return Call(op, args, list(map(self.tensor_of, op.outputs)))
 
     def _call(self, op: Op) -> Call:
-        callee: Any = op.callee
-        if not is_repeatable(op) or is_of_one_sample(op):
+        callee: Any = self._tape.unbatched.get(op.id, op.callee)
+        if not is_repeatable(op) or self._tape.has_only_a_sample_of(op):
             raise Gone(f"{_named(op)} cannot be repeated")
         data = list(self._tape.data.get(op.id, ()))
         args = tuple(self._argument(each, op, data) for each in op.args)

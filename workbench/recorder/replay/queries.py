@@ -26,7 +26,6 @@ from workbench.recorder.replay.terms import Part, terms_of
 from workbench.torchapi.graph import LiveNode
 from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import base_of
-from workbench.torchapi.vmap import is_of_one_sample
 
 Tensors = list[Tensor | None]
 _BINS = 32
@@ -64,7 +63,7 @@ class Queries:
             raise Gone("it gave no tensor")
         if own is None or own != op:
             raise Gone("it is not in this trace, or the buffer has dropped it")
-        if is_of_one_sample(own):
+        if self._tape.has_only_a_sample_of(own):
             raise Gone("it ran under vmap, and cannot be repeated there")
         return step, own
 

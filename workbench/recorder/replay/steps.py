@@ -47,7 +47,8 @@ def recent_rows(log: Log, tape: Tape, moment: int) -> tuple[list[Op], list[Node]
         count *= _PASSES_READ
         since = max(stepped_at, passes[-count] if len(passes) >= count else 0)
         nodes = log.nodes_since(since)
-    return [tape.unbatched.get(op.id, op) for op in log.ops_since(since)], nodes
+    ops = log.ops_since(since)
+    return [own.op if (own := tape.unbatched.get(op.id)) else op for op in ops], nodes
 
 
 def _begins_earlier(nodes: list[Node], roots: list[int]) -> bool:
