@@ -57,7 +57,8 @@ def mapped_at_random(chooser, dims):
         return x
 
     in_dim, out_dim = chooser.randrange(dims), chooser.randrange(dims)
-    chunk_size = chooser.choice([None, None, 2])
+    # Torch 2.10 expands an unbatched result along its first dimension, whatever `out_dim` says.
+    chunk_size = chooser.choice([None, 2]) if out_dim == 0 else None
     return vmap(function, (in_dim, None), out_dim, "different", chunk_size=chunk_size)
 
 
