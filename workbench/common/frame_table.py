@@ -8,8 +8,8 @@ byte behind `f_trace_lines`: the interpreter and a debugger both take that for T
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
-from itertools import islice
 from types import FrameType
 from typing import Generic, TypeVar
 
@@ -17,6 +17,7 @@ Value = TypeVar("Value")
 _MARK, _MOST_ENTRIES = 2, 2048
 
 
+@functools.cache
 def _offset_of_the_flag() -> int:
     frame, images = sys._getframe(), []
     for is_on in (False, True):
@@ -29,19 +30,18 @@ def _offset_of_the_flag() -> int:
     return offset
 
 
+def _flag_of(frame: FrameType) -> ctypes.c_byte:
+    return ctypes.c_byte.from_address(id(frame) + _offset_of_the_flag())
+
+
 class FrameTable(Generic[Value]):
     def __init__(self) -> None:
         self.by_address: dict[int, Value] = {}
         """The oldest come first. Most are of frames that have returned."""
-        self._offset = 0
-
-    def _flag_of(self, frame: FrameType) -> ctypes.c_byte:
-        self._offset = self._offset or _offset_of_the_flag()
-        return ctypes.c_byte.from_address(id(frame) + self._offset)
 
     def get(self, frame: FrameType) -> Value | None:
         value = self.by_address.get(id(frame))
-        return value if value is not None and self._flag_of(frame).value == _MARK else None
+        return value if value is not None and _flag_of(frame).value == _MARK else None
 
     def set(self, frame: FrameType, value: Value) -> None:
         """It is not kept if a debugger has turned the frame's line events off."""
@@ -51,10 +51,10 @@ class FrameTable(Generic[Value]):
             self._forget_the_older_half(frame)
         self.by_address.pop(id(frame), None)
         self.by_address[id(frame)] = value
-        self._flag_of(frame).value = _MARK
+        _flag_of(frame).value = _MARK
 
     def _forget_the_older_half(self, running: FrameType | None) -> None:
-        older = set(islice(list(self.by_address), _MOST_ENTRIES // 2))
+        older = set(list(self.by_address)[: _MOST_ENTRIES // 2])
         while running is not None:
             older.discard(id(running))
             running = running.f_back

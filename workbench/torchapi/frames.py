@@ -236,7 +236,8 @@ def frame_of(
     is_untraced = gettrace() is None
     while current is not None:
         cached = tracer = cpython.get(F_TRACE, current)
-        if _traced_addresses and type(cached) is not LiveFrame:
+        may_be_listed = type(cached) is not LiveFrame and bool(_traced_addresses)
+        if may_be_listed and cpython.identity(current) in _traced_addresses:
             cached = _beside_a_tracer.get(current)
         if type(cached) is LiveFrame:
             frame, offset = cached, cpython.offset_of(current)

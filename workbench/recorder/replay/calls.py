@@ -316,9 +316,9 @@ class Replay:
         tensor = self._tensors.get(key := state.key)
         if tensor is None or tuple(tensor.shape) != state.shape:
             tensor = self._returned_by_vmap(state)
-            tensor = self._tensors[key] = (
-                self._from_memory(state, user) if tensor is None else tensor
-            )
+            if tensor is None:
+                tensor = self._from_memory(state, user)
+            self._tensors[key] = tensor
         if state.requires_grad and not tensor.requires_grad:
             tensor = tensor.detach().requires_grad_()
             is_leaf = state.storage in self._leaves
@@ -333,10 +333,8 @@ class Replay:
         """No call shows it moving the batch dimension of a result, or expanding one with none."""
         own = _extents(state.shape or (), state.strides or ())
         for tensor in reversed(self._from_vmap.get(state.storage, ())):
-            if (_extents(tensor.shape, tensor.stride()), tensor.storage_offset()) == (
-                own,
-                state.offset,
-            ):
+            starts_alike = tensor.storage_offset() == state.offset
+            if starts_alike and _extents(tensor.shape, tensor.stride()) == own:
                 return tensor.as_strided(state.shape, state.strides)  # type: ignore[arg-type]
         return None
 
