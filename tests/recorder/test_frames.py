@@ -135,3 +135,25 @@ def test_the_table_stays_small_and_keeps_what_is_running():
     assert table.get(sys._getframe()) == "outer"
     assert len(table.by_address) < 3000
     finished.clear()
+
+
+def test_a_generator_is_not_taken_for_a_dead_frame_at_its_address(level):
+    def plain():
+        torch.zeros(1)
+
+    def generator():
+        yield torch.ones(1), torch.ones(1)
+
+    with workbench.trace(level) as trace:
+        for _ in range(20):
+            with tracing_with(into_no_frame):
+                plain()
+            list(generator())
+    assert {op.place.function for op in trace.ops if op.name == "ones"} == {"generator"}
+
+
+def test_one_table_does_not_go_by_the_mark_of_another():
+    first, second = FrameTable(), FrameTable()
+    first.by_address[id(sys._getframe())] = "of a dead frame"
+    second.set(sys._getframe(), "own")
+    assert (first.get(sys._getframe()), second.get(sys._getframe())) == (None, "own")

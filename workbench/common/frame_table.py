@@ -1,20 +1,22 @@
 """Keeping a value for a running frame, without holding the frame or using its `f_trace`.
 
 A frame takes no weak reference, and the next call of a function is apt to get the same address. So
-an entry counts only while its frame has a mark, which a new frame lacks. The mark is a 2 in the
-byte behind `f_trace_lines`: the interpreter and a debugger both take that for True, as they do a 1.
+an entry counts only while its frame has a mark, which a new frame lacks. The mark is a number
+above 1 in the byte behind `f_trace_lines`, which the interpreter and a debugger take for True.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import sys
 from types import FrameType
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
-_MARK, _MOST_ENTRIES = 2, 2048
+_MOST_ENTRIES = 2048
+_marks = itertools.cycle(range(2, 128))
 
 
 @functools.cache
@@ -38,10 +40,12 @@ class FrameTable(Generic[Value]):
     def __init__(self) -> None:
         self.by_address: dict[int, Value] = {}
         """The oldest come first. Most are of frames that have returned."""
+        self._mark = next(_marks)
+        """With another table's, a new frame would get what a dead one has left here."""
 
     def get(self, frame: FrameType) -> Value | None:
         value = self.by_address.get(id(frame))
-        return value if value is not None and _flag_of(frame).value == _MARK else None
+        return value if value is not None and _flag_of(frame).value == self._mark else None
 
     def set(self, frame: FrameType, value: Value) -> None:
         """It is not kept if a debugger has turned the frame's line events off."""
@@ -51,7 +55,7 @@ class FrameTable(Generic[Value]):
             self._forget_the_older_half(frame)
         self.by_address.pop(id(frame), None)
         self.by_address[id(frame)] = value
-        _flag_of(frame).value = _MARK
+        _flag_of(frame).value = self._mark
 
     def _forget_the_older_half(self, running: FrameType | None) -> None:
         older = set(list(self.by_address)[: _MOST_ENTRIES // 2])
