@@ -62,6 +62,24 @@ def test_no_hook_outlives_its_backward_pass():
     assert list(handle.hooks_dict_ref().values()) == [print]
 
 
+def test_the_programs_hooks_get_the_ids_that_they_would_untraced(level):
+    weight, called = nn.Parameter(torch.ones(2)), []
+    optimizer = torch.optim.SGD([weight], lr=0.01)
+    handles = [weight.register_hook(lambda _: None)]
+    handles[0].remove()
+    with workbench.trace(level) as trace:
+        for step in range(24):
+            loss = (weight * (step != 22)).sqrt().sum()  # At the light level, that is replayed.
+            handles.append(loss.grad_fn.register_hook(lambda *_: called.append("after")))
+            handles.append(loss.grad_fn.register_prehook(lambda _: called.append("before")))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    assert [handle.id - handles[0].id for handle in handles] == list(range(49))
+    assert called == ["before", "after"] * 24
+    assert trace.findings[0].kind == "nonfinite"
+
+
 def test_nested_traces_share_evidence_but_list_their_own_nodes():
     with workbench.trace("light") as outer:
         y = torch.ones(2, requires_grad=True).exp()
@@ -142,7 +160,7 @@ def broken(*args, **kwargs):
         (calls, "is_jit_tracing"),
         (nodes, "sequence_nr"),
         (node_hooks, "read_gradients"),
-        (graph, "NodeHooks"),
+        (graph, "HookHandle"),
         (values.ValueReader, "extremes"),
         (values.ValueReader, "digest"),
         (backward.BackwardPasses, "succeed"),

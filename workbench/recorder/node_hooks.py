@@ -24,7 +24,7 @@ from workbench.torchapi.wrapping import hook_for
 class HookedPass:
     def __init__(self, backward: Backward, nodes: NodeWriter, probes: Probes) -> None:
         self._backward, self._nodes, self._probes = backward, nodes, probes
-        self._hooks = graph.NodeHooks()
+        self._handles: list[graph.HookHandle] = []
         self._functions_seen: set[str] = set()
         self.running: dict[int, NodeRun] = {}
         """By node id, those that have started and not ended."""
@@ -32,7 +32,7 @@ class HookedPass:
 
     def add_hooks(self, nodes: list[LiveNode]) -> None:
         on_start, on_end = hook_for(self._on_node_start), hook_for(self._on_node_end)
-        keep, is_close = self._hooks.add, self._probes.is_close
+        keep, is_close = self._handles.append, self._probes.is_close
         for node in nodes:
             row: Node = node.metadata[ROW]
             if row.saved is None and is_close:
@@ -45,7 +45,8 @@ class HookedPass:
 
     def remove_hooks(self) -> None:
         self._nodes.deriving = None
-        self._hooks.remove()
+        while self._handles:
+            self._handles.pop().remove()
 
     def write_unfinished(self, nodes: list[LiveNode]) -> None:
         for node in nodes:

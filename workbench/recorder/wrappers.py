@@ -17,7 +17,6 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from workbench.common.clock import tick
 from workbench.common.faults import contained
@@ -500,18 +499,19 @@ _AROUND: list[tuple[list[wrapping.Target], Function]] = [
 ]
 _PATCHES = [
     Patch(wrapping.ENGINE, _run_engine, _recorder_of_backward),
+    Patch(wrapping.REGISTER_HOOK, graph.register_hook, object),
     Patch(wrapping.SHOW_WARNING, show_at_the_users_line, object),
     *(Patch(target, around, recorder_in_use) for targets, around in _AROUND for target in targets),
     *threads.PATCHES,
 ]
-_step_hooks: list[Any] = []
+_step_hooks: list[graph.HookHandle] = []
 
 
 def apply_patches() -> None:
     for patch in _PATCHES:
         patch.apply()
     if not _step_hooks:
-        _step_hooks.append(register_optimizer_step_post_hook(_after_step))
+        _step_hooks.append(graph.HookHandle(wrapping.STEP_HOOKS, _after_step))
 
 
 def revert_patches() -> None:

@@ -8,5 +8,6 @@ cpdef saving_node(node)
 cpdef list saved_slots(node)
 
 @cython.final
-cdef class NodeHooks:
-    cdef list _tables, _keys
+@cython.no_gc
+cdef class HookHandle:
+    cdef object _hooks, _key

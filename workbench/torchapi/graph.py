@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from bisect import bisect_right
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -21,6 +22,7 @@ from workbench.record.graph import Node, Saved
 from workbench.record.ops import Op
 from workbench.torchapi.tensors import read_state
 from workbench.torchapi.tracebacks import restore_formatted_stack
+from workbench.torchapi.wrapping import OwnHook
 
 LiveNode = Any
 ROW = "workbench"
@@ -286,18 +288,22 @@ def is_once_differentiable(node: LiveNode) -> bool:
     return False
 
 
-class NodeHooks:
-    """Hooks on many nodes. It keeps no `RemovableHandle`, since the collector would scan each."""
+class HookHandle:
+    """For one of our own hooks. Unlike a `RemovableHandle`, it takes none of the program's ids."""
 
-    def __init__(self) -> None:
-        self._tables: list[Any] = []
-        self._keys: list[int] = []
+    __slots__ = ("_hooks", "_key")
 
-    def add(self, handle: Any) -> None:
-        self._tables.append(handle.hooks_dict_ref())
-        self._keys.append(handle.id)
+    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+        self._hooks, self._key = hooks, -cpython.identity(hook)
+        hooks[self._key] = hook
 
     def remove(self) -> None:
-        for table, key in zip(self._tables, self._keys, strict=False):
-            table.pop(key, None)
-        self._tables.clear()
+        self._hooks.pop(self._key, None)
+
+
+def register_hook(_: object, register: Callable[..., Any], hooks: Any, hook: Any) -> Any:
+    """Torch passes a node's table of hooks, if it has one yet, and wants the table back."""
+    if type(hook) is not OwnHook:
+        return register(hooks, hook)
+    hooks = OrderedDict() if hooks is None else hooks
+    return hooks, HookHandle(hooks, hook)

@@ -32,6 +32,8 @@ UNSEEN_BACKWARD = [] if _MODES_SEE_BACKWARD else [Target(torch.autograd, "backwa
 """In torch 2.10, only `Tensor.backward` and `torch.autograd.grad` go to a function mode."""
 CUSTOM_NODE_INIT = Target(BackwardCFunction, "__init__")
 CUSTOM_BACKWARDS = [Target(BackwardCFunction, name) for name in ("apply", "apply_boxed")]
+REGISTER_HOOK = Target(torch.autograd.Function, "_register_hook")
+"""The engine asks this class to register the hooks of every node, builtin ones too."""
 MODULE_INIT = Target(nn.Module, "__init__")
 PARAMETER_NEW = Target(nn.Parameter, "__new__")
 CLIP_BY_NORM = Target(nn.utils.clip_grad, "_clip_grads_with_norm_")
@@ -41,6 +43,7 @@ ATTENTION_CALLS = [
 ]
 SCRIPT_CALLS = [Target(each, "__call__") for each in (torch.ScriptFunction, torch.ScriptMethod)]
 ADD_PARAM_GROUP = Target(torch.optim.Optimizer, "add_param_group")
+STEP_HOOKS: dict[int, Function] = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
 ZERO_GRAD = Target(torch.optim.Optimizer, "zero_grad")
 OPTIMIZER_UPDATES = [
     Target(sys.modules[f"torch.optim.{name}"], name)
@@ -82,14 +85,18 @@ def wrap_excepthook(thread: Any, around: Function) -> None:
     thread._invoke_excepthook = functools.partial(around, thread._invoke_excepthook)
 
 
-def hook_for(function: Function) -> Function:
+class OwnHook(functools.partial[None]):
+    """A node's hook that is ours, and so gets a `HookHandle`."""
+
+
+def hook_for(function: Function) -> OwnHook:
     """Keeps `torch.compile` out of all that it calls, which takes a frame of Python's."""
 
     @never_compiled
     def hook(*args: Any) -> None:
         function(*args)
 
-    return hook
+    return OwnHook(hook)
 
 
 def wrap(original: Function, around: Function, find: Callable[[], object]) -> Function:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from itertools import starmap
 
 import torch
@@ -26,6 +25,7 @@ from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import Gone, Replay
 from workbench.recorder.replay.functions import has_its_own_backward
 from workbench.torchapi.graph import ACCUMULATE_GRAD, LiveNode
+from workbench.torchapi.wrapping import OwnHook
 
 _PASSES_READ = 4
 """A graph can be made a few passes before its own, as a generator's is."""
@@ -120,7 +120,7 @@ class ReplayedStep:
                 probe.before_write(op, [target.requires_grad_(op.writes[0].before.requires_grad)])
         derivers = list(self._nodes.items()) if op.name == "grad" else []
         handles = [
-            node.register_hook(partial(self._name_derived, op, row))
+            node.register_hook(OwnHook(self._name_derived, op, row))
             for node, row in derivers
             if row.op
         ]
@@ -182,9 +182,9 @@ class ReplayedStep:
         try:
             for node, row in self._nodes.items():
                 if row.op is None:
-                    handles.append(node.register_prehook(partial(_at_leaf, probes, node, row)))
+                    handles.append(node.register_prehook(OwnHook(_at_leaf, probes, node, row)))
                 else:
-                    handles.append(node.register_hook(partial(_after_node, probes, node, row)))
+                    handles.append(node.register_hook(OwnHook(_after_node, probes, node, row)))
             given = backward.starting_gradients or [None] * len(roots)
             gradients = [self.replay.tensor_of(s, backward.op) if s else None for s in given]
             gradients += starmap(_noise_like, behind)
