@@ -132,6 +132,7 @@ def _rounded_away(
     if _keeps_the_rest(recording, stuck[0], step, previous):
         return None
     dtype, chosen = stuck[0].dtype, weights.narrowed_by(recording, stuck[0])
+    amount = "all" if share == 1 else f"at least {int(100 * share)}%"
     return Finding(
         KIND,
         f"the updates of {phrases.names_of(recording, stuck)} round away in {dtype}",
@@ -147,8 +148,8 @@ def _rounded_away(
             chosen.place if chosen else step.place,
         ),
         notes=(
-            f"When this was found, at least {share:.0%} of the sampled elements that had had a "
-            "gradient still had their first value.",
+            f"When this was found, {amount} of the sampled elements that had had a gradient still "
+            "had their first value.",
         ),
         severity="warning",
         parameters=tuple(stuck),
