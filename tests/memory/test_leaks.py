@@ -524,7 +524,7 @@ def test_the_search_changes_no_variable_and_prolongs_no_life(is_debugged, level)
                 Batch(torch.randn(256, 256))
         assert len(kept) == len(STEPS)
         del doomed
-        assert storage() is None or is_debugged  # Python's own tracing keeps a copy.
+        assert storage() is None
 
     def tracer(*_):
         return tracer

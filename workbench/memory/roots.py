@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import inspect
 import re
@@ -17,7 +18,7 @@ from torch import Tensor, UntypedStorage
 from workbench.common.collector import objects_but_tuples
 from workbench.record.owners import NO_OBJECT, Access, OwnerKind, Reference, ReferenceChain
 from workbench.sources.code import is_users_file
-from workbench.torchapi.frames import LiveFrame, code_of
+from workbench.torchapi.frames import LiveFrame, code_of, python_frames
 from workbench.torchapi.threads import current_frames
 from workbench.torchapi.tracebacks import entries_of
 
@@ -42,10 +43,17 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     variables = dict(live)
     code = frame.f_code
     has_a_copy = sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED
-    # The copy must stay if the program holds its `locals()`, or a debugger will write it back.
-    if has_a_copy and sys.getrefcount(live) <= 3 and type(frame.f_trace) in (LiveFrame, type(None)):
+    # The copy must stay if the program or a debugger holds it.
+    if not has_a_copy or sys.getrefcount(live) > 3:
+        return variables
+    is_waiting = frame in python_frames(sys._getframe())
+    # Another thread's trace function could write the emptied copy back, and so delete variables.
+    if is_waiting or type(frame.f_trace) in (LiveFrame, type(None)):
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             live.pop(name, None)
+    if is_waiting:
+        # It writes nothing back now, but it stops a trace function from filling the copy again.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
     return variables
 
 
