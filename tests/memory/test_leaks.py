@@ -186,6 +186,16 @@ def slices(run):
     torch.cat(firsts)
 
 
+@leak("results whose storage is far larger", r"losses\[\d+\]")
+def reduced_losses(run):
+    losses = []
+    for _ in STEPS:
+        run.train()
+        loss = F.mse_loss(run.model[0](torch.randn(128, 64)), torch.zeros(128, 512))
+        losses.append(loss.detach())  # @cause
+    torch.stack(losses).mean().item()
+
+
 @leak("a collection", r"errors\[\d+\]\.__traceback__ -> check\(\) -> scratch")
 def errors_and_their_frames(run):
     def check():
@@ -225,6 +235,30 @@ def test_the_line_the_holder_and_the_chain(program, level, holder, chain):
     assert_located(finding, "memory-leak")
     assert finding.severity == "warning" and re.search(f"held by {holder}", finding.message)
     assert re.match(chain, evidence(finding, "held by").detail), finding
+
+
+@pytest.mark.parametrize("criterion", [F.mse_loss, F.smooth_l1_loss, F.binary_cross_entropy])
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_the_advice_for_a_kept_loss_ends_the_leak_though_detach_does_not(criterion, runs_backward):
+    def findings_with(method):
+        def program():
+            run, losses, keep = Run(), [], eval(f"lambda loss: loss{method}")
+            for _ in STEPS:
+                run.train()
+                scores = run.model[0](torch.randn(128, 64)).sigmoid()
+                loss = criterion(scores, torch.zeros(128, 512))
+                if runs_backward:
+                    loss.backward()
+                    run.optimizer.zero_grad()
+                losses.append(keep(loss))
+
+        return findings_of(program)
+
+    (finding,) = findings_with("")
+    assert "view" not in str(finding)
+    advised = re.findall(r"`(\.\w[^`]*)`", finding.fix.message)
+    assert [findings_with(method) for method in advised] == [[], []]
+    assert [each.kind for each in findings_with(".detach()")] == ["memory-leak"]
 
 
 def test_the_bytes_per_step_and_the_line_that_made_them(level):

@@ -12,6 +12,7 @@ This is a warning, at both levels, and comes when the cell or the program ends.
 | an owner outside torch | a NumPy array, a DLPack capsule or its consumer |
 | the notebook | `Out[7]`, `_`, or the frames of the last traceback |
 | a small view | a slice that keeps a storage at least four times its size |
+| a small result | a loss such as `mse_loss`, whose storage is as large as its input |
 
 [Memory](../memory.md#leaks) says how much growth it takes, and what does not count.
 """
@@ -193,8 +194,17 @@ def _wording(growth: MemoryGrowth, hook: str | None, export: Op | None) -> _Word
         )
     if owner_kind is OwnerKind.GRAPH:
         return _in_a_graph(growth, hook)
+    whole = bytes_text(growth.tensor.storage_nbytes)
+    if growth.viewed and _makes_a_far_larger_storage(growth.made):
+        return _Wording(
+            "results whose storage is far larger than they are",
+            "Keep `.item()` or `.detach().clone()` of it.",
+            (
+                f"{naming.op_name(growth.made)} returns {bytes_text(growth.viewed)} in a storage "
+                f"of {whole}, which `.detach()` alone would share.",
+            ),
+        )
     if growth.viewed:
-        whole = bytes_text(growth.tensor.storage_nbytes)
         return _Wording(
             "small views of large tensors",
             "Keep a `.clone()` of the view.",
@@ -217,6 +227,11 @@ def _wording(growth: MemoryGrowth, hook: str | None, export: Op | None) -> _Word
         "Drop the old entries, or keep a summary of each: a number, say.",
         ("No later call into torch read the old entries.",),
     )
+
+
+def _makes_a_far_larger_storage(op: Op | None) -> bool:
+    made = [each for each in op.outputs if each.storage in op.new_storages] if op else []
+    return bool(made) and all(4 * each.nbytes <= each.storage_nbytes for each in made)
 
 
 def _in_a_cycle(growth: MemoryGrowth) -> _Wording:
@@ -242,16 +257,18 @@ def _in_a_graph(growth: MemoryGrowth, hook: str | None) -> _Wording:
             "Take such gradients with `torch.autograd.grad`, or set `.grad` to `None` after use.",
             ("Under `create_graph`, a `.grad` has a graph, which each later pass adds to.",),
         )
+    needs_a_copy = _makes_a_far_larger_storage(growth.head.op if growth.head else None)
+    detach = "`.detach().clone()`" if needs_a_copy else "`.detach()`"
     if growth.has_run:
         return _Wording(
             owner,
-            "`.detach()` what outlives its step. Then see whether backward still has to keep its "
+            f"{detach} what outlives its step. Then see whether backward still has to keep its "
             "graph.",
             ("Backward has been through them, with `retain_graph` or `create_graph`.",),
         )
     return _Wording(
         owner,
-        "Keep `.item()` or `.detach()` of it. If it has yet to go through backward, call that "
+        f"Keep `.item()` or {detach} of it. If it has yet to go through backward, call that "
         "first, in each step; if no backward needs it, compute it under `torch.no_grad()`.",
         (
             "A graph keeps its leaves, with their gradients, and all that is set on a `ctx`."
