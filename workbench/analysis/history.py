@@ -12,6 +12,7 @@ from workbench.record.graph import Backward
 from workbench.record.ops import CHECKPOINT, UPDATE, Op, Write
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
+from workbench.record.training import Step
 
 _ROWS_OF_A_FUNCTION = 50_000
 
@@ -37,6 +38,19 @@ def writes_to(recording: Recording, storage: int, since: int = 0) -> Iterator[tu
     for op_id in ids[bisect_left(ids, since) :]:
         op = recording.ops[op_id]
         yield from ((op, write) for write in op.writes if write.before.storage == storage)
+
+
+def last_step_of(
+    recording: Recording, leaf: TensorState, since: int = 0, before: int = END_OF_TIME
+) -> Step | None:
+    """An optimizer with kernels of its own writes by no call, so only its step shows that."""
+    steps = (each for each in reversed(recording.steps) if since < each.id < before)
+    return next((s for s in steps if leaf.requires_grad and leaf.identity in s.applied), None)
+
+
+def was_updated(recording: Recording, leaf: TensorState, since: int) -> bool:
+    is_written = any(writes_to(recording, leaf.storage, since))
+    return is_written or last_step_of(recording, leaf, since) is not None
 
 
 def producer(recording: Recording, tensor: TensorState, moment: int) -> TensorAtOp | None:

@@ -196,16 +196,17 @@ def _grown(recording: Recording, weight: TensorState, use: Op, used: Evidence) -
     makers = (recording.ops[key] for key in recording.producers.get(weight.storage, ()))
     writers = [each for each in makers if each.writes or each.name == "set_data"]
     writer = next((each for each in reversed(writers) if each.id < use.id), None)
-    if writer is None:
-        return _Cause([used], Fix("Find what wrote to it, and check the learning rate.", None))
-    steps = [each for each in reversed(recording.steps) if each.id < use.id]
-    step = next((each for each in steps if weight.identity in each.applied), None)
+    step = history.last_step_of(recording, weight, before=use.id)
     # FSDP's flat parameter is filled anew from shards that the optimizer holds.
-    is_gathered = (writer.frame.library_file or "").startswith(_FSDP_FOLDER)
-    step = step or (steps[0] if is_gathered and steps else None)
-    if step is None or not (is_gathered or writer.optimizer or step.optimizer.is_hand_written):
+    if writer and (writer.frame.library_file or "").startswith(_FSDP_FOLDER):
+        step = step or next((each for each in reversed(recording.steps) if each.id < use.id), None)
+    elif writer and step and not (writer.optimizer or step.optimizer.is_hand_written):
+        step = step if step.id > writer.id else None
+    if step is None and writer is not None:
         written = phrases.line("written", writer.place, naming.op_name(writer), True)
         return _Cause([written, used], Fix("Check the values that this writes.", writer.place))
+    if step is None:
+        return _Cause([used], Fix("Find what wrote to it, and check the learning rate.", None))
     rate = max((each for each in step.rates if each), default=None)
     detail = phrases.step_name(step) + (f", at a rate of {rate:g}" if rate else "")
     grown = phrases.line("grown", step.place, detail, True)

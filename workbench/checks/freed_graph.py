@@ -139,9 +139,7 @@ def _fix(
             "graph before it failed."
         )
     leaves = leaves_under(recording, [node.id])
-    updated = [
-        leaf for leaf in leaves if any(history.writes_to(recording, leaf.storage, earlier.id))
-    ]
+    updated = [leaf for leaf in leaves if history.was_updated(recording, leaf, earlier.id)]
     is_next_step = earlier.stack == failed.stack
     if crossings and (fix := _for_a_bypassed_hook(*crossings[0])):
         return fix, "A `.detach()` would freeze the weight, and `retain_graph=True` keeps it stale."
@@ -245,7 +243,7 @@ def _may_train_apart(recording: Recording, earlier: Backward, failed: Backward) 
     # Both losses run the same module on the shared result, as they do a discriminator.
     twice = weights_taken_by(first - second) & weights_taken_by(second - first)
     has_stepped = any(
-        any(history.writes_to(recording, leaf.storage, earlier.id))
+        history.was_updated(recording, leaf, earlier.id)
         for leaf in leaves_under(recording, earlier.roots)
     )
     is_applied_twice = bool(twice - weights_taken_by(first & second))

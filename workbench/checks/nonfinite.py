@@ -68,7 +68,7 @@ from workbench.record.readings import (
 )
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
-from workbench.record.training import GradientState
+from workbench.record.training import GradientState, Step
 
 KIND = "nonfinite"
 _SKIPS_ALLOWED, _OPS_OF_A_VALIDATION, _SUSPECTS_SHOWN = 10, 12, 3
@@ -364,7 +364,8 @@ def _explain_after(earlier: int, case: _Case, recording: Recording) -> Finding:
     if (tensor := (origin.mask or origin).arrived_in or _never_read(recording, origin)) is None:
         return finding
     ops = weights.producers_of(recording, naming.leaf_behind(recording, tensor) or tensor)
-    is_trained = _is_trained(recording, tensor) or any(op.optimizer for op in ops)
+    is_stepped = any(op.optimizer for op in ops) or history.last_step_of(recording, tensor)
+    is_trained = is_stepped or _is_trained(recording, tensor)
     if not is_trained or (ops and ops[0].id > earlier and not ops[0].writes):
         return finding
     fix = Fix("Mend the earlier NaN first: it has most likely spread to here.", None)
@@ -729,8 +730,12 @@ def _first_seen(use: Op, is_cause: bool = False) -> Evidence:
     return Evidence("first seen", use.place, f"given to {naming.op_name(use)}", is_cause, use.id)
 
 
-def _from_a_step(recording: Recording, weight: TensorState, step: Op) -> _Source:
-    written = Evidence("written", step.place, f"{step.optimizer}.step", True, step.id)
+def _step_name(step: Op | Step) -> str:
+    return f"{step.optimizer}.step" if isinstance(step, Op) else phrases.step_name(step)
+
+
+def _from_a_step(recording: Recording, weight: TensorState, step: Op | Step) -> _Source:
+    written = Evidence("written", step.place, _step_name(step), True, step.id)
     advice = "Check the learning rate, and that any `eps` of the optimizer's is above 0."
     if weight.dtype == "float16":
         advice = (
@@ -763,12 +768,12 @@ def _from_empty(recording: Recording, maker: Op, use: Op) -> _Source:
     return _Source(rows, Fix(advice, apply.place))
 
 
-def _from_updates(latest: Op, suspects: list[Op], step: Op | None, use: Op) -> _Source:
+def _from_updates(latest: Op, suspects: list[Op], step: Op | Step | None, use: Op) -> _Source:
     written = Evidence("written", latest.place, naming.op_name(latest), not suspects, latest.id)
     is_data = not any(each.requires_grad for each in latest.outputs)
     doubts = ["Its values were not read as it was written."]
     if step:
-        doubts.append(f"{step.optimizer}.step, at {step.place}, could also have made it.")
+        doubts.append(f"{_step_name(step)}, at {step.place}, could also have made it.")
     if not suspects:
         advice = "Check what this line writes, and where that came from."
         fix = Fix(f"{advice} {_CLEAN_THE_DATA}" if is_data else advice, latest.place)
@@ -799,7 +804,7 @@ def _from_unread_calls(
 
 def _updates_before(
     recording: Recording, tensor: TensorState, use: Op
-) -> tuple[Op | None, list[Op]]:
+) -> tuple[Op | Step | None, list[Op]]:
     """Since that line used it in an earlier pass: its latest step, and the changes after that."""
     last_pass = history.last_full_pass(recording, use.id)
     uses = [each.op for each in history.uses_of(recording, tensor.storage)]
@@ -813,7 +818,10 @@ def _updates_before(
         if any(each.storage == tensor.storage for each in history.statistics_updated_by(op)):
             writers.append(op)
     writers.sort(key=lambda op: op.id)
-    step = next((op for op in reversed(writers) if op.optimizer and op.id <= use.id), None)
+    step: Op | Step | None = history.last_step_of(recording, tensor, since, use.id)
+    if isinstance(step, Step) and step.optimizer.is_hand_written:
+        step = None  # Its own calls say more.
+    step = next((op for op in reversed(writers) if op.optimizer and op.id <= use.id), step)
     since = step.id if step else since
     return step, [op for op in dict.fromkeys(writers) if since < op.id < use.id]
 

@@ -138,7 +138,7 @@ def _why_unnoticed(recording: Recording, change: ChangedTensor) -> Iterator[str]
         yield "The write came from outside torch, so no version counter moved."
     elif writer.name == BROADCAST:
         yield "DDP hides this write from the version counter."
-    elif writer.name.startswith("_fused_"):
+    elif writer.is_a_fused_update:
         yield "A fused optimizer moves no version counter."
     elif writer.name.endswith("_norm"):
         yield "Running statistics are updated without moving their version counter."

@@ -174,11 +174,18 @@ class Op(Event, frozen=True, gc=False, eq=False):
     @property
     def writes(self) -> tuple[Write, ...]:
         inputs = {tensor.identity: tensor for tensor in states_in(self.given)}
+        is_fused = self.is_a_fused_update
         return tuple(
             Write(before, after)
             for after in self.outputs
-            if (before := inputs.get(after.identity)) and before.version != after.version
+            if (before := inputs.get(after.identity))
+            and (is_fused or before.version != after.version)
         )
+
+    @property
+    def is_a_fused_update(self) -> bool:
+        """A fused optimizer's kernel writes to the weights, and moves none of their versions."""
+        return self.name.startswith("_fused_") and self.name.endswith("_")
 
     @property
     def starts_backward(self) -> bool:

@@ -96,7 +96,7 @@ class Recomputation:
     # What the replay's values may differ by.
 
     def doubts(self, names: Recording, ignored: Iterable[TensorState] = ()) -> list[str]:
-        changed = dict.fromkeys([*self.replay.changed, *self._changed_unseen()])
+        changed = dict.fromkeys([*self.replay.changed, *self._changed_unseen(names)])
         storages = {state.storage for state in ignored}
         doubts = []
         if found := [state for state in changed if state.storage not in storages]:
@@ -116,9 +116,12 @@ class Recomputation:
                 doubts += [f"`grad` {naming.at(each.place)} may differ: {r}." for r in reasons[:1]]
         return doubts
 
-    def _changed_unseen(self) -> Iterator[TensorState]:
-        """By a write while nothing recorded. The record holds no tensor to ask for its version."""
+    def _changed_unseen(self, recording: Recording) -> Iterator[TensorState]:
+        """By a write that no call shows. The record holds no tensor to ask for its version."""
         taken = {state.identity: state for state in self.replay.taken}
+        start = self._calls[0].id if self._calls else END_OF_TIME
+        stepped = {leaf for step in recording.steps if step.id > start for leaf in step.applied}
+        yield from (each for key, each in taken.items() if key in stepped and each.requires_grad)
         for each in objects_but_tuples():
             if id(each) in taken and type(each) in PLAIN_TENSORS:
                 then, now = taken[id(each)], read_state(each)
