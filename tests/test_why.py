@@ -468,3 +468,38 @@ def test_a_gradient_that_a_hook_applies_and_clears_is_still_measured(readings):
 def test_an_answer_quotes_no_line_of_an_optimizer(level):
     trace, net = traced(in_an_optimizer_that_never_steps, level)
     assert "torch/optim" not in str(trace.why(net.body.weight))
+
+
+class Rewrapping(nn.Module):
+    """As PEFT's DoRA does, it wraps a frozen weight in a new parameter at each call."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.adapter = nn.Linear(4, 2).requires_grad_(False), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.adapter(x) + x @ nn.Parameter(self.frozen.weight.T)
+
+
+def test_a_parameter_that_each_step_makes_anew_is_listed_once(level):
+    with workbench.trace(level) as trace:
+        loop = Loop(Rewrapping()).run()
+    own = [name for name, _ in loop.model.named_parameters()]
+    assert [each.name for each in trace.parameters] == [*own, "self.frozen.weight.T"]
+
+
+def test_parameters_that_one_line_makes_to_be_used_together_are_all_listed(level):
+    with workbench.trace(level) as trace:
+        weights = [nn.Parameter(torch.ones(2)) for _ in range(3)]
+        torch.stack(weights).prod().backward()
+        del weights
+    assert len(trace.parameters) == 3
+
+
+def test_a_freed_lazy_layer_is_not_named_after_the_call_that_gave_it_memory(level):
+    with workbench.trace(level) as trace:
+        nn.LazyLinear(2)(torch.ones(3))
+    assert sorted(each.name for each in trace.parameters) == [
+        "leaf float32 [2, 3]",
+        "leaf float32 [2]",
+    ]

@@ -52,7 +52,7 @@ def known_name(recording: Recording, tensor: TensorState, moment: int) -> str | 
     if name := source_name(recording, tensor, made):
         return f"`{name}`"
     # A layer that only compiled code calls is never seen to own its weights.
-    if made and UNINITIALISED[made.op.name]:
+    if made and _computes_nothing(made.op):
         return f"the {tensor} tensor made {at(made.op.place)}"
     return f"the result of {op_in_module(made.op)}" if made else None
 
@@ -67,11 +67,16 @@ def short_name(recording: Recording, tensor: TensorState, moment: int) -> str:
         return name
     if parameter := parameter_name(recording, tensor):
         return f"view of {parameter}"
-    if made is None:
+    if made is None or _computes_nothing(made.op):
         return ""
     module, stack = made.op.module, made.op.stack
     is_layer = module and module.path and stack and stack[-1].package == "torch"
     return f"{module.path if module and is_layer else op_name(made.op)} output"
+
+
+def _computes_nothing(op: Op) -> bool:
+    """Nobody knows a weight as the result of the call that gave it its memory."""
+    return UNINITIALISED[op.name] or op.name == "set_data"
 
 
 def source_name(

@@ -53,6 +53,8 @@ class History:
     holders: dict[int, tuple[Optimizer, int]] = field(default_factory=dict)
     """By key, the optimizers that have held it, each with the number of its group."""
     is_parameter: bool = False
+    used_at: int = 0
+    """The latest use that was noted of it, if no model registers it."""
     fills: list[Event] = field(default_factory=list)
     """The calls that gave it a `.grad`."""
     clears: list[Event] = field(default_factory=list)
@@ -149,6 +151,7 @@ class Histories:
             case LooseLeaf():
                 history = self._of(Leaf(row.leaf.tensor, None))
                 history.row = history.row if history.paths else row.leaf
+                history.used_at = row.id
                 history.is_parameter |= row.is_parameter or bool(row.leaf.attribute)
             case Op(inputs=[before]):
                 # A model's next row comes only with the next backward pass.
@@ -241,6 +244,7 @@ class Histories:
             # `weight_norm` puts a new parameter over the memory of the one that it removes.
             if history.holders or history.gradients or history.storages.isdisjoint(storages)
         ]
+        loose = self._without_earlier_temporaries(loose)
         for history in loose:
             row = history.row
             history.name = unique(
@@ -251,6 +255,20 @@ class Histories:
             )
             history.aliases.add(history.name)
         return list(dict.fromkeys([*(h for own in models for h in own.values()), *loose]))
+
+    def _without_earlier_temporaries(self, loose: list[History]) -> list[History]:
+        """Of the parameters that one line makes anew at each call, only the latest is listed."""
+        kept, successors = [], dict[Hashable, int]()
+        for history in reversed(loose):
+            if made := history.row.made:
+                key = made.stack, history.row.path, history.tensor.shape
+                remade_at, successors[key] = successors.get(key), made.id
+                used_at = history.fills[-1].id if history.fills else history.used_at
+                is_held = history.holders or history in self._names
+                if remade_at and used_at < remade_at and not is_held:
+                    continue
+            kept.append(history)
+        return kept[::-1]
 
     def _models_in_use(self) -> list[dict[ParameterPath, History]]:
         """Without one that is part of another, or that the program freed and then built again."""
