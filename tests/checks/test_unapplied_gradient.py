@@ -437,6 +437,77 @@ def test_correct_programs(program, level):
     assert not findings_of(program, level)
 
 
+def lazily(model):
+    return nn.Sequential(nn.LazyLinear(4), model[1], nn.LazyLinear(2))
+
+
+REMADE = {
+    "moved": lambda model: model.double().float(),
+    "copied": copy.deepcopy,
+    "copied and moved": lambda model: copy.deepcopy(model).double().float(),
+}
+
+
+@pytest.mark.parametrize("remake", [*REMADE.values(), lazily], ids=[*REMADE, "lazy"])
+def test_a_part_left_out_of_a_model_whose_weights_have_new_memory(remake, level):
+    def program():
+        model = remake(layers())
+        fit(model, SGD(model[2].parameters(), lr=0.1))  # @cause
+
+    finding = silent_finding_of(program, level)
+    assert_located(finding, KIND)
+    assert finding.message.startswith("0.")
+
+
+@pytest.mark.parametrize("remake", REMADE.values(), ids=REMADE)
+def test_such_layers_in_a_plain_list(remake, level):
+    class Listed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = [remake(nn.Linear(4, 4)) for _ in range(2)]  # @cause
+            self.head = nn.Linear(4, 2)
+
+        def forward(self, x):
+            return self.head(self.blocks[1](self.blocks[0](x)))
+
+    def program():
+        model = Listed()
+        fit(model, SGD(model.parameters(), lr=0.1))
+
+    finding = silent_finding_of(program, level)
+    assert finding.kind == KIND and "ModuleList" in finding.fix.message
+
+
+@pytest.mark.parametrize("remake", REMADE.values(), ids=REMADE)
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_weights_that_were_loaded_or_trained_stay_so_in_new_memory(is_loaded, remake, level):
+    state = layers().state_dict()
+
+    def program():
+        model = layers()
+        if is_loaded:
+            model.load_state_dict(state)
+        else:
+            Loop(model).run()
+        model = remake(model)
+        fit(model, SGD(model[2].parameters(), lr=0.1))
+
+    assert findings_of(program, level) == []
+
+
+def test_a_copy_of_a_model_that_is_in_use_is_a_target(level):
+    def program():
+        model, head, x = layers(), nn.Linear(2, 1), torch.randn(8, 4)
+        target, optimizer = copy.deepcopy(model), SGD(head.parameters(), lr=0.1)
+        model(x).sum().backward()
+        for _ in range(6):
+            optimizer.zero_grad()
+            head(target(x)).square().mean().backward()
+            optimizer.step()
+
+    assert findings_of(program, level) == []
+
+
 def test_weights_that_are_loaded_by_swapping_are_loaded_too(level, swapping_tensors):
     assert not findings_of(a_probe_on_loaded_weights, level)
 

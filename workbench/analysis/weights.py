@@ -15,6 +15,7 @@ from workbench.record.tensors import TensorState
 from workbench.record.training import Parameter
 
 _INIT_FILE, _MODULE_FILE = "torch/nn/init.py", "torch/nn/modules/module.py"
+_PARAMETER_FILE = "torch/nn/parameter.py"
 _MOST_OPS = 64
 
 
@@ -67,10 +68,10 @@ def freezes_of(recording: Recording, tensors: Iterable[TensorState], before: int
 
 
 def is_in_a_graph(recording: Recording, leaf: TensorState) -> bool:
-    """`requires_grad_` gives the leaf itself, and so starts none."""
+    """`requires_grad_` and an initialiser give the leaf itself, and so start none."""
     ops = (recording.ops[key] for key in recording.consumers.get(leaf.storage, ()))
     results = (each for op in ops if op.grad_enabled for each in op.outputs)
-    return any(each.requires_grad and not each.is_same_tensor(leaf) for each in results)
+    return any(each.requires_grad and each.storage != leaf.storage for each in results)
 
 
 def copies_of_masters(recording: Recording, held: Iterable[TensorState]) -> dict[int, TensorState]:
@@ -96,8 +97,11 @@ def maker_of(recording: Recording, tensor: TensorState) -> Op | None:
 
 
 def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
-    """Its values are still a constant or a random draw: not loaded, copied, given or trained."""
-    pending, seen = [leaf], {leaf.storage}
+    """Its values are still a constant or a random draw: not loaded, given or trained.
+
+    That is asked of the original too, if `Module.to` or `deepcopy` has made it from another.
+    """
+    pending, seen, own = [leaf], {leaf.storage}, {leaf.storage}
     for tensor in pending:
         ops = producers_of(recording, tensor)
         if not ops or any(each.storage == tensor.storage for each in ops[0].inputs):
@@ -111,10 +115,16 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
                 if not is_as_initialised(recording, op.inputs[1]):
                     return False
                 continue
-            if _brings_values(op) or len(seen) + len(changes) > _MOST_OPS:
+            if op.name == "set_data" and op.frame.library_file in (_MODULE_FILE, _PARAMETER_FILE):
+                continue  # Torch puts the moved tensor in place, or a lazy parameter's first.
+            if _moves_or_clones_a_weight(recording, op):
+                own.add(op.inputs[0].storage)
+            elif _brings_values(op):
+                return False
+            if len(seen) + len(changes) > _MOST_OPS:
                 return False
             for source in () if op_facts.TAKES_ONLY_A_SHAPE[op.name] else op.inputs:
-                if source.requires_grad and source.storage != leaf.storage:
+                if source.requires_grad and source.storage not in own:
                     return False
                 if source.storage not in seen:
                     seen.add(source.storage)
@@ -122,14 +132,21 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
     return True
 
 
+def _moves_or_clones_a_weight(recording: Recording, op: Op) -> bool:
+    """A clone of a weight that is in use is a target network's, and is meant to lag behind."""
+    if op.frame.library_file == _MODULE_FILE:
+        return op_facts.CONVERTS[op.name]
+    is_deep_copy = op.frame.library_file == _PARAMETER_FILE and op.name == "clone"
+    return is_deep_copy and not is_in_a_graph(recording, op.inputs[0])
+
+
 def _brings_values(op: Op) -> bool:
     if op_facts.COPIES_INTO_A_LEAF[op.name] or op_facts.IMPORTS[op.name]:
         return any(math.prod(each.shape or ()) > 1 for each in op.outputs) or bool(op.inputs)
-    if op.name == "set_data":
-        return op.frame.library_file != _MODULE_FILE
     if op.name == "fill_" and not op.frame.library_file:  # A fixed filter, such as a blur.
         return len(op.outputs[0].shape or ()) > 1 and op.given[1:2] != (0,)
-    is_copy = op_facts.COPIES_INTO[op.name] or op.name in ("set_", "__setitem__", "clone")
+    assigns = op.name in ("set_", "set_data", "__setitem__", "clone")
+    is_copy = assigns or op_facts.COPIES_INTO[op.name]
     return (is_copy and op.frame.library_file != _INIT_FILE) or op.optimizer is not None
 
 

@@ -9,9 +9,9 @@
 This is a warning, at both levels, and is withdrawn if an optimizer takes them later, or if they are
 written from weights that train, as a target network is.
 
-Weights are often left out on purpose. So those that were loaded, copied or trained before draw
-none, unless they were unfrozen or added to a model that trains. Nor does a module in eval mode
-beside one in training mode, weights that something else updates, or an input that
+Weights are often left out on purpose. So those that were loaded, trained before, or copied from a
+model in use draw none, unless they were unfrozen or added to a model that trains. Nor does a module
+in eval mode beside one in training mode, weights that something else updates, or an input that
 `torch.autograd.grad` is asked about. `why` still tells of them.
 """
 
@@ -220,13 +220,13 @@ class _Scene:
             return call is not None or bool(made.place and made.place.function == "__init__")
         while call and call.module.path:
             call = call.caller
-        return bool(call and call.caller and call.module.built and _in_a_constructor(made, call))
+        return bool(call and call.caller and _in_a_constructor(made, call))
 
 
 def _in_a_constructor(made: Event, call: ModuleCall) -> bool:
     """The line that built the called module ran inside a constructor of the user's."""
-    built = call.module.built
-    assert built is not None
+    if (built := call.module.built) is None:
+        return True  # A copy runs no constructor of its own, so the one that ran is around it.
     lines = [(place.file, place.line) for place in made.stack]
     if (built.file, built.line) not in lines:
         return False

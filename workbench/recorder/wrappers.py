@@ -480,7 +480,7 @@ _AROUND: list[tuple[list[wrapping.Target], Function]] = [
     ([wrapping.CUSTOM_NODE_INIT], _init_custom_node),
     (wrapping.CUSTOM_BACKWARDS, _run_custom_backward),
     ([wrapping.MODULE_INIT], _init_module),
-    ([wrapping.PARAMETER_NEW], _make_parameter),
+    (wrapping.PARAMETER_NEW, _make_parameter),
     ([wrapping.CLIP_BY_NORM], _clip_by_norm),
     (wrapping.ATTENTION_CALLS, _call_attention),
     (wrapping.SCRIPT_CALLS, _call_script),

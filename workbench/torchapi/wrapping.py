@@ -35,7 +35,7 @@ CUSTOM_BACKWARDS = [Target(BackwardCFunction, name) for name in ("apply", "apply
 REGISTER_HOOK = Target(torch.autograd.Function, "_register_hook")
 """The engine asks this class to register the hooks of every node, builtin ones too."""
 MODULE_INIT = Target(nn.Module, "__init__")
-PARAMETER_NEW = Target(nn.Parameter, "__new__")
+PARAMETER_NEW = [Target(each, "__new__") for each in (nn.Parameter, nn.UninitializedParameter)]
 CLIP_BY_NORM = Target(nn.utils.clip_grad, "_clip_grads_with_norm_")
 ATTENTION_CALLS = [
     Target(module, "_call_impl")

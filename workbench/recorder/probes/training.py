@@ -137,8 +137,9 @@ class Training(Probe):
                 self.walks[id(owner)] = walk
         else:
             parameters, modes = _tensors_among(vars(owner).get("param_groups", ())), []
+        has_any = bool(parameters)  # Lazy ones count, since the model has to be followed for them.
         parameters, facts = _with_facts(parameters, is_a_model)
-        signature = (facts, modes) if facts else ()
+        signature = (facts, modes) if has_any else ()
         if signature == source.signature:
             return parameters
         if source.signature is None:
