@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from workbench.analysis import history, op_facts, reentrant
 from workbench.analysis.escapes import escapes_by_reader, takes_a_foreign_value
+from workbench.record.frames import VMAP_FILE
 from workbench.record.ops import CHECKPOINT, TORCHSCRIPT, UPDATE, Op, tensors_in
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 _MOST_OPS, _VIEWS_SKIPPED = 20_000, 50
-_TRANSFORM_FILES = ("torch/_functorch/vmap.py", "torch/_functorch/eager_transforms.py")
+_TRANSFORM_FILES = (VMAP_FILE, "torch/_functorch/eager_transforms.py")
 
 
 class CutReason(IntEnum):
@@ -181,7 +182,7 @@ class Dataflow:
             tensor = tensor if owner else _across_a_transform(self.recording, tensor, moment)
             is_weight = owner and owner.is_same_tensor(tensor) and tensor.requires_grad
             for op in sources_of(self.recording, tensor, moment):
-                if op.optimizer:
+                if op.optimizer or history.is_a_move(op):
                     continue
                 if own := _own_constant(op, tensor):
                     yield from self._dependencies_of([own], op.id)

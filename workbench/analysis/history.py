@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from workbench.analysis import op_facts
 from workbench.record.failures import Failure
+from workbench.record.frames import MODULE_FILE
 from workbench.record.graph import Backward
 from workbench.record.ops import CHECKPOINT, UPDATE, Op, Write
 from workbench.record.recording import END_OF_TIME, Recording
@@ -38,6 +39,12 @@ def writes_to(recording: Recording, storage: int, since: int = 0) -> Iterator[tu
     for op_id in ids[bisect_left(ids, since) :]:
         op = recording.ops[op_id]
         yield from ((op, write) for write in op.writes if write.before.storage == storage)
+
+
+def is_a_move(op: Op) -> bool:
+    """`Module.to` and its kin convert each weight, and put the result in its place."""
+    is_modules = op.frame.library_file == MODULE_FILE
+    return is_modules and (op.name == "set_data" or op_facts.CONVERTS[op.name])
 
 
 def last_step_of(

@@ -32,7 +32,14 @@ def parameter_name(recording: Recording, tensor: TensorState) -> str | None:
         for named in recording.names_over(tensor.storage)
         if named.in_module and named.tensor.offset <= tensor.offset
     ]
-    return max(owners, key=lambda named: named.tensor.offset).name if owners else None
+    if owners:
+        return max(owners, key=lambda named: named.tensor.offset).name
+    # `Module.to` or `.data =` may have given it other memory since.
+    uses = history.uses_of(recording, tensor.storage) if tensor.requires_grad else ()
+    if any(op.name == "set_data" and op.inputs[0].key == tensor.key for op, _ in uses):
+        named = (each for each in recording.names if each.in_module)
+        return next((each.name for each in named if each.tensor.identity == tensor.identity), None)
+    return None
 
 
 def leaf_behind(recording: Recording, gradient: TensorState) -> TensorState | None:

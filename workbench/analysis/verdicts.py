@@ -529,7 +529,7 @@ def _missed(moments: Sequence[int], chances: Sequence[int]) -> int:
 
 def _computes(op: Op) -> bool:
     """Initialising, converting or logging a parameter is no use of it."""
-    return any(op.module or output.requires_grad for output in op.outputs)
+    return op.name != "set_data" and any(op.module or each.requires_grad for each in op.outputs)
 
 
 def tally(parts: Iterable[Explanation]) -> str:

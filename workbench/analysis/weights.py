@@ -8,14 +8,14 @@ from operator import attrgetter
 
 from workbench.analysis import history, naming, op_facts
 from workbench.analysis.gradient_history import is_fsdps
+from workbench.analysis.history import is_a_move
 from workbench.analysis.paths import leaves_under
 from workbench.record.ops import Op
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import Parameter
 
-_INIT_FILE, _MODULE_FILE = "torch/nn/init.py", "torch/nn/modules/module.py"
-_PARAMETER_FILE = "torch/nn/parameter.py"
+_INIT_FILE, _PARAMETER_FILE = "torch/nn/init.py", "torch/nn/parameter.py"
 _MOST_OPS = 64
 
 
@@ -30,8 +30,22 @@ def producers_of(recording: Recording, tensor: TensorState) -> list[Op]:
     return [recording.ops[key] for key in recording.producers.get(tensor.storage, ())]
 
 
+def states_of(recording: Recording, leaf: TensorState) -> list[TensorState]:
+    """One for each storage that it has had, latest first. `Module.to` and `.data =` change that."""
+    states, moment = [leaf], END_OF_TIME
+    for state in states:
+        ops = (op for op in producers_of(recording, state) if op.id < moment and op.inputs)
+        for op in (op for op in ops if op.inputs[0].storage != state.storage):
+            is_assigned = op.name == "set_data" and op.inputs[0].identity == state.identity
+            if is_assigned or is_a_move(op):
+                states.append(op.inputs[0])
+                moment = op.id
+                break
+    return states
+
+
 def is_written_since(recording: Recording, tensor: TensorState, moment: int) -> bool:
-    ops = (op for op in producers_of(recording, tensor) if op.id > moment)
+    ops = (op for op in producers_of(recording, tensor) if op.id > moment and not is_a_move(op))
     if any(op.writes or op.name == "set_data" or op_facts.EXPORTS[op.name] for op in ops):
         return True
     # A write that was not recorded still moves the version.
@@ -43,6 +57,9 @@ def is_written_since(recording: Recording, tensor: TensorState, moment: int) -> 
 def written_from(ops: list[Op], sources: set[int]) -> set[int]:
     """The storages that these ops write to, with values that come from those by no graph."""
     derived, written = set(sources), set[int]()
+    for op in reversed(ops):
+        if op.name == "set_data" and any(each.storage in derived for each in op.outputs):
+            derived.add(op.inputs[0].storage)
     for op in ops:
         has_a_graph = op.grad_enabled and any(each.requires_grad for each in op.outputs)
         if not has_a_graph and any(each.storage in derived for each in op.inputs):
@@ -54,8 +71,12 @@ def written_from(ops: list[Op], sources: set[int]) -> set[int]:
 
 def last_flag_change(recording: Recording, tensor: TensorState, before: int) -> Op | None:
     """The latest call that gave it the `requires_grad` which it has."""
-    uses = history.uses_of(recording, tensor.storage)
-    ops = [use.op for use in uses if use.op.id < before and use.tensor.is_same_tensor(tensor)]
+    ops = [
+        use.op
+        for state in reversed(states_of(recording, tensor))
+        for use in history.uses_of(recording, state.storage)
+        if use.op.id < before and use.tensor.is_same_tensor(state)
+    ]
     changes = (op for op in reversed(ops) if op_facts.SETS_REQUIRES_GRAD[op.name])
     return next((op for op in changes if op.inputs[0].requires_grad != tensor.requires_grad), None)
 
@@ -115,9 +136,11 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
                 if not is_as_initialised(recording, op.inputs[1]):
                     return False
                 continue
-            if op.name == "set_data" and op.frame.library_file in (_MODULE_FILE, _PARAMETER_FILE):
+            if op.name == "set_data" and (
+                is_a_move(op) or op.frame.library_file == _PARAMETER_FILE
+            ):
                 continue  # Torch puts the moved tensor in place, or a lazy parameter's first.
-            if _moves_or_clones_a_weight(recording, op):
+            if is_a_move(op) or _copies_an_unused_weight(recording, op):
                 own.add(op.inputs[0].storage)
             elif _brings_values(op):
                 return False
@@ -132,10 +155,8 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
     return True
 
 
-def _moves_or_clones_a_weight(recording: Recording, op: Op) -> bool:
-    """A clone of a weight that is in use is a target network's, and is meant to lag behind."""
-    if op.frame.library_file == _MODULE_FILE:
-        return op_facts.CONVERTS[op.name]
+def _copies_an_unused_weight(recording: Recording, op: Op) -> bool:
+    """A copy of one that is in use is a target network's, and is meant to lag behind."""
     is_deep_copy = op.frame.library_file == _PARAMETER_FILE and op.name == "clone"
     return is_deep_copy and not is_in_a_graph(recording, op.inputs[0])
 

@@ -28,7 +28,8 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     unregistered = list(tensors_in(failed.argument("unregistered")))
     if unregistered:
         message = "the model registers none of the weights that it means to train"
-        cause, label = weights.maker_of(recording, unregistered[0]), "made"
+        as_made = weights.states_of(recording, unregistered[0])[-1]
+        cause, label = weights.maker_of(recording, as_made), "made"
         detail, advice = "parameters() does not list them", remedies.REGISTER_THEM
     else:
         message = "every parameter of the model is frozen"

@@ -14,7 +14,7 @@ from workbench.analysis.edits import holding
 from workbench.analysis.gradient_history import clear_between
 from workbench.analysis.paths import leaves_under
 from workbench.analysis.steps import LiveOptimizers, passes_since
-from workbench.analysis.weights import is_written_since
+from workbench.analysis.weights import is_written_since, states_of
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.common.backoff import Backoff
@@ -158,6 +158,8 @@ def _is_used(recording: Recording, tensor: TensorState, since: int) -> bool:
 
 def _made_after(recording: Recording, tensor: TensorState, moment: int) -> Op | None:
     """A parameter can be new over old memory, as in `nn.Parameter(old.data)`."""
+    # On some devices a move does make new parameters.
+    tensor = [each for each in states_of(recording, tensor) if each.identity == tensor.identity][-1]
     ops = [
         recording.ops[key] for key in recording.producers_by_layout.get(tensor.footprint, ())[:50]
     ]

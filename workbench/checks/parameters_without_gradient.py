@@ -25,6 +25,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import filterfalse
 from typing import NamedTuple
 
 from workbench.analysis import cuts, naming, weights
@@ -33,6 +34,7 @@ from workbench.analysis.dataflow import Cut, CutReason, Dataflow
 from workbench.analysis.edits import rewrites
 from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.gradient_history import clear_between
+from workbench.analysis.history import is_a_move
 from workbench.analysis.op_facts import CLAMPS, COPIES_INTO, IN_PLACE
 from workbench.analysis.steps import WholeSteps, passes_since
 from workbench.checks.check import Check, on
@@ -236,10 +238,8 @@ class ParametersWithoutGradient(Check):
 
 
 def _explain(case: _Case, recording: Recording) -> Finding | None:
-    last = case.passes[-1]
-    untrained = [
-        tensor for tensor in case.parameters if not _follows_others(recording, case, tensor)
-    ]
+    last, trained = case.passes[-1], _trained_storages(recording, case)
+    untrained = [t for t in case.parameters if not _follows_others(recording, case, t, trained)]
     untrained = [t for t in untrained if _is_used_since(recording, t, case.step.optimizer.built_at)]
     if not untrained:
         return None
@@ -361,16 +361,23 @@ def _is_used_since(recording: Recording, tensor: TensorState, moment: int) -> bo
     return bool(ids) and (ids[-1] > moment or any(not recording.ops[key].writes for key in ids))
 
 
-def _follows_others(recording: Recording, case: _Case, tensor: TensorState) -> bool:
-    """It is updated by other means than a gradient, or began as a copy of a trained weight."""
+def _trained_storages(recording: Recording, case: _Case) -> set[int]:
     untrained = {each.storage for each in case.parameters}
-    trained = {
-        n.tensor.storage for n in recording.names if n.tensor.identity in case.held
-    } - untrained
+    held = (n.tensor for n in recording.names if n.tensor.identity in case.held)
+    others = (each for each in held if each.storage not in untrained)
+    return {state.storage for each in others for state in weights.states_of(recording, each)}
+
+
+def _follows_others(
+    recording: Recording, case: _Case, tensor: TensorState, trained: set[int]
+) -> bool:
+    """It is updated by other means than a gradient, or began as a copy of a trained weight."""
     first_pass = next(
         (b.id for b in recording.backwards.values() if b.id > case.step.optimizer.built_at), 0
     )
-    for op in weights.producers_of(recording, tensor):
+    states = weights.states_of(recording, tensor)
+    ops = (op for state in states for op in weights.producers_of(recording, state))
+    for op in filterfalse(is_a_move, ops):
         is_a_copy = COPIES_INTO[op.name] or op.name in ("__deepcopy__", "clone")
         if is_a_copy and any(source.storage in trained for source in op.inputs):
             return True

@@ -157,7 +157,7 @@ def _target_of(op: Op) -> TensorState | None:
 
 def _maker(chain: list[history.TensorAtOp], reason: Refusal) -> history.TensorAtOp | None:
     """The call that made the tensor what autograd objects to."""
-    views = [made for made in chain if history.viewed_input(made)]
+    views = [made for made in chain if history.viewed_input(made) and made.op.name != "set_data"]
     if reason is Refusal.LEAF:
         return chain[0] if chain else None
     if reason is Refusal.VIEW_OF_LEAF:

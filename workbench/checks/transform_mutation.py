@@ -15,6 +15,7 @@ from workbench.analysis.syntax import mentions_of, scope_around, statement_aroun
 from workbench.checks.check import on_failure
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite
+from workbench.record.frames import VMAP_FILE
 from workbench.record.messages import TransformRefusal, is_broadcast_into_smaller, transform_refusal
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
@@ -122,7 +123,7 @@ def _fits_but_for_the_batch(op: Op, failure: Failure) -> bool:
         return False
     target = op.inputs[0].shape or ()
     fits = all(op_facts.broadcasts_to(tensor.shape or (), target) for tensor in op.inputs)
-    return fits and any(frame.label.endswith("_functorch/vmap.py") for frame in op.stack)
+    return fits and any(frame.label == VMAP_FILE for frame in op.stack)
 
 
 def _is_a_norm(op: Op) -> bool:

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from workbench.record.source import Place, Stack, principal_place
 
-OPTIMIZER_FILE = "torch/optim/optimizer.py"
+MODULE_FILE, OPTIMIZER_FILE = "torch/nn/modules/module.py", "torch/optim/optimizer.py"
+VMAP_FILE = "torch/_functorch/vmap.py"
 SCALER_FILES = ("torch/amp/grad_scaler.py", "torch/distributed/fsdp/sharded_grad_scaler.py")
 """A product that they make scales a loss, and they read a `.grad` only to unscale it."""
 

@@ -24,7 +24,7 @@ from torch.overrides import handle_torch_function
 from workbench.common import cpython
 from workbench.common.frame_table import FrameTable
 from workbench.common.weak import forgetting
-from workbench.record.frames import SCALER_FILES, Module, ModuleCall, Site
+from workbench.record.frames import MODULE_FILE, SCALER_FILES, Module, ModuleCall, Site
 from workbench.record.source import Place, Stack
 from workbench.sources.code import Code
 from workbench.torchapi import checkpoint, module_calls
@@ -35,7 +35,7 @@ DISPATCHER = handle_torch_function.__code__
 F_TRACE, _F_BACK = cpython.getter(FrameType, "f_trace"), cpython.getter(FrameType, "f_back")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PLUMBING_FILES = (
-    "torch/nn/modules/module.py",
+    MODULE_FILE,
     "torch/utils/_contextlib.py",
     "torch/utils/_device.py",
     "torch/autograd/grad_mode.py",

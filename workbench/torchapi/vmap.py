@@ -19,6 +19,7 @@ from torch._functorch.vmap import restore_vmap
 from torch.autograd.function import FunctionMeta
 from torch.utils._pytree import tree_flatten
 
+from workbench.record.frames import VMAP_FILE
 from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.torchapi.arguments import flatten_tensors, tree_map
@@ -79,7 +80,7 @@ def unbatched(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Unbatched 
 
 def is_under_vmap(op: Op) -> bool:
     frames = op.frame.outwards(op.offset)  # type: ignore[attr-defined]
-    own = (frame for frame, _ in frames if frame.library_file == "torch/_functorch/vmap.py")
+    own = (frame for frame, _ in frames if frame.library_file == VMAP_FILE)
     return any(frame.code.name == "_flat_vmap" for frame in own)
 
 
