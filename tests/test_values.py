@@ -323,6 +323,35 @@ def test_a_write_to_a_batch_is_not_silently_made_twice(level):
         trace.value(trace.ops[-1])
 
 
+def test_the_advice_for_a_batch_that_is_gone(level):
+    def fit(at_the_end_of_a_step):
+        for batch in np.ones((3, 8, 4), "float32"):
+            x = torch.from_numpy(batch) / 255
+            loop.optimizer.zero_grad()
+            loop.model(x).sum().backward()
+            loop.optimizer.step()
+            at_the_end_of_a_step()
+
+    loop, answers = Loop(), []
+    with workbench.trace(level) as trace:
+        fit(lambda: None)
+        with pytest.raises(ValueError, match=r"is gone\. Ask .* at the end of the step"):
+            trace.attribution()
+        with pytest.warns(RuntimeWarning, match="changed since"):
+            fit(lambda: answers.append([row.module for row in trace.attribution()]))
+    assert answers == [["0", "2"]] * 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_frozen_weight_under_another_parameter_is_not_said_to_be_left_out(level):
+    frozen, adapter, x = nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4), torch.randn(8, 4)
+    with workbench.trace(level) as trace:
+        for _ in range(20):  # By then the line's new leaves are no longer each given a row.
+            scale = nn.Parameter(frozen.weight.T).norm(dim=1)
+            ((frozen(x) + adapter(x)) * scale).sum().backward()
+    assert any(row.norm for row in trace.attribution())
+
+
 def test_refusals(level, tmp_path):
     layer = nn.Linear(2, 2)
     with workbench.trace(level) as trace:

@@ -10,6 +10,7 @@ from workbench.analysis import history, naming, op_facts
 from workbench.analysis.gradient_history import is_fsdps
 from workbench.analysis.history import is_a_move
 from workbench.analysis.paths import leaves_under
+from workbench.record.frames import MODULE_FILE
 from workbench.record.ops import Op
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
@@ -136,9 +137,7 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
                 if not is_as_initialised(recording, op.inputs[1]):
                     return False
                 continue
-            if op.name == "set_data" and (
-                is_a_move(op) or op.frame.library_file == _PARAMETER_FILE
-            ):
+            if op.name == "set_data" and op.frame.library_file in (MODULE_FILE, _PARAMETER_FILE):
                 continue  # Torch puts the moved tensor in place, or a lazy parameter's first.
             if is_a_move(op) or _copies_an_unused_weight(recording, op):
                 own.add(op.inputs[0].storage)

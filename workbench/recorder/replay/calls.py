@@ -36,6 +36,7 @@ _ALWAYS_COPIED_BYTES = 2**16
 """Running statistics and observers are written to with no sign, and are this small."""
 _RENORMALISING = ("embedding", "embedding_bag")
 """Their `max_norm` shortens some rows of the weight, and a second time changes nothing."""
+IS_GONE = "is gone"
 _SLICE = re.compile(r"-?\d*:-?\d*(:-?\d*)?")
 
 
@@ -348,7 +349,8 @@ class Replay:
         if storage is None:
             source = state if state.live_storage() is not None else self._moved.get(state.storage)
             if source is None or tensor_over(source) is None:
-                raise Gone(self._gone.get(state.storage) or f"{_input_named(state, user)} is gone")
+                reason = self._gone.get(state.storage)
+                raise Gone(reason or f"{_input_named(state, user)} {IS_GONE}")
             storage = source.live_storage()
             if state.requires_grad and state.storage in self._gone:
                 self.stand_ins.append(self._gone[state.storage])

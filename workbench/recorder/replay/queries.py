@@ -20,7 +20,7 @@ from workbench.record.ops import Op, tensors_in
 from workbench.record.recomputed import Attribution, Statistics
 from workbench.record.recording import Recording
 from workbench.recorder.probes.tape import Tape
-from workbench.recorder.replay.calls import Call, Gone, apart_from_the_program
+from workbench.recorder.replay.calls import IS_GONE, Call, Gone, apart_from_the_program
 from workbench.recorder.replay.recomputation import Recomputation
 from workbench.recorder.replay.terms import Part, terms_of
 from workbench.torchapi.graph import LiveNode
@@ -43,6 +43,8 @@ def _answering(what: str) -> Iterator[None]:
     except (Gone, RuntimeError, MemoryError) as error:
         is_full = isinstance(error, MemoryError) or is_out_of_memory(str(error))
         problem = "the replay ran out of memory" if is_full else str(error).partition("\n")[0]
+    if problem.endswith(IS_GONE):
+        problem += ". Ask while a variable still holds that step's batch, as at the end of the step"
     if problem:  # Raised out here, it holds none of the replay's tensors.
         raise ValueError(f"{what} cannot be computed: {problem}")
 
@@ -254,10 +256,10 @@ def _layers(
             reasons |= {histories.find(s): reason for op in inside for s in op.inputs}
     leaves = {histories.find(s): t for s, t in (*step.replay.cuts, *step.replay.leaves)[::-1]}
     flat = {s.storage for s, _ in step.replay.leaves if not getattr(histories.find(s), "name", "")}
-    for each in histories.parameters:
-        if each not in leaves and each.tensor.shard:
+    for each in (each for each in histories.parameters if each not in leaves):
+        if each.tensor.shard:
             reasons[each] = "some weights are sharded, and a replay runs no collective"
-        elif each not in leaves and each.tensor.requires_grad and each.tensor.storage in flat:
+        elif each.paths and each.tensor.requires_grad and each.tensor.storage in flat:
             reasons[each] = "the graph has another leaf over some weights, as FSDP's flat one is"
     passes = [each for each in step.record.backwards if each < backward.id]
     calls = (op for op in step.ops if max(passes, default=0) < op.id < backward.id)

@@ -192,7 +192,8 @@ class Recomputation:
             inside = self.inside(op)
             return next(filter(None, map(self._refusal, inside)), "")
         if op.id not in self.record.ops:
-            return f"{naming.op_name(op)} {naming.at(op.place)} belongs to an earlier step"
+            why = "belongs to an earlier step, or the buffer has dropped it"
+            return f"{naming.op_name(op)} {naming.at(op.place)} {why}"
         return self._refusal(op)
 
     def inside(self, apply: Op) -> list[Op]:
