@@ -685,3 +685,9 @@ def test_a_loop_that_accumulates_and_never_steps(passes, level):
     assert_located(finding, KIND)
     assert finding.fix.rewrite is None
     assert not findings_of(lambda: program(True), level)
+
+
+@pytest.mark.parametrize(("rate", "kinds"), [(0.0, [KIND]), (0.01, [])])
+def test_a_rate_that_is_a_tensor(rate, kinds, level):
+    loop = Loop(optimizer=torch.optim.Adam, lr=torch.tensor(rate))
+    assert [each.kind for each in findings_of(loop.run, level)] == kinds

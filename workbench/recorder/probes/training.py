@@ -1,4 +1,4 @@
-"""Models, optimizers and their steps, and what happens to each `.grad`. It reads no values."""
+"""Models, optimizers and their steps, and what happens to each `.grad`, without its values."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from workbench.recorder.probes.origins import Origins
 from workbench.torchapi import modules, tensors
 from workbench.torchapi.frames import LiveFrame
 from workbench.torchapi.graph import LiveNode
-from workbench.torchapi.modes import is_capturing
+from workbench.torchapi.modes import is_capturing, may_compute
 from workbench.torchapi.module_calls import CalledModule
 from workbench.torchapi.tensors import extent_of, read_state, version_of
 from workbench.torchapi.threads import grads_of
@@ -202,9 +202,8 @@ class Training(Probe):
         identities = list(map(id, parameters))
         applied = tuple(leaf for leaf in identities if leaf in self._grads or leaf in used)
         self._stepped.update(identities)
-        rates = [group.get("lr") for group in vars(optimizer).get("param_groups", ())]
-        numbers = tuple(float(r) if isinstance(r, (int, float)) else None for r in rates)
-        step = Step(tick(), event.frame, event.offset, source.row, numbers, applied)
+        rates = tuple(map(_rate_of, vars(optimizer).get("param_groups", ())))
+        step = Step(tick(), event.frame, event.offset, source.row, rates, applied)
         self._write_step(step, tick())
         for key, each in clears.items():
             each.moment, self._gathered[key] = tick(), each
@@ -475,6 +474,14 @@ def _tensors_among(groups: Iterable[Any]) -> list[Tensor]:
             if type(each) is Parameter or isinstance(each, Tensor):
                 found.append(each)
     return found
+
+
+def _rate_of(group: dict[str, Any]) -> float | None:
+    """A tensor stands for it under `torch.compile`, so that a new rate compiles nothing anew."""
+    rate = group.get("lr")
+    if type(rate) is Tensor and rate.is_cpu and rate.numel() == 1 and may_compute():
+        rate = rate.item()
+    return float(rate) if isinstance(rate, (int, float)) else None
 
 
 def _with_facts(listed: list[Tensor], skips_lazy: bool) -> tuple[list[Tensor], list[object]]:
