@@ -111,6 +111,23 @@ def test_a_move_is_no_use_of_a_weight(there, level):
     assert "takes part in no recorded call" in trace.why("0.spare").message
 
 
+@pytest.mark.parametrize("by_way_of", [[], [torch.float64]], ids=["stays", "comes back"])
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_move_at_each_step_clears_no_gradient(clears, by_way_of, level):
+    def program():
+        model, x = layers(), torch.randn(8, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(6):
+            for dtype in (*by_way_of, x.dtype):
+                model.to(dtype)
+            if clears:
+                optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+    assert [each.kind for each in findings_of(program, level)] == ["stale-gradient"] * (not clears)
+
+
 def test_a_weight_keeps_its_name_when_each_step_gives_it_new_memory(level):
     class Rebinding(torch.optim.SGD):
         def step(self):

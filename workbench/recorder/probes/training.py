@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import Parameter, is_lazy
 
 from workbench.analysis import op_facts
+from workbench.analysis.history import is_a_move
 from workbench.analysis.steps import LiveOptimizers
 from workbench.common import cpython
 from workbench.common.clock import tick
@@ -371,6 +372,9 @@ class Training(Probe):
             self._gather("cleared", cleared, event.frame, event.offset)
 
     def after_write(self, op: Op, targets: list[Tensor]) -> None:
+        if op.name == "set_data" and is_a_move(op):
+            self._follow_a_move(op.inputs[0], op.outputs[0])
+            return
         self._note_use(op, op.outputs, _action_of)
         if self._by_hand.waiting and not op.optimizer:
             before = states_in(op.args[:1] if op.callee.is_in_place else op.outputs)  # type: ignore[attr-defined]
@@ -379,6 +383,12 @@ class Training(Probe):
                 identities = [leaf.identity for leaf in leaves]
                 row = self._gather("applied", identities, op.frame, op.offset, op)
                 row.updated += map(read_state, targets) if op.name == "set_data" else leaves
+
+    def _follow_a_move(self, before: TensorState, after: TensorState) -> None:
+        """`Module.to` takes each gradient along, with the values that it had."""
+        for leaf in self._leaves_under(before) if before.storage in self._leaves else ():
+            if self._grads[leaf][0].identity == before.identity:
+                self._remember(leaf, after)
 
     def after_escape(self, op: Op, args: Any, result: object) -> None:
         if op_facts.EXPORTS[op.name]:
