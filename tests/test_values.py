@@ -303,6 +303,19 @@ def test_changed_weights_are_used_with_a_warning(level, is_recorded):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_step_before_a_weight_was_used_draws_no_warning(level):
+    maker, judge, noise = nn.Linear(4, 4), nn.Linear(4, 1), torch.randn(8, 4)
+    optimizer = torch.optim.SGD(judge.parameters(), lr=0.1)
+    with workbench.trace(level) as trace:
+        fake = maker(noise)
+        judge(fake.detach()).sum().backward()
+        optimizer.step()
+        score = judge(fake)  # @score
+        score.sum().backward()
+    assert torch.equal(trace.value(op_at(trace, "@score")), score)
+
+
 def test_changed_statistics_matter_only_in_eval_mode(level):
     norm, x = nn.BatchNorm1d(4), torch.randn(8, 4)
     with workbench.trace(level) as trace:

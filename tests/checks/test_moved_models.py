@@ -91,6 +91,15 @@ def test_a_target_network_in_the_same_optimizer_draws_nothing(there, level):
     assert findings_of(program, level) == []
 
 
+def test_a_target_network_that_gets_gradients_draws_nothing(there, level):
+    def program():
+        online, x = nn.Linear(4, 4), torch.randn(8, 4).to(there)
+        agent = nn.ModuleList([online, copy.deepcopy(online)]).to(there)
+        train(lambda: F.mse_loss(online(x), agent[1](x + 1)), online.parameters(), 4)
+
+    assert findings_of(program, level) == []
+
+
 def test_a_move_after_the_optimizer_was_built_makes_no_new_parameters(there, level):
     def program():
         trunk, first, second = (nn.Linear(4, 4) for _ in range(3))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from workbench.analysis import op_facts
@@ -51,8 +52,9 @@ def last_step_of(
     recording: Recording, leaf: TensorState, since: int = 0, before: int = END_OF_TIME
 ) -> Step | None:
     """An optimizer with kernels of its own writes by no call, so only its step shows that."""
-    steps = (each for each in reversed(recording.steps) if since < each.id < before)
-    return next((s for s in steps if leaf.requires_grad and leaf.identity in s.applied), None)
+    steps = reversed(recording.steps if leaf.requires_grad else ())
+    later = takewhile(lambda step: step.id > since, steps)
+    return next((s for s in later if s.id < before and leaf.identity in s.applied), None)
 
 
 def was_updated(recording: Recording, leaf: TensorState, since: int) -> bool:

@@ -92,7 +92,8 @@ def freezes_of(recording: Recording, tensors: Iterable[TensorState], before: int
 def is_in_a_graph(recording: Recording, leaf: TensorState) -> bool:
     """`requires_grad_` and an initialiser give the leaf itself, and so start none."""
     ops = (recording.ops[key] for key in recording.consumers.get(leaf.storage, ()))
-    results = (each for op in ops if op.grad_enabled for each in op.outputs)
+    uses = (op for op in ops if op.grad_enabled and op.name != "set_data")
+    results = (each for op in uses for each in op.outputs)
     return any(each.requires_grad and each.storage != leaf.storage for each in results)
 
 
@@ -156,8 +157,14 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
 
 def _copies_an_unused_weight(recording: Recording, op: Op) -> bool:
     """A copy of one that is in use is a target network's, and is meant to lag behind."""
-    is_deep_copy = op.frame.library_file == _PARAMETER_FILE and op.name == "clone"
-    return is_deep_copy and not is_in_a_graph(recording, op.inputs[0])
+    if not (op.frame.library_file == _PARAMETER_FILE and op.name == "clone"):
+        return False
+    states = [op.inputs[0]]
+    for state in states:  # The original may have been moved since.
+        uses = (use for use, _ in history.uses_of(recording, state.storage))
+        moved = (use.outputs[0] for use in uses if is_a_move(use) and use.new_storages)
+        states += {each.storage: each for each in moved}.values()
+    return not any(is_in_a_graph(recording, each) for each in states)
 
 
 def _brings_values(op: Op) -> bool:

@@ -104,8 +104,8 @@ class Replay:
         self.leaves: list[tuple[TensorState, Tensor]] = []
         self.changed: list[TensorState] = []
         """Inputs that have been written to since, and so were taken as they are now."""
-        self.taken: list[TensorState] = []
-        """All the inputs that were read from the program's memory."""
+        self.taken: dict[TensorState, int] = {}
+        """All the inputs that were read from the program's memory, each with its first op's id."""
         self.failed: dict[int, str] = {}
         """By op id, why it could not be repeated."""
         self.stand_ins: list[str] = []
@@ -355,7 +355,7 @@ class Replay:
             if state.requires_grad and state.storage in self._gone:
                 self.stand_ins.append(self._gone[state.storage])
             if user and state not in statistics_updated_by(user):
-                self.taken.append(state)
+                self.taken.setdefault(state, user.id)
                 # A write that reads its target would be made twice.
                 may_repeat = op_facts.OVERWRITES[user.name] or user.name in _RENORMALISING
                 if self.was_written_after(state, user.id - (not may_repeat)):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.analysis import naming, reentrant
+from workbench.analysis import history, naming, reentrant
 from workbench.analysis.paths import reachable_from
 from workbench.common.collector import objects_but_tuples
 from workbench.record.graph import Backward, Node
@@ -119,9 +119,9 @@ class Recomputation:
     def _changed_unseen(self, recording: Recording) -> Iterator[TensorState]:
         """By a write that no call shows. The record holds no tensor to ask for its version."""
         taken = {state.identity: state for state in self.replay.taken}
-        start = self._calls[0].id if self._calls else END_OF_TIME
-        stepped = {leaf for step in recording.steps if step.id > start for leaf in step.applied}
-        yield from (each for key, each in taken.items() if key in stepped and each.requires_grad)
+        for state, moment in self.replay.taken.items():
+            if history.last_step_of(recording, state, moment):
+                yield state
         for each in objects_but_tuples():
             if id(each) in taken and type(each) in PLAIN_TENSORS:
                 then, now = taken[id(each)], read_state(each)
