@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_located, evidence, finding_of, findings_of, silent_finding_of, train
 from torch import nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 import workbench
 
@@ -135,6 +136,58 @@ def test_a_move_at_each_step_clears_no_gradient(clears, by_way_of, level):
             optimizer.step()
 
     assert [each.kind for each in findings_of(program, level)] == ["stale-gradient"] * (not clears)
+
+
+def _cudnn_rnn_flatten_weight(weights):
+    """As torch's own, it returns one buffer, and makes each weight a part of that from C++."""
+    if has_torch_function(weights):
+        return handle_torch_function(_cudnn_rnn_flatten_weight, weights, weights)
+    flat = torch.cat([each.flatten() for each in weights])
+    for each, part in zip(weights, flat.split([each.numel() for each in weights]), strict=True):
+        each.set_(part.view_as(each))
+    return flat
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.GRU(4, 4, num_layers=2), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.cell(x)[0])
+
+
+def moved_and_flattened(model, there):
+    model.to(there)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase) and not module.weight_ih_l0.is_cuda:
+            with torch.no_grad():
+                _cudnn_rnn_flatten_weight(list(module.parameters()))
+    return model
+
+
+def test_an_rnn_that_is_left_out_of_the_optimizer(there, level):
+    def program():
+        model, x = moved_and_flattened(Recurrent(), there), torch.randn(5, 8, 4).to(there)
+        train(lambda: model(x).sum(), model.head.parameters(), steps=4)
+
+    finding = silent_finding_of(program, level)
+    assert finding.kind == "unapplied-gradient" and "cell.weight_ih_l0" in finding.message
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_recurrent_target_network_draws_nothing(is_held, there, level):
+    def program():
+        online, x = Recurrent(), torch.randn(5, 8, 4).to(there)
+        agent = moved_and_flattened(nn.ModuleList([online, copy.deepcopy(online)]), there)
+
+        def loss():
+            target = agent[1](x + 1)
+            return F.mse_loss(online(x), target.detach() if is_held else target)
+
+        train(loss, (agent if is_held else online).parameters(), steps=4)
+
+    assert findings_of(program, level) == []
 
 
 def test_a_weight_keeps_its_name_when_each_step_gives_it_new_memory(level):

@@ -44,8 +44,9 @@ def writes_to(recording: Recording, storage: int, since: int = 0) -> Iterator[tu
 
 def is_a_move(op: Op) -> bool:
     """`Module.to` and its kin convert each weight, and put the result in its place."""
-    is_modules = op.frame.library_file == MODULE_FILE
-    return is_modules and (op.name == "set_data" or op_facts.CONVERTS[op.name])
+    if op.frame.library_file == MODULE_FILE:
+        return op.name == "set_data" or op_facts.CONVERTS[op.name]
+    return op_facts.FLATTENS_WEIGHTS[op.name]
 
 
 def last_step_of(

@@ -117,6 +117,8 @@ MAY_ALIAS = Names("""
     __array__ __dlpack__
 """)
 """They may return the memory of their first tensor, if only for some arguments."""
+FLATTENS_WEIGHTS = Names("_cudnn_rnn_flatten_weight")
+"""On CUDA, it makes all the weights of an RNN parts of the one buffer that it returns."""
 GIVES_SEVERAL_VIEWS = Names(".*(split|chunk|unbind)")
 METADATA = Names("shape size ndim dim numel dtype device requires_grad is_cuda")
 """These are the common `QUERIES` whose result gives no way to reach the tensor's memory."""

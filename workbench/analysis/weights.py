@@ -35,14 +35,19 @@ def states_of(recording: Recording, leaf: TensorState) -> list[TensorState]:
     """One for each storage that it has had, latest first. `Module.to` and `.data =` change that."""
     states, moment = [leaf], END_OF_TIME
     for state in states:
-        ops = (op for op in producers_of(recording, state) if op.id < moment and op.inputs)
-        for op in (op for op in ops if op.inputs[0].storage != state.storage):
-            is_assigned = op.name == "set_data" and op.inputs[0].identity == state.identity
-            if is_assigned or is_a_move(op):
-                states.append(op.inputs[0])
+        for op in producers_of(recording, state):
+            before = _before_a_move(op, state) if op.id < moment else None
+            if before is not None and before.storage != state.storage:
+                states.append(before)
                 moment = op.id
                 break
     return states
+
+
+def _before_a_move(op: Op, leaf: TensorState) -> TensorState | None:
+    if op.name == "set_data" or op_facts.FLATTENS_WEIGHTS[op.name]:
+        return next((each for each in op.inputs if each.identity == leaf.identity), None)
+    return op.inputs[0] if is_a_move(op) else None
 
 
 def is_written_since(recording: Recording, tensor: TensorState, moment: int) -> bool:
@@ -141,7 +146,7 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
             if op.name == "set_data" and op.frame.library_file in (MODULE_FILE, _PARAMETER_FILE):
                 continue  # Torch puts the moved tensor in place, or a lazy parameter's first.
             if is_a_move(op) or _copies_an_unused_weight(recording, op):
-                own.add(op.inputs[0].storage)
+                own.update(each.storage for each in op.inputs)
             elif _brings_values(op):
                 return False
             if len(seen) + len(changes) > _MOST_OPS:
