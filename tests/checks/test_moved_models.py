@@ -138,6 +138,26 @@ def test_a_move_at_each_step_clears_no_gradient(clears, by_way_of, level):
     assert [each.kind for each in findings_of(program, level)] == ["stale-gradient"] * (not clears)
 
 
+@pytest.mark.parametrize("level", ["light", "full"])  # A close watch gives the healthy sizes.
+@pytest.mark.parametrize("by_way_of", [[], [torch.float64]], ids=["stays", "comes back"])
+@pytest.mark.parametrize(
+    ("setting", "kind"), [({"lr": 1e6}, "exploding-gradient"), ({"eps": 0}, "nonfinite")]
+)
+def test_a_move_at_each_step_is_not_blamed_for_what_the_step_did(setting, kind, by_way_of, level):
+    def program():
+        model, x = layers(), torch.randn(8, 4) * torch.tensor([0, 1, 1, 1])
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(28):
+            for dtype in (*by_way_of, x.dtype):
+                model.to(dtype)
+            optimizer.param_groups[0].update(setting if step == 26 else {})
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()  # @cause
+
+    assert_located(silent_finding_of(program, level), kind, certain=kind != "nonfinite")
+
+
 def _cudnn_rnn_flatten_weight(weights):
     """As torch's own, it returns one buffer, and makes each weight a part of that from C++."""
     if has_torch_function(weights):

@@ -194,7 +194,8 @@ def _given(recording: Recording, tensor: TensorState, use: Op, given: Evidence) 
 
 def _grown(recording: Recording, weight: TensorState, use: Op, used: Evidence) -> _Cause:
     makers = (recording.ops[key] for key in recording.producers.get(weight.storage, ()))
-    writers = [each for each in makers if each.writes or each.name == "set_data"]
+    changes = (each for each in makers if not history.is_a_move(each))
+    writers = [each for each in changes if each.writes or each.name == "set_data"]
     writer = next((each for each in reversed(writers) if each.id < use.id), None)
     step = history.last_step_of(recording, weight, before=use.id)
     # FSDP's flat parameter is filled anew from shards that the optimizer holds.

@@ -229,7 +229,7 @@ class UnversionedWriteProbe(Probe):
         return [each for each in self._writes.get(state.storage, ()) if each.op.id > moment]
 
     def _moves(self, state: TensorState, moment: int) -> bool:
-        return any(_is_a_move(each.op, state) for each in self._writes_after(state, moment))
+        return any(_assigns_data_of(each.op, state) for each in self._writes_after(state, moment))
 
     def _history(
         self, state: TensorState, moment: int, moves_along: bool
@@ -238,7 +238,7 @@ class UnversionedWriteProbe(Probe):
         pending = deque(self._writes_after(state, moment))
         while pending:
             yield (write := pending.popleft()), state
-            if moves_along and _is_a_move(write.op, state):
+            if moves_along and _assigns_data_of(write.op, state):
                 state = write.op.outputs[0]
                 pending = deque(self._writes_after(state, write.op.id))
 
@@ -288,7 +288,7 @@ class UnversionedWriteProbe(Probe):
         self._start_anew()
 
 
-def _is_a_move(op: Op, state: TensorState) -> bool:
+def _assigns_data_of(op: Op, state: TensorState) -> bool:
     return op.name == "set_data" and bool(op.outputs) and op.inputs[0].is_same_tensor(state)
 
 
