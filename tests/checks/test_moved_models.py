@@ -116,7 +116,7 @@ def test_a_move_is_no_use_of_a_weight(there, level):
     with workbench.trace(level) as trace:
         model, x = layers(), torch.randn(8, 4).to(there)
         model[0].spare = nn.Parameter(torch.ones(2))
-        model.to(there)
+        model.to(there).to(there)
         train(lambda: model(x).sum(), model.parameters())
     assert "takes part in no recorded call" in trace.why("0.spare").message
 
@@ -156,6 +156,15 @@ def test_a_move_at_each_step_is_not_blamed_for_what_the_step_did(setting, kind, 
             optimizer.step()  # @cause
 
     assert_located(silent_finding_of(program, level), kind, certain=kind != "nonfinite")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_move_to_where_the_model_is_changes_no_value(level):
+    model, x = nn.Sequential(nn.BatchNorm1d(4), *layers()), torch.randn(8, 4)
+    with workbench.trace(level) as trace:
+        result = model.to("cpu")(x)
+        model.to("cpu")
+    assert torch.equal(trace.value([op for op in trace.ops if op.name == "linear"][-1]), result)
 
 
 def _cudnn_rnn_flatten_weight(weights):

@@ -159,7 +159,9 @@ def last_full_pass(recording: Recording, before: int) -> int:
 
 def written_by(op: Op) -> list[TensorState]:
     """As each was before it, whether or not its version has moved."""
-    if op_facts.CHANGES_NO_VALUE[op.name]:
+    # `Module.to` assigns each weight its own data if that is where it should be already.
+    assigns_its_own = op.name == "set_data" and len({s.footprint for s in op.inputs}) == 1
+    if op_facts.CHANGES_NO_VALUE[op.name] or assigns_its_own:
         return []
     written = [write.before for write in op.writes]
     if op_facts.UPDATES_RUNNING_STATISTICS[op.name]:

@@ -18,6 +18,7 @@ from itertools import pairwise
 from workbench.analysis import cuts, history, naming, weights
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow, requires_grad_bit
 from workbench.analysis.function_cuts import cuts_by_functions
+from workbench.analysis.history import is_a_move
 from workbench.analysis.parameters import Histories, History, Series
 from workbench.analysis.paths import leaves_under, path_to, reachable_from
 from workbench.record.findings import Evidence, Finding, Table
@@ -529,7 +530,9 @@ def _missed(moments: Sequence[int], chances: Sequence[int]) -> int:
 
 def _computes(op: Op) -> bool:
     """Initialising, converting or logging a parameter is no use of it."""
-    return op.name != "set_data" and any(op.module or each.requires_grad for each in op.outputs)
+    if op.name == "set_data" or is_a_move(op):
+        return False
+    return any(op.module or output.requires_grad for output in op.outputs)
 
 
 def tally(parts: Iterable[Explanation]) -> str:

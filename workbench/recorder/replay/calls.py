@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from workbench.analysis import naming, op_facts, reentrant
-from workbench.analysis.history import statistics_updated_by, written_by
+from workbench.analysis.history import is_a_move, statistics_updated_by, written_by
 from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, Data
 from workbench.record.messages import is_out_of_memory
@@ -74,7 +74,7 @@ class Replay:
 
     def __init__(self, ops: Sequence[Op], leaves: Iterable[TensorState], tape: Tape) -> None:
         """`ops` go up to the present, so that later writes are known."""
-        self._ops = [op for op in ops if not op.is_in_backward]
+        self._ops = [op for op in ops if not (op.is_in_backward or _moves_nowhere(op))]
         self._leaves, self._tape = {leaf.storage for leaf in leaves}, tape
         self._random_states = tape.random_states()
         pairs = reentrant.recomputations(ops).items()
@@ -396,6 +396,11 @@ def _extents(shape: Sequence[int], strides: Sequence[int]) -> set[tuple[int, int
     return {
         (size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1 and stride
     }
+
+
+def _moves_nowhere(op: Op) -> bool:
+    """Repeating it would read a buffer before the step that has since updated it."""
+    return is_a_move(op) and not op.new_storages
 
 
 def _fills_what_is_gone(op: Op) -> bool:
