@@ -53,6 +53,20 @@ def after_a_write_that_changes_nothing():
 
 
 @bug
+def by_an_initialiser():
+    y = leaf().exp()  # @node
+    nn.init.normal_(y.data)  # @cause
+    y.sum().backward()
+
+
+@bug
+def given_by_name():
+    y = leaf().exp()  # @node
+    torch.clamp_(max=0, input=y.data)  # @cause
+    y.sum().backward()
+
+
+@bug
 def data_replaced():
     w = leaf()
     y = leaf() * w  # @node

@@ -63,7 +63,7 @@ IN_PLACE = Names(r"""
 CHANGES_NO_VALUE = Names("(requires_grad|detach|share_memory|t|transpose|squeeze|unsqueeze)_")
 UPDATES_RUNNING_STATISTICS = Names(".*(batch|instance)_norm")
 WRITES_A_PART = Names("__setitem__ (index_|scatter|masked_|put_|fill_diagonal).*")
-_FILLS = "(fill|zero|copy|normal|uniform|random|bernoulli|exponential)_"
+_FILLS = "(fill|constant|zero|copy|normal|(kaiming_)?uniform|random|bernoulli|exponential)_"
 FILLS = Names(_FILLS)
 """They set every element of their first argument, whatever it held."""
 OVERWRITES = Names(f"{_FILLS} _foreach_(copy|zero)_ __setitem__ set_data")
@@ -72,10 +72,11 @@ COPIES_INTO = Names("(_foreach_)?copy_ module_load")
 """`load_state_dict` calls the last in place of `copy_` where it swaps tensors."""
 TAKES_OTHER_MEMORY = Names("set_data set_")
 """They point their first argument at another storage, and leave its old one as it was."""
+FILLS_WITH_ONE_NUMBER = Names("(_foreach_)?zero_ fill_ constant_")
 FOREACH = Names("_foreach_.*")
 """Each of their results is computed from one item of each list."""
 ZEROES = Names("(_foreach_)?zero_")
-ZEROES_IF_GIVEN_0 = Names("(_foreach_)?mul_ __imul__ fill_")
+ZEROES_IF_GIVEN_0 = Names("(_foreach_)?mul_ __imul__ fill_ constant_")
 ACCUMULATES = Names("add_ __iadd__ addmm_ addcmul_")
 SCALES_IN_PLACE = Names(
     "(_foreach_)?(mul|div)_ __i(mul|div|truediv)__ _amp_foreach_non_finite_check_and_unscale_"

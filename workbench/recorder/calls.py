@@ -107,7 +107,7 @@ class CallWriter:
     def run(
         self, mode: Any, func: Callable[..., Any], types: Any, args: Args, given: Kwargs | None
     ) -> Any:
-        kwargs = _NO_KEYWORDS if given is None else given
+        real_args, real_kwargs = args, given
         callee: Any = None
         repeat: Any = None
         op = call_through = caller = _old_grad = None
@@ -118,6 +118,8 @@ class CallWriter:
             callee = CALLEES.get(func)
             if callee is None:
                 callee = callee_of(func)
+            if not args and given and callee.is_in_place:
+                args, given = _with_the_target_first(given)
             if callee.is_attribute and callee.name in _SET_GRAD:
                 _old_grad = grad_to_hold(args[0])
             if not callee.is_query:
@@ -156,12 +158,13 @@ class CallWriter:
 
         try:
             if call_through is not None:
-                result = call_through(func, args, given)
+                result = call_through(func, real_args, real_kwargs)
             else:
-                result = func(*args) if given is None else func(*args, **given)
+                result = func(*args) if real_kwargs is None else func(*real_args, **real_kwargs)
         except Exception as error:
             if callee is not None and self.is_on:
                 with contained(), DisableTorchFunction():
+                    kwargs = given or _NO_KEYWORDS
                     if is_repeat:
                         op = repeat.op()
                     elif op is None:  # It would not have been logged, had it not failed.
@@ -549,6 +552,13 @@ def _has_an_outline(op: Op) -> bool:
         if type(each) is str and each.startswith("<"):
             return True
     return False
+
+
+def _with_the_target_first(kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """`torch.nn.init` passes it on by name, and whatever reads a write looks for it there."""
+    names = [name for name in ("tensor", "input", "self") if name in kwargs][:1]
+    rest = {name: value for name, value in kwargs.items() if name not in names}
+    return tuple([kwargs[name] for name in names]), rest
 
 
 def _is_empty_list(args: Args) -> bool:

@@ -529,7 +529,7 @@ def _overlap(first: TensorState, second: TensorState) -> bool:
 
 def _action_of(op: Op) -> GradAction:
     name = op.name
-    if op_facts.ZEROES[name] or (op_facts.ZEROES_IF_GIVEN_0[name] and op.args[1:2] == (0,)):
+    if op_facts.ZEROES[name] or (op_facts.ZEROES_IF_GIVEN_0[name] and op.given[1:2] == (0,)):
         return "cleared"
     if op_facts.OVERWRITES[name] or "out" in (op.kwargs or ()):
         return "replaced"
