@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from workbench.analysis import cuts, history, naming, weights
+from workbench.analysis import cuts, history, naming, overwrites, weights
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow, requires_grad_bit
 from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.history import is_a_move
@@ -437,11 +437,17 @@ class Verdicts:
             notes += (_mention(each) for each in self._findings if each.kind == "nonfinite")
         if skipped := [number for number, norm in norms if not math.isfinite(norm)]:
             notes.append(f"Its gradient was not finite in step {skipped[-1]:,}.")
+        if leaf.steps and (rate := leaf.steps[-1][1] or 0) < 0:
+            notes.append(f"Its learning rate is {rate:.3g}, so its steps raise the loss.")
+        if reset := overwrites.repeated_reset(self._recording, leaf):
+            notes.append(
+                f"It is overwritten again and again {naming.at(reset.place)}, with values that do "
+                "not come from training. That undoes the steps in between."
+            )
         by = step.optimizer.type_name if step and not step.optimizer.is_hand_written else "a step"
         claim = f"gets gradients, and {by} applies them"
-        return _reason(
-            "learning", claim, *evidence, notes=notes, certain=bool(norms and leaf.updates)
-        )
+        is_certain = bool(norms and leaf.updates and not reset)
+        return _reason("learning", claim, *evidence, notes=notes, certain=is_certain)
 
     # Tensors that are no leaves.
 

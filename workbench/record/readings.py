@@ -273,6 +273,13 @@ class Reduction(Reading, frozen=True, gc=False):
         return self.has_run and leaf not in self.unhooked
 
 
+class WeightsOverwritten(Reading, frozen=True, gc=False):
+    """The first time since an optimizer's step that other code has set one of its parameters."""
+
+    optimizer: int
+    """Its `key`."""
+
+
 class Verdict(Enum):
     WRONG = auto()
     IGNORES_INCOMING = auto()

@@ -37,6 +37,7 @@ from workbench.recorder.probes.leaves import LeafProbe
 from workbench.recorder.probes.magnitudes import MagnitudeProbe
 from workbench.recorder.probes.novelty import Novelty, NoveltyBetweenPasses
 from workbench.recorder.probes.origins import Origins
+from workbench.recorder.probes.overwrites import OverwriteProbe
 from workbench.recorder.probes.reductions import ReductionProbe
 from workbench.recorder.probes.summaries import SummaryProbe
 from workbench.recorder.probes.tape import HeldInputs, Tape
@@ -55,7 +56,7 @@ from workbench.torchapi.devices import note_launch_blocking
 from workbench.torchapi.modes import DisableTorchFunction
 
 _ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe, IndexRangeProbe)
-_NORMS = (GradientNormProbe, UpdateProbe, ZeroProbe, ReplayProbe)
+_NORMS = (GradientNormProbe, UpdateProbe, OverwriteProbe, ZeroProbe, ReplayProbe)
 _VALUES = (ZeroResultProbe, MagnitudeProbe, FinitenessProbe)
 _CLOSE = (Ledger, DigestProbe, *_ALWAYS, LeakProbe, *_NORMS, *_VALUES)
 _UNREAD = (BeyondReplayProbe, *_ALWAYS, *_NORMS, HeldInputs, LeakProbe)

@@ -1,0 +1,47 @@
+"""Noticing that a parameter is set between two steps of its optimizer. No value is read."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from workbench.analysis.history import is_a_move, written_by
+from workbench.analysis.op_facts import OVERWRITES
+from workbench.common.clock import tick
+from workbench.record.ops import Op
+from workbench.record.readings import WeightsOverwritten
+from workbench.record.training import Optimizer, Step
+from workbench.recorder.probe import Probe, Probes
+
+_MOST_OPTIMIZERS = 16
+
+
+class OverwriteProbe(Probe):
+    writes = (WeightsOverwritten,)
+
+    def __init__(self, probes: Probes) -> None:
+        super().__init__(probes)
+        self._held: dict[int, tuple[Optimizer, set[int]]] = {}
+        """By key, those that stepped last, each with the storages of its parameters."""
+        self._told: set[int] = set()
+
+    def step_written(self, step: Step) -> None:
+        row = step.optimizer
+        if row.is_hand_written:  # Setting a parameter is how it steps.
+            return
+        known = self._held.pop(row.key, None)
+        if known is None or known[0] is not row:
+            known = row, {each.storage for each in row.parameters}
+        self._held[row.key] = known
+        self._told.discard(row.key)
+        if len(self._held) > _MOST_OPTIMIZERS:
+            del self._held[oldest := next(iter(self._held))]
+            self._told.discard(oldest)
+
+    def after_write(self, op: Op, targets: list[Tensor]) -> None:
+        if not OVERWRITES[op.name] or op.optimizer or is_a_move(op):
+            return
+        written = [each.storage for each in written_by(op)]
+        for key, (_, storages) in self._held.items():
+            if key not in self._told and not storages.isdisjoint(written):
+                self._told.add(key)
+                self.probes.write(WeightsOverwritten(tick(), key))
