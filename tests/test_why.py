@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -486,6 +487,20 @@ def test_a_parameter_that_each_step_makes_anew_is_listed_once(level):
         loop = Loop(Rewrapping()).run()
     own = [name for name, _ in loop.model.named_parameters()]
     assert [each.name for each in trace.parameters] == [*own, "self.frozen.weight.T"]
+
+
+def test_it_is_listed_once_whichever_address_it_gets():
+    for seed in range(60):
+        draw, others = random.Random(seed), [nn.Parameter(X) for _ in range(8)]
+
+        def take_or_free_an_address(*_, draw=draw, others=others):
+            others.append(nn.Parameter(X)) if draw.random() < 0.5 else others.pop(0)
+
+        with workbench.trace() as trace:
+            model = Rewrapping()
+            model.register_forward_pre_hook(take_or_free_an_address)
+            Loop(model).run()
+        assert len(trace.parameters) == 5, seed
 
 
 def test_parameters_that_one_line_makes_to_be_used_together_are_all_listed(level):

@@ -258,17 +258,17 @@ class Histories:
 
     def _without_earlier_temporaries(self, loose: list[History]) -> list[History]:
         """Of the parameters that one line makes anew at each call, only the latest is listed."""
-        kept, successors = [], dict[Hashable, int]()
-        for history in reversed(loose):
+        earlier, successors = set(), dict[Hashable, int]()
+        # One that has the `id` of an earlier one continues its history, wherever that stands.
+        for history in sorted(loose, key=lambda each: -each.row.made.id if each.row.made else 0):
             if made := history.row.made:
                 key = made.stack, history.row.path, history.tensor.shape
                 remade_at, successors[key] = successors.get(key), made.id
                 used_at = history.fills[-1].id if history.fills else history.used_at
                 is_held = history.holders or history in self._names
                 if remade_at and used_at < remade_at and not is_held:
-                    continue
-            kept.append(history)
-        return kept[::-1]
+                    earlier.add(history)
+        return [history for history in loose if history not in earlier]
 
     def _models_in_use(self) -> list[dict[ParameterPath, History]]:
         """Without one that is part of another, or that the program freed and then built again."""
