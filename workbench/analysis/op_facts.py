@@ -224,6 +224,9 @@ REARRANGES = Names("cat concat stack flip roll tril triu")
 """Each element of their result is one of some argument's, or 0."""
 NEEDS_LOGITS = Names("cross_entropy binary_cross_entropy_with_logits multilabel_soft_margin_loss")
 NEEDS_LOG_PROBABILITIES = Names("nll_loss kl_div ctc_loss")
+TAKES_TARGETS_FROM_0_TO_1 = Names("binary_cross_entropy_with_logits multilabel_soft_margin_loss")
+TAKES_SIGNS_AS_TARGETS = Names("(cosine_embedding|hinge_embedding|margin_ranking|soft_margin)_loss")
+"""Torch checks the targets of neither set."""
 GIVES_PROBABILITIES = Names("(special_|gumbel_)?softmax special_expit (hard)?sigmoid_?")
 GIVES_LOG_PROBABILITIES = Names("(special_)?log_softmax log_?sigmoid")
 LAYERS = Names(r"(bi)?linear conv(_transpose)?\dd")
@@ -232,6 +235,10 @@ KEEPS_THE_RANGE = Names(r"""
     mean amax dropout(\dd)? interpolate (adaptive_)?(avg|max)_pool\dd masked_fill_?
 """)
 ACTIVATIONS = Names("(leaky_)?relu_? gelu elu silu tanh (batch|layer)_norm")
+RESCALES_ALONG_DIMS = Names(
+    "softmax normalize cosine_similarity (layer|rms|batch|instance|group)_norm"
+)
+AVERAGES_OVER_SPACE = Names(r"adaptive_avg_pool\dd")
 EXPONENTIATES = Names("exp_? (special_)?logsumexp")
 
 # Values.

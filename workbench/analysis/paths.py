@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from workbench.analysis import history, op_facts
@@ -29,11 +29,14 @@ def path_to(recording: Recording, roots: Iterable[int], target: int) -> list[int
     return []
 
 
-def reachable_from(recording: Recording, roots: Iterable[int]) -> set[int]:
+def reachable_from(
+    recording: Recording, roots: Iterable[int], stopping_at: Container[int] = ()
+) -> set[int]:
     queue = list(roots)
     seen, nodes = set(queue), recording.nodes
     for node_id in queue:
-        for parent in nodes[node_id].parents if node_id in nodes else ():
+        is_passed = node_id in nodes and node_id not in stopping_at
+        for parent in nodes[node_id].parents if is_passed else ():
             if parent not in seen:
                 seen.add(parent)
                 queue.append(parent)
