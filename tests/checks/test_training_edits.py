@@ -92,6 +92,9 @@ REPAIRED = {
     "clip late": loops("Z F B S if~i~<~8: >C", "Z F B C S"),
     "clip early, scaled": loops("Z F C SB SS UP", "Z F SB U C SS UP"),
     "no unscale": loops("Z F SB C SS UP", "Z F SB U C SS UP"),
+    "a loss that is not scaled": loops(
+        "Z F SB loss~=~b(x).mean() B SS UP", "Z F SB loss~=~b(x).mean() SB SS UP"
+    ),
     "late unscale": loops("Z F SB C U SS UP", "Z F SB U C SS UP"),
     "plain step": loops("Z F SB one.step() two.step()", "Z F SB SS UP"),
     "generator": setups(

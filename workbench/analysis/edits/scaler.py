@@ -9,6 +9,7 @@ from workbench.analysis.edits.blocks import statement_at
 from workbench.analysis.edits.loop import call_of, with_its_guards
 from workbench.analysis.syntax import block_around, callee_of, expression_at, nodes_in
 from workbench.record.findings import Rewrite
+from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.source import Place
@@ -63,6 +64,21 @@ def unscaling_first(clip: Clip, scaling: Op, holders: int) -> Rewrite | None:
         splices += [rewrites.beside(place, first, "\n".join(lines))] if lines else []
     effect = "applies the limit to the true gradients, so steps get larger"
     return rewrites.saying(rewrites.splicing(place, splices), effect)
+
+
+def scaling_the_loss(backward: Backward, step: Step) -> Rewrite | None:
+    """`scaler.scale(loss).backward()`, if the same function calls `scaler.step`."""
+    found, stepped = call_of(backward, "backward"), call_of(step, "step")
+    if not (found and stepped):
+        return None
+    (place, _, call), (there, _, other) = found, stepped
+    loss, scaler = getattr(call.func, "value", None), getattr(other.func, "value", None)
+    is_near = (there.code, there.function) == (place.code, place.function)
+    if not (loss and scaler and is_near and other.args) or call.args:
+        return None
+    text = f"{ast.unparse(scaler)}.scale({rewrites.text_of(place, loss)})"
+    effect = "gives this loss its true gradients, so they count for far more"
+    return rewrites.saying(rewrites.replacing(place, loss, text), effect)
 
 
 def stepping_through_it(recording: Recording, step: Step, scaling: Op) -> Rewrite | None:
