@@ -8,6 +8,7 @@
 | input of `nll_loss` | a `log_softmax` over an axis of another size than the classes' |
 | input of `binary_cross_entropy` | a sigmoid of a sigmoid |
 | a target that should be probabilities | log-probabilities, or swapped with the input |
+| target of `binary_cross_entropy` | the predictions, while the input is the labels |
 | target of `cross_entropy` or `kl_div` | raw scores |
 | target of `kl_div` under `log_target=True` | probabilities |
 
@@ -36,6 +37,7 @@ from workbench.analysis.dataflow import value_inputs
 from workbench.analysis.edits import loss_operands
 from workbench.analysis.losses import LossOps, LossSearch, number_in, numel
 from workbench.checks.check import Check, on
+from workbench.checks.support.remedies import SWAP_THE_TWO
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite
 from workbench.record.graph import Backward
 from workbench.record.ops import Op, tensors_in
@@ -167,6 +169,9 @@ def _wrong_target(loss: Op, given: TensorState, around: LossOps) -> _Fault | Non
         return None
     wanted = _Sort.LOGARITHMS if loss.argument("log_target") else _Sort.PROBABILITIES
     origin = _origin_of(target, loss, around)
+    if origin and _is_given_labels_as_input(loss, given, target, around):
+        message = "binary_cross_entropy is given the predictions as its target"
+        return _Fault(message, (origin,), SWAP_THE_TWO)
     if origin is None or origin.sort is wanted or _is_part_of_a_formula(loss, origin, around):
         return None
     if origin.sort is _Sort.PROBABILITIES:
@@ -182,6 +187,16 @@ def _wrong_target(loss: Op, given: TensorState, around: LossOps) -> _Fault | Non
         # Labels can be smoothed by a fixed layer, which has no bias, and masks drawn by any.
         return None
     return _wrong_sort(loss, "target", wanted, origin, advice)
+
+
+def _is_given_labels_as_input(
+    loss: Op, given: TensorState, target: TensorState, around: LossOps
+) -> bool:
+    """A reverse cross entropy is meant that way round, and clamps its labels or has a teacher's."""
+    if loss.name != "binary_cross_entropy" or given.requires_grad or not target.requires_grad:
+        return False
+    source = around.source(given, loss)
+    return not ((source and op_facts.CLAMPS[source.name]) or _origin_of(given, loss, around))
 
 
 def _wrong_sort(loss: Op, argument: str, wanted: _Sort, origin: _Origin, advice: str) -> _Fault:

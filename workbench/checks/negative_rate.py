@@ -4,8 +4,8 @@ Each step then goes up the gradient, and undoes what the earlier ones learned. t
 only when the optimizer is built. The cause is the `step()`. This is a warning, from the third such
 step.
 
-These draw none: a rate that is negative from the start, and one whose sign the program flips, as for
-gradient ascent.
+These draw none: a rate that is negative from the start, and one whose sign the program flips, as
+for gradient ascent.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """`lost-update`: a parameter is overwritten after each step, before anything has read its update.
 
 That happens if `forward` initialises a weight, or if the training loop loads a checkpoint at each
-turn. The cause is the line that overwrites it. This is a warning, from the third such step in a row.
-It is withdrawn if a later update is kept.
+turn. The cause is the line that overwrites it. This is a warning, from the third such step in a
+row. It is withdrawn if a later update is kept.
 
 These draw none: weights that are used or copied first, as in Reptile, in federated averaging or
 between the folds of a cross-validation; a write to only some elements; and a parameter that is held

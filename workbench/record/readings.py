@@ -280,6 +280,16 @@ class WeightsOverwritten(Reading, frozen=True, gc=False):
     """Its `key`."""
 
 
+class TargetValues(Reading, frozen=True, gc=False):
+    """Of the `target` of a loss that has a graph."""
+
+    op: Op
+    least: float
+    greatest: float
+    total: float
+    """Its sum. It is taken only for `cross_entropy`."""
+
+
 class Verdict(Enum):
     WRONG = auto()
     IGNORES_INCOMING = auto()

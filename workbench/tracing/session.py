@@ -41,6 +41,7 @@ from workbench.recorder.probes.overwrites import OverwriteProbe
 from workbench.recorder.probes.reductions import ReductionProbe
 from workbench.recorder.probes.summaries import SummaryProbe
 from workbench.recorder.probes.tape import HeldInputs, Tape
+from workbench.recorder.probes.targets import TargetProbe
 from workbench.recorder.probes.training import Training
 from workbench.recorder.probes.unversioned import UnversionedWriteProbe
 from workbench.recorder.probes.updates import UpdateProbe
@@ -57,7 +58,7 @@ from workbench.torchapi.modes import DisableTorchFunction
 
 _ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe, IndexRangeProbe)
 _NORMS = (GradientNormProbe, UpdateProbe, OverwriteProbe, ZeroProbe, ReplayProbe)
-_VALUES = (ZeroResultProbe, MagnitudeProbe, FinitenessProbe)
+_VALUES = (ZeroResultProbe, TargetProbe, MagnitudeProbe, FinitenessProbe)
 _CLOSE = (Ledger, DigestProbe, *_ALWAYS, LeakProbe, *_NORMS, *_VALUES)
 _UNREAD = (BeyondReplayProbe, *_ALWAYS, *_NORMS, HeldInputs, LeakProbe)
 """For a step that may be replayed. Its inputs are let go before a search for leaks."""

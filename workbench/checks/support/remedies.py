@@ -97,6 +97,7 @@ _MASKING_IS_TOO_LATE = (
     " Guard the input itself: a `where` or a mask on the result still multiplies this "
     "derivative by 0."
 )
+SWAP_THE_TWO = "Only the target has a graph, so swap the two: the predictions come first."
 DIFFERENTIABLE_BACKWARD = (
     "Write its backward with differentiable torch ops, from saved inputs and outputs alone, and "
     "with no `@once_differentiable`. Or have it apply a second Function."
@@ -115,6 +116,10 @@ def remedy_for(op: Op | None, value: str, is_in_backward: bool, is_from_mask: bo
         return _FROM_A_MASK
     if op and op.inputs and op.inputs[0].is_empty:
         return _NOTHING_TO_AVERAGE
+    if op and op.name == "binary_cross_entropy" and is_in_backward:
+        given, target = op.inputs[:2]
+        if target.requires_grad and not given.requires_grad:
+            return SWAP_THE_TWO
     if op and op.name in ("normalize", "cosine_similarity") and op.inputs[0].dtype == "float16":
         return _EPS_IN_FLOAT16
     if op and op.name in ("log", "log1p", "xlogy") and _is_in_a_log_prob(op):
