@@ -9,7 +9,21 @@ from torch import nn
 import workbench
 
 WEIGHTS = torch.tensor([1.0, -2.0, 0.5, 3.0])
+
+
+def by_its_own_sum(x, count=1):
+    top = x.softmax(-1).topk(count).values
+    return top / top.sum(-1, keepdim=True)  # @cause
+
+
+def by_its_own_norm(x):
+    column = x[..., :1]
+    return column / column.norm(dim=-1, keepdim=True)  # @cause
+
+
 CONSTANT = {
+    "top-1": by_its_own_sum,
+    "unit length": by_its_own_norm,
     "layer_norm": lambda x: F.layer_norm(x[..., :1], (1,)),  # @cause
     "rms_norm": lambda x: F.rms_norm(x[..., :1] + 9, (1,)),  # @cause
     "group_norm": lambda x: F.group_norm(x[..., :1], 3),  # @cause
@@ -23,6 +37,8 @@ CONSTANT = {
     "group_norm, mean": lambda x: F.group_norm(x, 3).mean(-1),  # @cause
 }
 VARYING = {
+    "top-2": lambda x: by_its_own_sum(x, 2),
+    "by another's sum": lambda x: x[..., :1] / x[..., 1:2].exp().sum(-1, keepdim=True),
     "two elements": lambda x: F.normalize(x[:, :2]),
     "a broadcast cosine": lambda x: F.cosine_similarity(x[..., :1] * x[..., 1:2], x + 1, -1),
     "another dim": lambda x: x.softmax(-1).mean(1),

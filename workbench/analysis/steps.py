@@ -11,6 +11,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from workbench.analysis.op_facts import PASSES_GRADIENTS_ON, SCALE_NODES, SUM_NODES, UNINITIALISED
+from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record.graph import Backward
 from workbench.record.log import Log
@@ -18,6 +19,9 @@ from workbench.record.ops import Op
 from workbench.record.training import Optimizer, Step
 
 _PASSES_READ, _NODES_READ, _ROWS_BEFORE_A_PASS = 4, 64, 16
+_STEPS_KEPT, _MOST_OPTIMIZERS = 3, 20_000
+_CLOSE_STEPS_DUE = (2, 5)
+"""A spot check lasts for two steps, and the watch of a new line for at least five."""
 T = TypeVar("T")
 
 
@@ -106,6 +110,30 @@ class LiveOptimizers(dict[int, Optimizer]):
     def held(self) -> set[int]:
         """The identities of all their parameters."""
         return {parameter.identity for row in self.values() for parameter in row.parameters}
+
+
+class StepLooks:
+    """When to go through an optimizer's last two steps, for what a loop does at each one.
+
+    That is at its 3rd, 4th, 8th... step, and in each close watch, whose rows are already made.
+    """
+
+    def __init__(self, log: Log) -> None:
+        self._log, self._backoff = log, Backoff(_STEPS_KEPT)
+        self._steps: dict[int, tuple[list[int], int]] = {}
+        """By optimizer, the ids of its latest, and how many in a row were watched closely."""
+
+    def add(self, step: Step) -> tuple[list[int], bool]:
+        """The ids of the steps before, between and after those two, and whether a look is due."""
+        if len(self._steps) > _MOST_OPTIMIZERS:
+            self._steps.clear()
+        key, passes = step.optimizer.key, self._log.backwards
+        ids, close = self._steps.get(key, ([], 0))
+        ids = [*ids[1 - _STEPS_KEPT :], step.id]
+        close = close + 1 if passes and passes[-1].has_hooks else 0
+        self._steps[key] = ids, close
+        is_due = self._backoff.is_due(key) or close in _CLOSE_STEPS_DUE
+        return ids, is_due and len(ids) == _STEPS_KEPT and bool(passes)
 
 
 class WholeSteps:

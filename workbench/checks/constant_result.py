@@ -3,6 +3,7 @@
 | The op | Gives a constant, since |
 |---|---|
 | `normalize`, `cosine_similarity` or a norm layer, over one element | that leaves a sign, or 0 |
+| a division by its own sum or norm, over one element, as of a top-1 router's weight | the same |
 | a sum or a mean over the `dim` of a softmax | those add up to 1 |
 | a sum, a mean or a pooling over all that a norm layer has centred | those add up to 0 |
 
@@ -19,20 +20,20 @@ from typing import NamedTuple
 
 from workbench.analysis import naming, op_facts
 from workbench.analysis.gradient_history import among
+from workbench.analysis.losses import numel
 from workbench.analysis.paths import leaves_under, reachable_from
+from workbench.analysis.steps import StepLooks
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
-from workbench.common.backoff import Backoff
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.graph import Node
 from workbench.record.ops import Op
 from workbench.record.readings import CellStart
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
-from workbench.record.training import Optimizer, Step
+from workbench.record.training import Step
 
 KIND = "zero-gradient"
-_LEAST_STEPS = 3
 
 
 class _Constant(NamedTuple):
@@ -46,9 +47,7 @@ class ConstantResult(Check):
     is_provisional = True
 
     def start(self) -> None:
-        self._steps: dict[int, list[int]] = {}
-        """By optimizer, the ids of its latest."""
-        self._looks = Backoff(_LEAST_STEPS)
+        self._looks = StepLooks(self.log)
         self._searched, self._constants = 0, list[_Constant]()
         """Several optimizers can step after one pass, and share what was found before it."""
 
@@ -56,16 +55,10 @@ class ConstantResult(Check):
     def on_cell_start(self, _row: CellStart) -> None:
         self.start()
 
-    @on(Optimizer)
-    def on_optimizer(self, row: Optimizer) -> None:
-        if not row.groups:
-            self._steps.pop(row.key, None)
-
     @on(Step)
     def on_step(self, step: Step) -> None:
-        own, key = step.optimizer.key, (self, step.optimizer.key)
-        steps = self._steps[own] = [*self._steps.get(own, ())[1 - _LEAST_STEPS :], step.id]
-        if not (self._looks.is_due(own) and len(steps) == _LEAST_STEPS and self.log.backwards):
+        key, (steps, is_due) = (self, step.optimizer.key), self._looks.add(step)
+        if not is_due:
             self.findings.report(key, None)
             return
         if self._searched != self.log.backwards[-1].id:
@@ -123,7 +116,13 @@ def _adds_up_to_a_constant(op: Op) -> bool:
 
 def _constants_among(ops: Sequence[Op]) -> Iterator[_Constant]:
     normalised: dict[TensorState, tuple[Op, set[int]]] = {}
+    # Each sum or norm over one element, with the tensor that it is of.
+    of_one: dict[TensorState, TensorState] = {}
     for op in ops:
+        if op_facts.REDUCES[op.name] and op.outputs and numel(op.inputs[0]) == numel(op.outputs[0]):
+            of_one[op.outputs[0]] = op.inputs[0]
+        elif of_one and op_facts.DIVIDES[op.name] and of_one.get(op.inputs[-1]) == op.inputs[0]:
+            yield _Constant(op, op)
         is_a_total = op_facts.TOTALS[op.name] or op_facts.AVERAGES_OVER_SPACE[op.name]
         if not (is_a_total or op_facts.RESCALES_ALONG_DIMS[op.name]):
             continue
@@ -151,7 +150,7 @@ def _explain(step: Step, constants: Sequence[_Constant], recording: Recording) -
     reached = reachable_from(recording, roots, stopping_at=flat)
     fed = {node.leaf.identity for key in reached if key and (node := recording.nodes[key]).leaf}
     # A norm layer's own weight and bias can still change its result.
-    layers = {each.normalisation for each in constants if each.op.name != "cosine_similarity"}
+    layers = {each.normalisation for each in constants if each.normalisation.name.endswith("_norm")}
     affine = {each.identity for op in layers for each in op.inputs[1:] if each.requires_grad}
     if not affine.issubset(each.identity for each in leaves_under(recording, recording.nodes)):
         return None

@@ -41,11 +41,6 @@ from workbench.record.tensors import TensorState
 
 KIND = "freed-graph"
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.GeneratorExp)
-_RECOMPUTED_BY_A_HOOK = {
-    "torch/nn/utils/weight_norm.py": "use `nn.utils.parametrizations.weight_norm`, {}",
-    "torch/nn/utils/spectral_norm.py": "use `nn.utils.parametrizations.spectral_norm`, {}",
-    "torch/nn/utils/prune.py": "multiply its `_orig` by its `_mask` before each such read",
-}
 
 
 @on_failure(KIND)
@@ -141,7 +136,7 @@ def _fix(
     leaves = leaves_under(recording, [node.id])
     updated = [leaf for leaf in leaves if history.was_updated(recording, leaf, earlier.id)]
     is_next_step = earlier.stack == failed.stack
-    if crossings and (fix := _for_a_bypassed_hook(*crossings[0])):
+    if crossings and (fix := remedies.for_a_bypassed_hook(*crossings[0])):
         return fix, "A `.detach()` would freeze the weight, and `retain_graph=True` keeps it stale."
     if not updated and not (is_next_step and crossings):
         return _for_a_shared_part(recording, failed, earlier, leaves)
@@ -173,19 +168,6 @@ def _fix(
             old.place,
         ), verdict
     return remedies.for_carried_state(recording, earlier, failed, crossings, tensor), verdict
-
-
-def _for_a_bypassed_hook(carrier: Node, old: Node) -> Fix | None:
-    """The carrier takes a weight that only a call of its module would have computed anew."""
-    labels = [place.label for place in old.op.stack] if old.op else []
-    way = next(filter(None, map(_RECOMPUTED_BY_A_HOOK.get, labels)), None)
-    if way is None:
-        return None
-    return Fix(
-        "A hook computes this weight anew when its module is called, and this line bypasses that "
-        f"hook. Call the module itself, or {way.format('which computes it at each read')}.",
-        carrier.place,
-    )
 
 
 def _for_a_shared_part(

@@ -107,6 +107,11 @@ REGISTER_THEM = (
     "or `nn.ModuleDict`, and tensors as an `nn.Parameter` attribute or in an "
     "`nn.ParameterList`. Convert a tensor before it is wrapped in `nn.Parameter`."
 )
+_RECOMPUTED_BY_A_HOOK = {
+    "torch/nn/utils/weight_norm.py": "use `nn.utils.parametrizations.weight_norm`, {}",
+    "torch/nn/utils/spectral_norm.py": "use `nn.utils.parametrizations.spectral_norm`, {}",
+    "torch/nn/utils/prune.py": "multiply its `_orig` by its `_mask` before each such read",
+}
 _TRAINS_THROUGH_IT = "keeps every forward value, and lets the loss train what comes before this"
 
 
@@ -348,6 +353,19 @@ def graphless_function(
 
 
 # A graph that one step hands to the next.
+
+
+def for_a_bypassed_hook(carrier: Node, old: Node) -> Fix | None:
+    """The carrier takes a weight that only a call of its module would have computed anew."""
+    labels = [place.label for place in old.op.stack] if old.op else []
+    way = next(filter(None, map(_RECOMPUTED_BY_A_HOOK.get, labels)), None)
+    if way is None:
+        return None
+    return Fix(
+        "A hook computes this weight anew when its module is called, and this line bypasses that "
+        f"hook. Call the module itself, or {way.format('which computes it at each read')}.",
+        carrier.place,
+    )
 
 
 def for_carried_state(
