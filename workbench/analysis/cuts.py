@@ -102,6 +102,8 @@ def ranked(recording: Recording, cuts: Sequence[Cut]) -> list[Cut]:
             if not (switch and switch.id > apply.id and apply.grad_enabled):
                 cut, switch = cut._replace(op=apply), switch_before(recording, apply)
             key = ("off", switch and str(principal_place(switch.stack)))
+        elif cut.reason is CutReason.CACHED_CAST:
+            key = CutReason.CACHED_CAST
         elif cut.reason is CutReason.FUNCTION:
             cut = cut._replace(op=history.outermost_apply(recording, cut.op))
             key = str(cut.op.place)

@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from workbench.analysis import history, op_facts, reentrant
+from workbench.analysis.cached_casts import CachedCasts
 from workbench.analysis.escapes import escapes_by_reader, takes_a_foreign_value
 from workbench.record.frames import VMAP_FILE
 from workbench.record.ops import CHECKPOINT, TORCHSCRIPT, UPDATE, Op, tensors_in
@@ -23,6 +24,7 @@ _TRANSFORM_FILES = (VMAP_FILE, "torch/_functorch/eager_transforms.py")
 class CutReason(IntEnum):
     """How an op ends a graph. The later ones are more often deliberate."""
 
+    CACHED_CAST = -1
     NUMBER = 0
     REWRAP = 1
     FIRST_DERIVATIVE = 2
@@ -149,7 +151,7 @@ class Dataflow:
         """
         self.recording, self._only_constants = recording, only_constants
         self._module_tensors = {n.tensor.storage: n.tensor for n in recording.names if n.in_module}
-        self._moment = moment
+        self._moment, self._casts = moment, CachedCasts(recording)
         self._last_pass = history.last_full_pass(recording, moment)
         self.ends = [*self._dependencies_of(ends, moment), *numbers]
         self.dependencies: dict[int, list[Dependency]] = {}
@@ -221,7 +223,13 @@ class Dataflow:
         for op in self.ops():
             carried[op.id] = through(self.dependencies[op.id], op)
             for tensor in value_inputs(op):
-                carried[op.id] |= bits_of(tensor)
+                if (bits := bits_of(tensor)) and (caster := self._cast_without_a_graph(op, tensor)):
+                    bits |= cuts[caster.id].blocked_bits if caster.id in cuts else 0
+                    cuts[caster.id] = Cut(
+                        caster, CutReason.CACHED_CAST, bits, op, op.id in unbroken
+                    )
+                else:
+                    carried[op.id] |= bits
         surviving = through(self.ends, None)
         return sorted(cuts.values(), key=lambda cut: cut.op.id), surviving
 
@@ -241,7 +249,8 @@ class Dataflow:
         queue: list[tuple[Dependency, Op | None]] = [(dependency, None) for dependency in self.ends]
         for dependency, reader in queue:
             op = self.recording.ops[dependency.source]
-            has_graph = any(tensor.requires_grad for tensor in value_inputs(op))
+            linked = (each for each in value_inputs(op) if each.requires_grad)
+            has_graph = not all(self._cast_without_a_graph(op, each) for each in linked)
             if op.id not in found and not (
                 has_graph and self._cut_reason(op, dependency.tensor, reader) is not None
             ):
@@ -294,6 +303,11 @@ class Dataflow:
             # A transform's wrapper does not show that the tensor inside it requires grad.
             return CutReason.FLAT if op_facts.FLAT[op.name] else None
         return CutReason.DETACH if keeps_graph and tensor.is_floating else CutReason.DISCRETE
+
+    def _cast_without_a_graph(self, op: Op, weight: TensorState) -> Op | None:
+        owner = self._module_tensors.get(weight.storage) if op.autocast else None
+        is_weight = op.autocast and (self._is_leaf(weight) or (owner and owner.key == weight.key))
+        return self._casts.without_a_graph(op, weight) if is_weight else None
 
     def _is_checkpointed(self, op: Op) -> bool:
         """A reentrant checkpoint makes its graph only in backward, from the very same calls."""

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from workbench.analysis import cuts, history, naming, overwrites, weights
+from workbench.analysis.cached_casts import CACHES_A_CAST
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow, requires_grad_bit
 from workbench.analysis.function_cuts import cuts_by_functions
 from workbench.analysis.history import is_a_move
@@ -40,6 +41,7 @@ VERDICT_OF_KIND = {
     "misplaced-clip": "unapplied",
 }
 _CUTS = {
+    CutReason.CACHED_CAST: CACHES_A_CAST,
     CutReason.GRAD_OFF: "runs with gradients off",
     CutReason.FLAT: "has a derivative of zero",
     CutReason.NO_ARGUMENT: "does not get it as an argument",

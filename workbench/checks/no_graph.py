@@ -7,6 +7,9 @@ one that is least often meant, and lists the others. If nothing was cut, it look
 froze the weights, for a zero that no term was added to, or for an input of `grad` that was made or
 marked only after the forward pass.
 
+In torch 2.10, a weight that is used under `no_grad` loses its graph for the rest of an `autocast`
+block, which keeps that first cast. The cause is then the call under `no_grad`.
+
 "None of output has requires_grad=True" is followed back in the same way, inside the checkpoint.
 """
 

@@ -6,6 +6,9 @@ uses them without their being arguments of `apply`. This is a warning, and is wi
 a gradient later in the cell or script. An update by hand counts as holding the parameters that its
 loop skips because their gradient is None.
 
+In torch 2.10, a forward pass under `no_grad` cuts the weights off from a later one in the same
+`autocast` block.
+
 A cut can start at any step. Parameters that have trained are reported after two steps without a
 gradient, plus three times the longest such gap that they have come back from.
 

@@ -30,7 +30,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     sources = [tensor, *(each for op in flow.ops() for each in op.inputs)]
     if ranked := cuts.ranked(recording, flow.cuts(requires_grad_bit)[0]):
         causes, certain = list(phrases.cut_evidence(recording, ranked[0])), cuts.is_certain(ranked)
-        fix = remedies.undo_cut(recording, ranked[0])
+        fix = remedies.for_a_cut(recording, ranked[0], is_only_suspect=True)
     elif freezes := freezes_of(recording, sources, failed.id):
         freeze = freezes[-1]
         causes = [phrases.line("frozen", freeze.place, "turns requires_grad off", True)]

@@ -8,11 +8,14 @@ from workbench.analysis.edits import rewrites
 from workbench.record.findings import Fix
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
+from workbench.record.source import principal_place
 
 
 def fix_for(recording: Recording, cut: Cut) -> Fix | None:
     if cut.reason is CutReason.GRAD_OFF and is_in_inference_mode(cut.op):
         return _out_of_inference_mode(recording, cut.op)
+    if cut.reason is CutReason.CACHED_CAST:
+        return _without_the_cached_cast(recording, cut.op)
     if cut.reason is CutReason.DISCRETE and cut.op.name == "_values":
         return _with_public_values(recording, cut.op)
     return None
@@ -35,6 +38,16 @@ def _out_of_inference_mode(recording: Recording, op: Op) -> Fix | None:
         f"{advice} Compute this and its gradient under `torch.inference_mode(False)`, from a "
         "`.clone()` of each tensor that was made in the mode.",
         op.place,
+    )
+
+
+def _without_the_cached_cast(recording: Recording, op: Op) -> Fix:
+    switch = cuts.switch_before(recording, op)
+    block = principal_place(switch.stack) if switch else op.place
+    return Fix(
+        f"Call `torch.clear_autocast_cache()` right after the block {naming.at(block)} ends, or "
+        "give `autocast` `cache_enabled=False`.",
+        block,
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from workbench.analysis import cuts, naming
+from workbench.analysis.cached_casts import CACHES_A_CAST
 from workbench.analysis.dataflow import Cut, CutReason
 from workbench.analysis.indices import class_dim
 from workbench.common.advice import Advice
@@ -31,6 +32,7 @@ _RAISE_THE_BUFFER = Advice(
 _NAMES_SHOWN = 4
 _OTHER_CUTS_SHOWN, _SUSPECTS_SHOWN = 3, 4
 _DOES = {
+    CutReason.CACHED_CAST: CACHES_A_CAST,
     CutReason.NUMBER: "turns it into a plain number",
     CutReason.REWRAP: "copies the values into a new tensor",
     CutReason.FIRST_DERIVATIVE: "gives a gradient with no graph",
@@ -136,7 +138,7 @@ def listed(names: list[str], count: int = 0) -> str:
 def cut_evidence(recording: Recording, cut: Cut, is_cause: bool = True) -> Iterator[Evidence]:
     if (
         is_cause
-        and cut.reason is CutReason.GRAD_OFF
+        and cut.reason in (CutReason.GRAD_OFF, CutReason.CACHED_CAST)
         and (switch := cuts.switch_before(recording, cut.op))
     ):
         yield Evidence("off", principal_place(switch.stack), "turns gradients off")
