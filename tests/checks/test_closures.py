@@ -63,6 +63,34 @@ def test_a_correct_one_draws_nothing(kind, level):
     assert findings_of(lambda: train(torch.tanh, kind=kind), level) == []
 
 
+def fitted_by_lbfgs(clears_inside, clears_outside=True, parts=1):
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(4, 1), torch.randn(8, 4)
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+
+    def closure():
+        if clears_inside:
+            optimizer.zero_grad()
+        for part in x.chunk(parts):
+            loss = (model(part) - 1).square().mean()
+            loss.backward()  # @added
+        return loss
+
+    for _ in range(3):
+        if clears_outside:
+            optimizer.zero_grad()
+        optimizer.step(closure)  # @cause
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("clears_outside", [True, False])
+def test_a_closure_of_lbfgs_that_does_not_clear(clears_outside, parts, level):
+    finding = findings_of(lambda: fitted_by_lbfgs(False, clears_outside, parts), level)[0]
+    assert_located(finding, "stale-gradient")
+    assert "first in the closure" in finding.fix.message and "@added" in finding.fix.place.source
+    assert findings_of(lambda: fitted_by_lbfgs(True, clears_outside, parts), level) == []
+
+
 def test_calling_it_again_for_the_loss_draws_nothing(level):
     def step(optimizer, closure):
         optimizer.step(closure)

@@ -10,13 +10,13 @@ from workbench.analysis import history, naming, op_facts
 from workbench.analysis.gradient_history import is_fsdps
 from workbench.analysis.history import is_a_move
 from workbench.analysis.paths import leaves_under
-from workbench.record.frames import MODULE_FILE
+from workbench.record.frames import MODULE_FILE, PARAMETER_FILE
 from workbench.record.ops import Op
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import Parameter
 
-_INIT_FILE, _PARAMETER_FILE = "torch/nn/init.py", "torch/nn/parameter.py"
+_INIT_FILE = "torch/nn/init.py"
 _MOST_OPS = 64
 
 
@@ -143,7 +143,7 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
                 if not is_as_initialised(recording, op.inputs[1]):
                     return False
                 continue
-            if op.name == "set_data" and op.frame.library_file in (MODULE_FILE, _PARAMETER_FILE):
+            if op.name == "set_data" and op.frame.library_file in (MODULE_FILE, PARAMETER_FILE):
                 continue  # Torch puts the moved tensor in place, or a lazy parameter's first.
             if is_a_move(op) or _copies_an_unused_weight(recording, op):
                 own.update(each.storage for each in op.inputs)
@@ -162,7 +162,7 @@ def is_as_initialised(recording: Recording, leaf: TensorState) -> bool:
 
 def _copies_an_unused_weight(recording: Recording, op: Op) -> bool:
     """A copy of one that is in use is a target network's, and is meant to lag behind."""
-    if not (op.frame.library_file == _PARAMETER_FILE and op.name == "clone"):
+    if not (op.frame.library_file == PARAMETER_FILE and op.name == "clone"):
         return False
     states = [op.inputs[0]]
     for state in states:  # The original may have been moved since.

@@ -15,6 +15,8 @@ is there one for a second `backward()` of the same loss.
 A sum of losses that is carried from step to step is told to start from 0, since a `.detach()` would
 leave the old losses in its value.
 
+`x = x.clamp(0, 1)`, where an optimizer holds `x`, is told to write in place.
+
 `weight_norm`, `spectral_norm` and pruning compute a weight in a hook, when its module is called. A
 line that reads the weight without that call is told so.
 """
@@ -138,6 +140,8 @@ def _fix(
     is_next_step = earlier.stack == failed.stack
     if crossings and (fix := remedies.for_a_bypassed_hook(*crossings[0])):
         return fix, "A `.detach()` would freeze the weight, and `retain_graph=True` keeps it stale."
+    if updated and (fix := remedies.for_a_rebound_leaf(recording, node.op, leaves)):
+        return fix, "A `.detach()` would stop its training, and `retain_graph=True` hide the bug."
     if not updated and not (is_next_step and crossings):
         return _for_a_shared_part(recording, failed, earlier, leaves)
     why = (

@@ -25,6 +25,7 @@ from workbench.analysis.losses import number_in, numel
 from workbench.analysis.syntax import expression_at
 from workbench.checks.check import on_failure
 from workbench.checks.support import phrases, remedies
+from workbench.checks.support.odd_cuts import TO_FUNCTIONAL_CALL
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import lacks_a_graph
@@ -185,6 +186,14 @@ def _with_no_term(recording: Recording, failed: Op, start: Op, needed: Evidence)
     )
 
 
+def _copy_among(recording: Recording, taken: list[TensorState], weight: TensorState) -> Op | None:
+    """The call that gave one of these tensors the weight's values."""
+    storages = {each.storage for each in taken if each.requires_grad} - {weight.storage}
+    uses = (op for op, _ in history.uses_of(recording, weight.storage))
+    copies = [op for op in uses if op_facts.COPIES_INTO[op.name] or op.name == "clone"]
+    return next((op for op in copies[::-1] if any(t.storage in storages for t in op.outputs)), None)
+
+
 def _unused(
     recording: Recording,
     failure: Failure,
@@ -228,6 +237,9 @@ def _unused(
             "Differentiate with respect to the tensor that the forward pass took, and "
             "index or convert the gradient."
         )
+    elif copy := _copy_among(recording, taken, tensor):
+        cause = Evidence("copied", copy.place, "makes weights of their own", True, copy.id)
+        message, advice = f"the output was computed from a copy of {name}", TO_FUNCTIONAL_CALL
     else:
         cause, message = None, f"the output does not depend on {name}"
         advice = "Leave it out of `inputs`, or pass `allow_unused=True`."

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
@@ -39,16 +40,24 @@ KIND = "lost-update"
 _ROWS_BEHIND = 20_000
 
 
+@dataclass
+class _Subject:
+    """What a finding is about. Explaining fills it in."""
+
+    leaves: set[int] = field(default_factory=set)
+    is_cached_by_autocast: bool = False
+
+
 class OutdatedCopy(Check):
     kind = KIND
     is_provisional = True
 
     def start(self) -> None:
         self._looks = StepLooks(self.log)
-        self._searched, self._reused = 0, set[int]()
+        self._searched, self._reused, self._fed = 0, set[int](), set[int]()
         """Several optimizers can step after one pass, and share what was found before it."""
-        self._reported: dict[int, list[Node]] = {}
-        """By optimizer, the old node that its finding is about, if it has one."""
+        self._reported: dict[int, _Subject] = {}
+        """By optimizer."""
         self._refreshing: set[int] = set()
 
     @on(CellStart)
@@ -58,33 +67,38 @@ class OutdatedCopy(Check):
     @on(Step)
     def on_step(self, step: Step) -> None:
         own, (steps, is_due) = step.optimizer.key, self._looks.add(step)
-        key, reported = (self, own), self._reported.get(own)
-        if reported and _is_autocasts(reported[0]):  # A new block in each epoch does not mend that.
+        key, subject = (self, own), self._reported.get(own)
+        if subject and subject.is_cached_by_autocast:  # A new block in each epoch is no repair.
             self.findings.report(key, None)
             return
-        if own in self._refreshing or not (is_due or reported):
+        if own in self._refreshing or not (is_due or subject):
             return
         if self._searched != self.log.backwards[-1].id:
-            self._searched, self._reused = self.log.backwards[-1].id, _reused_nodes(self.log, steps)
-        if reported and reported[0].id not in self._reused:
+            self._searched = self.log.backwards[-1].id
+            self._reused, self._fed = _search(self.log, steps)
+        if subject and not subject.leaves.isdisjoint(self._fed):
             self._refreshing.add(own)
             self.findings.withdraw(key)
         elif self._reused:
-            found = self._reported.setdefault(own, [])
-            explain = partial(_explain, step, steps[0], self._reused, found)
-            if not self.findings.report(key, explain, min(self._reused) - _ROWS_BEHIND):
-                found.clear()
+            subject = subject or _Subject()
+            explain = partial(_explain, step, steps[0], self._reused, subject)
+            if self.findings.report(key, explain, min(self._reused) - _ROWS_BEHIND):
+                self._reported[own] = subject
 
 
-def _reused_nodes(log: Log, steps: Sequence[int]) -> set[int]:
-    """Those from before the first of these steps that each of the later ones went through."""
+def _search(log: Log, steps: Sequence[int]) -> tuple[set[int], set[int]]:
+    """The nodes from before the first of these steps that each of the later ones went through.
+
+    With them come the identities of the leaves that were reached by newer nodes alone.
+    """
     recent = Recording(node_rows=[n for n in log.nodes_since(steps[0]) if n.id > steps[0]])
-    older = []
+    older, fed = [], set[int]()
     for start, end in pairwise(steps):
         passes = (b for b in list(log.backwards) if start < b.id < end and b.finished)
         reached = reachable_from(recent, [root for each in passes for root in each.roots])
         older.append({key for key in reached if 0 < key < steps[0] and key not in recent.nodes})
-    return set.intersection(*older)
+        fed.update(n.leaf.identity for n in map(recent.nodes.get, reached) if n and n.leaf)
+    return set.intersection(*older), fed
 
 
 def _is_autocasts(node: Node) -> bool:
@@ -94,7 +108,7 @@ def _is_autocasts(node: Node) -> bool:
 
 
 def _explain(
-    step: Step, since: int, reused: set[int], found: list[Node], recording: Recording
+    step: Step, since: int, reused: set[int], subject: _Subject, recording: Recording
 ) -> Finding | None:
     nodes = recording.nodes
     old = {key: nodes[key] for key in sorted(reused) if key < since and key in nodes}
@@ -115,7 +129,7 @@ def _explain(
     for node, own in outdated.items():
         identities = cached if _is_autocasts(node) else own
         if parameters := among([step.optimizer], identities.intersection(step.applied)):
-            found[:] = [node]
+            subject.leaves, subject.is_cached_by_autocast = identities, _is_autocasts(node)
             if _is_autocasts(node):
                 return _cached_by_autocast(recording, step, node, parameters)
             user = next((each for each in fresh if node.id in each.parents), None)
@@ -151,6 +165,8 @@ def _computed_once(
     evidence.append(phrases.line("stepped", step.place, "which leaves that result as it was"))
     if user:
         evidence.append(Evidence("used", user.place, "takes the old result", event=user.id))
+    particular = remedies.for_a_bypassed_hook(user, kept) if user else None
+    particular = particular or remedies.for_a_rebound_leaf(recording, first.op, parameters)
     fix = Fix(
         "Compute it anew in each step, with all that leads from it to the loss: inside `forward` "
         "or the loop. No `retain_graph=True` is needed for it then.",
@@ -161,7 +177,7 @@ def _computed_once(
         f"the loss does not see the updates of {phrases.names_of(recording, parameters)}, since "
         "it uses a value from before them",
         evidence=tuple(evidence),
-        fix=(user and remedies.for_a_bypassed_hook(user, kept)) or fix,
+        fix=particular or fix,
         notes=() if first.op else ("That value was computed before recording began.",),
         severity="warning",
         certain=first.op is not None,

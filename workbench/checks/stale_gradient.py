@@ -10,6 +10,8 @@ Several backward calls before one step draw none. Nor does any way of clearing o
 or a write to it between the step and the next backward call, such as a decay. Nor do gradients
 that the replay of a CUDA graph writes.
 
+LBFGS moves the weights between the calls of its closure, so each call has to clear the gradients.
+
 The fix names the backward call that `zero_grad()` has to precede. Right after the step is too
 early where another loss reaches the same weights, as a generator's reaches the discriminator.
 """
@@ -20,13 +22,16 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 from workbench.analysis import naming
 from workbench.analysis.edits import loop
+from workbench.analysis.gradient_history import is_in_a_closure
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.graph import Backward
+from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import GradEvent, Optimizer, Step
@@ -48,10 +53,13 @@ class StaleGradient(Check):
         self._reports = Counter[object]()
         self._filled: set[int] = set()
         """The leaves whose gradient came from backward, and has not been cleared since."""
+        self._is_refilled = False
+        """A pass since the last step has added to such a gradient."""
 
     @on(GradEvent)
     def on_grad_event(self, event: GradEvent) -> None:
         if event.action == "filled":
+            self._is_refilled |= not self._filled.isdisjoint(event.leaves)
             self._filled.update(event.leaves)
         elif event.action in ("cleared", "replaced"):
             self._filled.difference_update(event.leaves)
@@ -83,6 +91,10 @@ class StaleGradient(Check):
             self._reports[step.user_frame] += 1
             is_second = self._reports[step.user_frame] == 2
             self.findings.report((self, step.user_frame), explain, anew=is_second)
+        elif self._is_refilled:
+            explain = partial(_in_a_closure, step)
+            self.findings.report((self, step.user_frame), explain, self._stepped_at(key))
+        self._is_refilled = False
         if not step.optimizer.is_hand_written:
             # A line that moves what an optimizer trains only perturbs it, as an attack does.
             for line in [k for k, own in self._by_hand.items() if not own.isdisjoint(step.applied)]:
@@ -101,7 +113,36 @@ class StaleGradient(Check):
                 del self._used_by[leaf]
 
 
+def _in_a_closure(step: Step, recording: Recording) -> Finding | None:
+    """Two passes of one step add up, though the optimizer has moved the weights between them."""
+    since = max((each.id for each in recording.steps if each.id < step.id), default=0)
+    own = set(step.applied)
+    events = [e for e in recording.grad_events if since < e.id and not own.isdisjoint(e.leaves)]
+    for first, second in pairwise(each for each in events if each.action != "read"):
+        if first.action == second.action == "filled" and is_in_a_closure(second):
+            between = (op for op in recording.op_rows if first.id < op.id < second.id)
+            if any(op.writes and op.optimizer and _is_torchs(op) for op in between):
+                return Finding(
+                    KIND,
+                    f"each call of {step.optimizer.type_name}'s closure adds to the gradients of "
+                    "the one before",
+                    evidence=(
+                        phrases.line("added to", second.place, "nothing has cleared them"),
+                        phrases.line("used again", step.place, phrases.step_name(step), True),
+                    ),
+                    fix=Fix(f"{phrases.clear(step.optimizer)} first in the closure.", second.place),
+                    severity="warning",
+                )
+    return None
+
+
+def _is_torchs(op: Op) -> bool:
+    return (op.frame.library_file or "").startswith("torch/optim/")
+
+
 def _explain(earlier: Step, step: Step, stale: set[int], recording: Recording) -> Finding:
+    if finding := _in_a_closure(step, recording):
+        return finding
     name = step.optimizer.type_name
     weights = [each for each in step.optimizer.parameters if each.identity in stale]
     passes = [b for b in recording.backwards.values() if earlier.id < b.id and not b.is_nested]

@@ -182,7 +182,7 @@ def _finding(
     starved = among([step.optimizer], leaves)
     names = phrases.names_of(recording, starved)
     when = "has become zero" if is_late else "is zero at every step"
-    detail, advice = _CANCELS if row.is_cancelled else _wording(node)
+    detail, advice = _cancelling(node) if row.is_cancelled else _wording(node)
     detail = f"{naming.op_in_module(node.op)} {detail}" if node.op else detail
     causes = [Evidence("zeroed", row.place, detail, True, node.id)]
     if source := row.source:
@@ -211,8 +211,19 @@ def _finding(
     )
 
 
+def _cancelling(node: Node) -> tuple[str, str]:
+    if node.op and any(place.function == "log_prob" and place.package for place in node.op.stack):
+        return _CANCELS[0], (
+            "The value has a graph to the distribution's own parameters, as one from `rsample()` "
+            "has. To train through its `log_prob`, draw it with `sample()`, or `.detach()` it."
+        )
+    return _CANCELS
+
+
 def _wording(node: Node) -> tuple[str, str]:
     name = node.name
+    if node.op and node.op.name == "grid_sample" and "nearest" in str(node.op.argument("mode")):
+        return "takes the nearest pixel, wherever the grid points", 'Pass `mode="bilinear"`.'
     if op_facts.READS_ONLY_SIGNS[name]:
         return "has no input above zero", (
             "Find what makes its input negative everywhere: a bias, unscaled data, or a learning "

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from workbench.analysis import cuts, history, naming
+from workbench.analysis import cuts, history, naming, op_facts
 from workbench.analysis.dataflow import Cut, CutReason, is_in_inference_mode
 from workbench.analysis.edits import rewrites
+from workbench.analysis.syntax import callee_of, expression_at
 from workbench.record.findings import Fix
+from workbench.record.frames import MODULE_FILE, PARAMETER_FILE
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.source import principal_place
+
+TO_FUNCTIONAL_CALL = (
+    "Run the module on the weights themselves, or on those computed from them, with "
+    "`torch.func.functional_call`. `deepcopy` and `load_state_dict` copy only values."
+)
+_TO_RSAMPLE = (
+    "Use `rsample()`, which keeps the graph. A distribution that has none, such as `Categorical`, "
+    "trains through the `log_prob` of its sample."
+)
+_TO_PARAMETERS = (
+    "Take the weights from `parameters()`, or pass `keep_vars=True`: `state_dict()` detaches them."
+)
 
 
 def fix_for(recording: Recording, cut: Cut) -> Fix | None:
@@ -19,6 +33,33 @@ def fix_for(recording: Recording, cut: Cut) -> Fix | None:
     if cut.reason is CutReason.DISCRETE and cut.op.name == "_values":
         return _with_public_values(recording, cut.op)
     return None
+
+
+def inside_a_library(recording: Recording, cut: Cut) -> Fix | None:
+    """There is then no `detach` of the user's to drop, and no block to move a call out of."""
+    op = cut.op
+    if cut.reason is CutReason.GRAD_OFF:
+        switch = cuts.switch_before(recording, op)
+        is_inside, does = switch and switch.user_frame == op.user_frame, "turns gradients off"
+    else:
+        is_inside, does = op_facts.DETACHES[op.name] and op.name != "set_data", "detaches it"
+    if not is_inside:
+        return None
+    if op.frame.library_file in (MODULE_FILE, PARAMETER_FILE):
+        is_loaded = cut.reader and cut.reader.frame.library_file == MODULE_FILE
+        is_read = op.name == "detach" and not is_loaded
+        return Fix(_TO_PARAMETERS if is_read else TO_FUNCTIONAL_CALL, op.place)
+    depth = max((at for at, place in enumerate(op.stack) if place.is_user), default=len(op.stack))
+    if not (calls := op.stack[depth + 1 :]):
+        return None
+    if calls[0].function == "sample" and calls[0].label.startswith("torch/distributions/"):
+        return Fix(_TO_RSAMPLE, op.place)
+    name = callee_of(expression_at(op.place)) or calls[0].function
+    return Fix(
+        f"Compute this without `{name}`, or look for a setting of it that keeps the graph: it "
+        f"{does} itself, on the way to {calls[-1]}.",
+        op.place,
+    )
 
 
 def _out_of_inference_mode(recording: Recording, op: Op) -> Fix | None:

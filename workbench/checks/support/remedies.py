@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
-from workbench.analysis import cuts, expressions, history, naming, op_facts
+from workbench.analysis import cuts, expressions, history, naming, op_facts, weights
 from workbench.analysis.dataflow import Cut, CutReason
 from workbench.analysis.edits import blocks, derivatives, detaching, rewrites
 from workbench.analysis.paths import reach_of
-from workbench.analysis.syntax import ancestors_of, expression_at
+from workbench.analysis.syntax import ancestors_of, expression_at, last_name
 from workbench.checks.support import odd_cuts, phrases
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite, Severity
 from workbench.record.graph import Backward, Node
@@ -206,6 +207,8 @@ def undo_cut(recording: Recording, cut: Cut) -> Fix:
 def _way_around(recording: Recording, cut: Cut) -> Fix:
     op, place = cut.op, cut.op.place
     name = naming.op_name(op)
+    if fix := odd_cuts.inside_a_library(recording, cut):
+        return fix
     if cut.reason is CutReason.NUMBER:
         advice = "Keep it a tensor on its way to the loss, and join several with `torch.stack`."
         return Fix(advice, place, _without_item(cut))
@@ -224,6 +227,12 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
     if op.name == "normal":
         return Fix(
             "Draw the noise apart, `mean + std * torch.randn_like(mean)`, or use `rsample`.", place
+        )
+    if cut.reason is CutReason.DISCRETE and op_facts.HOLDS_NO_DATA[op.name]:
+        return Fix(
+            f"Give `{name}` only numbers, and then scale and shift its result by the tensor, as in "
+            "`start + (end - start) * torch.linspace(0, 1, steps)`.",
+            place,
         )
     if cut.reason in (CutReason.DISCRETE, CutReason.FLAT):
         return Fix(
@@ -366,6 +375,39 @@ def for_a_bypassed_hook(carrier: Node, old: Node) -> Fix | None:
         f"hook. Call the module itself, or {way.format('which computes it at each read')}.",
         carrier.place,
     )
+
+
+def for_a_rebound_leaf(
+    recording: Recording, op: Op | None, leaves: Sequence[TensorState]
+) -> Fix | None:
+    """For `x = x.clamp(0, 1)`, where `x` was the one leaf behind that line, and is trained."""
+    statement = blocks.statement_at(op.place) if op else None
+    if not (op and isinstance(statement, ast.Assign) and len(leaves) == 1):
+        return None
+    name = ast.unparse(statement.targets[0])
+    is_rebound = any(ast.unparse(node) == name for node in ast.walk(statement.value))
+    if not (is_rebound and [each.shape for each in op.outputs] == [leaves[0].shape]):
+        return None
+    # A learned first state has a name of its own, and the line then carries a state on.
+    if last_name(statement.targets[0]) not in _names_given_to(recording, leaves[0]):
+        return None
+    return Fix(
+        f"This line gives the name `{name}` a new tensor, while the steps go on updating the old "
+        f"one. To change its values, write `{name}.copy_(...)` under `torch.no_grad()`. If only "
+        "the loss should have the new values, give them another name.",
+        op.place,
+    )
+
+
+def _names_given_to(recording: Recording, leaf: TensorState) -> set[str]:
+    """Those that its making was assigned to, and those that its optimizer was built from."""
+    maker = weights.maker_of(recording, leaf)
+    nodes = list(getattr(blocks.statement_at(maker.place if maker else None), "targets", ()))
+    for row in recording.optimizers:
+        call = expression_at(row.built.place) if row.built else None
+        if call and any(each.key == leaf.key for each in row.parameters):
+            nodes += ast.walk(call)
+    return set(map(last_name, nodes)) - {""}
 
 
 def for_carried_state(
