@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,24 @@ def test_the_installed_command_and_a_module_in_a_user_package():
     assert (cause["source"], cause["library"]["source"]) == ("import zoo", "y += 1")
     subprocess.run([*command, "--user-package", "zoo", "train.py"], capture_output=True)
     assert report()[0]["cause"]["source"] == "y += 1"
+
+
+@pytest.mark.parametrize("folder", [".", "paquets, été"])
+def test_a_package_that_pip_has_put_among_the_users_files(folder):
+    with zipfile.ZipFile("zoo-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("zoo/theirs.py", BUG)
+        wheel.writestr(
+            "zoo-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: zoo\nVersion: 1.0"
+        )
+        wheel.writestr("zoo-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("zoo-1.0.dist-info/RECORD", "")
+    python("-m", "pip", "install", "--no-index", "--target", folder, wheel.filename)
+    Path(folder, "zoo/mine.py").write_text(BUG)
+    for module, line in (("theirs", "import zoo.theirs"), ("mine", "y += 1")):
+        program = f"import sys\nsys.path.append({folder!r})\nimport zoo.{module}\n"
+        Path("train.py").write_text(program, encoding="utf-8")
+        run("--json", "report.json", "train.py")
+        assert report()[0]["cause"]["source"] == line
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import csv
 import functools
 import os
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from types import CodeType, ModuleType
 
@@ -217,4 +219,16 @@ def _installed_path(file: str) -> str | None:
         if path.is_relative_to(root):
             base = root.parent if root.name in ("torch", "workbench") else root
             return path.relative_to(base).as_posix()
+    searched = set(map(os.path.abspath, sys.path))
+    for folder in (each for each in path.parents if str(each) in searched and each.is_dir()):
+        name = path.relative_to(folder).as_posix()
+        if name in _installed_into(str(folder), folder.stat().st_mtime_ns):
+            return name
     return None
+
+
+@functools.lru_cache(maxsize=32)
+def _installed_into(folder: str, _changed_at: int) -> frozenset[str]:
+    """The files that `pip install --target` has put there, perhaps among the user's own."""
+    lists = (each.read_text("RECORD") or "" for each in metadata.distributions(path=[folder]))
+    return frozenset(row[0] for text in lists for row in csv.reader(text.splitlines()) if row)
