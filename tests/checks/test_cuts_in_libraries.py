@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import findings_of, train
 from torch import nn
-from torch.distributions import Normal
+from torch.distributions import Laplace, Normal
 from torch.func import functional_call
 
 import workbench
@@ -45,8 +45,8 @@ def sampled(mode):
 # The words of the advice, then the program, then the program with the advice followed.
 CASES = {
     "`rsample()`": (
-        lambda layer: Normal(layer(X), 1.0).sample(),
-        lambda layer: Normal(layer(X), 1.0).rsample(),
+        lambda layer: Laplace(layer(X), 1.0).sample(),
+        lambda layer: Laplace(layer(X), 1.0).rsample(),
     ),
     "`keep_vars=True`": (
         lambda layer: layer.state_dict()["weight"],

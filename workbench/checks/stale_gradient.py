@@ -54,12 +54,17 @@ class StaleGradient(Check):
         self._filled: set[int] = set()
         """The leaves whose gradient came from backward, and has not been cleared since."""
         self._is_refilled = False
-        """A pass since the last step has added to such a gradient."""
+        """Since the last step, a pass in a closure has added to such a gradient."""
+        self._closures: dict[Hashable, bool] = {}
+        """By a backward call's line, whether it is in one."""
 
     @on(GradEvent)
     def on_grad_event(self, event: GradEvent) -> None:
         if event.action == "filled":
-            self._is_refilled |= not self._filled.isdisjoint(event.leaves)
+            if not self._filled.isdisjoint(event.leaves):
+                if (line := event.user_frame) not in self._closures:
+                    self._closures[line] = is_in_a_closure(event)
+                self._is_refilled |= self._closures[line]
             self._filled.update(event.leaves)
         elif event.action in ("cleared", "replaced"):
             self._filled.difference_update(event.leaves)
@@ -92,8 +97,8 @@ class StaleGradient(Check):
             is_second = self._reports[step.user_frame] == 2
             self.findings.report((self, step.user_frame), explain, anew=is_second)
         elif self._is_refilled:
-            explain = partial(_in_a_closure, step)
-            self.findings.report((self, step.user_frame), explain, self._stepped_at(key))
+            since = self._stepped_at(key)
+            self.findings.report((self, step.user_frame), partial(_in_a_closure, step), since)
         self._is_refilled = False
         if not step.optimizer.is_hand_written:
             # A line that moves what an optimizer trains only perturbs it, as an attack does.

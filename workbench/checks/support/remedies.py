@@ -207,8 +207,6 @@ def undo_cut(recording: Recording, cut: Cut) -> Fix:
 def _way_around(recording: Recording, cut: Cut) -> Fix:
     op, place = cut.op, cut.op.place
     name = naming.op_name(op)
-    if fix := odd_cuts.inside_a_library(recording, cut):
-        return fix
     if cut.reason is CutReason.NUMBER:
         advice = "Keep it a tensor on its way to the loss, and join several with `torch.stack`."
         return Fix(advice, place, _without_item(cut))
@@ -228,6 +226,8 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
         return Fix(
             "Draw the noise apart, `mean + std * torch.randn_like(mean)`, or use `rsample`.", place
         )
+    if fix := odd_cuts.inside_a_library(recording, cut):
+        return fix
     if cut.reason is CutReason.DISCRETE and op_facts.HOLDS_NO_DATA[op.name]:
         return Fix(
             f"Give `{name}` only numbers, and then scale and shift its result by the tensor, as in "
