@@ -12,11 +12,13 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.distributions import Distribution
 
 from workbench.common.clock import tick
 from workbench.common.faults import contained
@@ -283,9 +285,21 @@ def _listed(argument: object) -> object:
 @not_compiled_itself
 def _check_distribution(recorder: Recorder, check: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Checking arguments is most of a distribution's calls, and they lead nowhere if it passes."""
-    if recorder.calls.run_unlogged(recorder, check, args, kwargs):
+    is_alone = bool(args) and not _wraps_another(args[0])
+    if is_alone and recorder.calls.run_unlogged(recorder, check, args, kwargs):
         return None
     return check(*args, **kwargs)
+
+
+_WRAPS_ANOTHER: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
+
+
+def _wraps_another(distribution: object) -> bool:
+    """Checking `logits` then has the inner one compute them and keep them, for `log_prob` too."""
+    if (kind := type(distribution)) not in _WRAPS_ANOTHER:
+        parts = vars(distribution).values()
+        _WRAPS_ANOTHER[kind] = any(issubclass(type(each), Distribution) for each in parts)
+    return _WRAPS_ANOTHER[kind]
 
 
 def _write_named(name: str) -> Function:
