@@ -37,6 +37,26 @@ def test_follows_a_dtype_back_to_where_it_came_in(level):
     assert f"other is float64 since tests/checks/test_op_error.py:{since}" in finding.fix.message
 
 
+LABELS = torch.tensor([0, 1, 1, 0])
+OTHER_TARGETS = {
+    "a column": ((4, 3), LABELS[:, None], "target.squeeze(1)"),
+    "one-hot": ((4, 2), F.one_hot(LABELS), "target.argmax(1)"),
+    "one score": ((4,), LABELS, "target.float()"),
+    "a column of scores": ((4, 1), LABELS[:, None], "target.float()"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_TARGETS)
+def test_targets_that_cross_entropy_refuses(name, level):
+    shape, target, advice = OTHER_TARGETS[name]
+    scores = torch.randn(shape, requires_grad=True)
+    fix = finding_of(lambda: F.cross_entropy(scores, target), level).fix
+    assert f"`{advice}`" in fix.message
+    loss = F.binary_cross_entropy_with_logits if "binary" in fix.message else F.cross_entropy
+    assert findings_of(lambda: loss(scores, eval(advice, {"target": target})).backward()) == []
+    assert scores.grad.all()
+
+
 def test_shows_devices(level):
     finding = finding_of(lambda: torch.ones(2) + torch.ones(2, device="meta"), level)
     assert evidence(finding, "other").detail.startswith("float32 [2] on meta")

@@ -3,9 +3,10 @@
 | Argument | Is reported if it is |
 |---|---|
 | input of `cross_entropy` or `binary_cross_entropy_with_logits` | a softmax or a sigmoid |
-| input of `log_softmax`, or `logits` of `Categorical` | a softmax |
+| input of `log_softmax` or `gumbel_softmax`, or `logits` of `Categorical` | a softmax |
+| `probs` of `Categorical` | log-probabilities, or a layer's raw scores |
 | input of `nll_loss`, `kl_div` or `ctc_loss` | probabilities, raw scores, or normalised twice |
-| input of `nll_loss` | a `log_softmax` over an axis of another size than the classes' |
+| input of `nll_loss` or `ctc_loss`, or `probs` | normalised over another axis than the classes' |
 | input of `binary_cross_entropy` | a sigmoid of a sigmoid |
 | a target that should be probabilities | log-probabilities, or swapped with the input |
 | target of `binary_cross_entropy` | the predictions, while the input is the labels |
@@ -47,6 +48,7 @@ from workbench.record.tensors import TensorState
 
 KIND = "loss-input"
 _CATEGORICAL = "torch/distributions/categorical.py"
+_AS_LOGITS = "Pass them as `logits=`."
 _MOST_ADDITIONS = 4
 _OPS_TRACED_BACK = (500, 20, 5)
 """From a loss, and from the operand of a `log`, an `exp` or a product on the way."""
@@ -94,12 +96,18 @@ class LossInput(Check):
 
 def _wanted_by(op: Op) -> _Sort | None:
     name = op.name
-    is_categorical = name == "logsumexp" and op.frame.library_file == _CATEGORICAL
-    if op_facts.NEEDS_LOGITS[name] or is_categorical or name == "log_softmax":
+    if name in ("logsumexp", "sum") and _is_categoricals(op) and op.argument("keepdim"):
+        return _Sort.PROBABILITIES if name == "sum" else _Sort.LOGITS
+    if op_facts.NEEDS_LOGITS[name] or name in ("log_softmax", "gumbel_softmax"):
         return _Sort.LOGITS
     if op_facts.NEEDS_LOG_PROBABILITIES[name]:
         return _Sort.LOGARITHMS
     return _Sort.PROBABILITIES if name == "binary_cross_entropy" else None
+
+
+def _is_categoricals(op: Op) -> bool:
+    """Its constructor normalises what it is given, and those calls stand for it."""
+    return op.frame.library_file == _CATEGORICAL
 
 
 def _fault_of(loss: Op, around: LossOps) -> _Fault | None:
@@ -130,7 +138,9 @@ def _wrong_input(
             advice = "Pass their logarithm, after clamping them away from 0."
         return _wrong_sort(loss, "input", wanted, origin, advice)
     if wanted is not _Sort.LOGITS:
-        return None
+        # Scores that an activation has made positive are weights, which it may well be given.
+        is_wrong = _is_categoricals(loss) and origin.is_direct
+        return _wrong_sort(loss, "`probs`", wanted, origin, _AS_LOGITS) if is_wrong else None
     if not op_facts.NEEDS_LOGITS[loss.name]:
         # A policy may bound its logits with a sigmoid, and a loss of torch's is named itself.
         has_a_loss = any(_wanted_by(op) is _Sort.LOGARITHMS for op in around.after(loss))
@@ -146,20 +156,24 @@ def _normalised_twice(loss: Op, origin: _Origin, around: LossOps) -> _Fault | No
     inner = _origin_of(again.inputs[0], again, around, [_Sort.PROBABILITIES])
     if inner is None or ("softmax" in inner.op.name) != ("softmax" in again.name):
         return None
-    message = f"the input of {loss.name} is normalised twice"
+    message = f"the input of {_name(loss)} is normalised twice"
     return _Fault(message, (inner, origin), _to_logits(again, inner))
 
 
 def _wrong_axis(loss: Op, given: TensorState, origin: _Origin) -> _Fault | None:
-    if (loss.name, origin.op.name) != ("nll_loss", "log_softmax") or not origin.is_direct:
+    has_classes = loss.name in ("nll_loss", "ctc_loss") or _is_categoricals(loss)
+    if not (has_classes and origin.op.name in ("softmax", "log_softmax") and origin.is_direct):
         return None
     dim, made = origin.op.argument("dim"), origin.op.outputs[0]
     if not (isinstance(dim, int) and made.shape and given.shape) or numel(made) != numel(given):
         return None
-    size, classes = made.shape[dim], given.shape[:2][-1]
+    size = made.shape[dim]
+    classes = given.shape[:2][-1] if loss.name == "nll_loss" else given.shape[-1]
     if size == classes or classes not in made.shape:
         return None
-    message = f"nll_loss has {classes} classes, but its input is normalised over an axis of {size}"
+    message = (
+        f"{_name(loss)} has {classes} classes, but its input is normalised over an axis of {size}"
+    )
     return _Fault(message, (origin,), f"Give {_call(origin.op)} the `dim` that holds the classes.")
 
 
@@ -364,7 +378,7 @@ def _is_a_mixture(total: Op, around: LossOps) -> bool:
 
 
 def _name(loss: Op) -> str:
-    return "Categorical" if loss.name == "logsumexp" else loss.name
+    return "Categorical" if _is_categoricals(loss) else loss.name
 
 
 def _call(op: Op) -> str:

@@ -12,6 +12,7 @@ line that built the layer.
 from __future__ import annotations
 
 import ast
+import math
 import re
 from collections.abc import Callable, Iterator
 
@@ -29,6 +30,7 @@ from workbench.record.messages import (
     may_be_about_devices,
     needs_an_rnn_in_training_mode,
     wants_integer_indices,
+    wants_other_targets,
     wants_probabilities,
     words_about_settings,
 )
@@ -194,6 +196,8 @@ def _tensor_arguments(recording: Recording, failure: Failure, op: Op) -> Iterato
 
 
 def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
+    if wants_other_targets(failure.message) and (advice := _for_other_targets(op)):
+        return Fix(advice, op.place)
     if fix := _mismatch(recording, failure, op):
         return fix
     if is_label_out_of_range(failure.message) and op.inputs[0].shape:
@@ -219,6 +223,19 @@ def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
             module.built,
         )
     return None
+
+
+def _for_other_targets(loss: Op) -> str | None:
+    """Converting a single score's labels to floats would end the error, and learn nothing."""
+    scores, target = (each.shape or () for each in loss.inputs[:2])
+    if scores == target and math.prod(scores[1:]) == 1:
+        return (
+            "With one score for each sample, use `binary_cross_entropy_with_logits` and "
+            "`target.float()`. Or give the last layer an output for each class."
+        )
+    if target == (*scores[:1], 1, *scores[2:]):
+        return "Pass `target.squeeze(1)`: labels have no dim for the classes."
+    return "If the target is one-hot, pass `target.argmax(1)`." if scores == target else None
 
 
 def _mismatch(recording: Recording, failure: Failure, op: Op) -> Fix | None:

@@ -285,6 +285,22 @@ def wants_probabilities(message: str) -> bool:
     return "all elements of input should be between 0 and 1" in message
 
 
+def wants_other_targets(message: str) -> bool:
+    """`cross_entropy` takes a target of its input's shape for probabilities."""
+    return "multi-target not supported" in message or "target with class probabilities" in message
+
+
+def outside_a_constraint(message: str) -> tuple[str, str, str] | None:
+    """The distribution, its parameter or `value`, and the class of the constraint."""
+    patterns = (
+        r"Expected parameter (?P<name>\w+) .* distribution (?P<of>\w+).* constraint (?P<to>\w+)",
+        r"Expected (?P<name>value) .* the support \((?P<to>\w+).* of the distribution (?P<of>\w+)",
+    )
+    message = message.replace("IndependentConstraint(", "")
+    found = next(filter(None, (re.match(each, message, re.DOTALL) for each in patterns)), None)
+    return (found["of"], found["name"], found["to"]) if found else None
+
+
 def is_label_out_of_range(message: str) -> bool:
     return re.match(r"Target -?\d+ is out of bounds", message) is not None
 
