@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.analysis.op_facts import TAKES_SIGNS_AS_TARGETS, TAKES_TARGETS_FROM_0_TO_1
+from workbench.analysis.op_facts import LOSSES, TAKES_SIGNS_AS_TARGETS, TAKES_TARGETS_FROM_0_TO_1
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
 from workbench.record.graph import Backward
@@ -36,8 +36,12 @@ class TargetProbe(Probe):
     def after_call(
         self, op: Op, args: Any, inputs: list[TensorState], results: list[Tensor], is_write: bool
     ) -> None:
+        if LOSSES[op.callee.name]:
+            self._read(op, results)
+
+    def _read(self, op: Op, results: list[Tensor]) -> None:
         # With one dim, `cross_entropy` has one sample, whose target should add up to 1.
-        is_added_up = op.name == "cross_entropy" and len(inputs[0].shape or ()) == 1
+        is_added_up = op.name == "cross_entropy" and len(op.inputs[0].shape or ()) == 1
         if not (
             is_added_up or TAKES_TARGETS_FROM_0_TO_1[op.name] or TAKES_SIGNS_AS_TARGETS[op.name]
         ):
