@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import math
 
 import pytest
@@ -55,12 +56,21 @@ def replaced(layer, start):
     layer.weight.data = torch.randn_like(layer.weight)  # @cause
 
 
-def run(before_a_step, steps=8, **options):
-    loop = Loop(**options)
+def run(before_a_step, steps=8, in_forward=True, **options):
+    """It is called as the first layer's `forward` starts, or else by the loop."""
+    loop, counter = Loop(**options), itertools.count()
     layer = loop.model[0]
-    start = copy.deepcopy(layer.state_dict())
+    start, forward = copy.deepcopy(layer.state_dict()), layer.forward
+
+    def call(x):
+        before_a_step(layer, start, next(counter))
+        return forward(x)
+
+    if in_forward:
+        layer.forward = call
     for step in range(steps):
-        before_a_step(layer, start, step)
+        if not in_forward:
+            before_a_step(layer, start, step)
         loop.run(1)
     return loop
 
@@ -107,7 +117,7 @@ def test_it_is_found_late_in_a_run_and_withdrawn_if_it_stops():
 def test_it_is_withdrawn_once_the_updates_are_read():
     def adapts_from_step_6(layer, start, step):
         if step >= 6:
-            layer(torch.ones(4))
+            layer.weight.sum(), layer.bias.sum()
         loaded(layer, start)
 
     assert findings_of(lambda: run(adapts_from_step_6, 20)) == []
@@ -153,6 +163,20 @@ def swapped_out_and_back(layer, start):
 
 
 @correct
+def read_through_numpy(layer, start):
+    if not hasattr(layer, "arrays"):
+        layer.arrays = [each.detach().cpu().numpy() for each in layer.parameters()]
+    layer.results = [each.copy() for each in layer.arrays]
+    layer.load_state_dict(start)
+
+
+@correct
+def only_the_gradients_are_wanted(layer, start):
+    layer.results = [each.grad for each in layer.parameters()]
+    layer.load_state_dict(start)
+
+
+@correct
 def projected(layer, start):
     layer.weight.data = layer.weight.data.clamp(-1, 1)
 
@@ -175,7 +199,30 @@ def moved_at_every_step(layer, start):
 
 @pytest.mark.parametrize("write", CORRECT)
 def test_what_keeps_or_reads_an_update_draws_nothing(write, level):
-    assert findings_of(lambda: run(lambda layer, start, _: write(layer, start)), level) == []
+    def program():
+        loop = Loop(nn.Linear(4, 2))
+        start = copy.deepcopy(loop.model.state_dict())
+        for _ in range(8):
+            write(loop.model, start)
+            loop.run(1)
+
+    assert findings_of(program, level) == []
+
+
+@pytest.mark.parametrize("write", [loaded, copied, replaced])
+def test_a_part_that_the_loop_puts_back_is_meant_but_not_the_whole(write, level):
+    def part():
+        run(lambda layer, start, _: write(layer, start), in_forward=False)
+
+    def whole():
+        loop = Loop(nn.Linear(4, 2, bias=False))
+        start = copy.deepcopy(loop.model.state_dict())
+        for _ in range(8):
+            write(loop.model, start)
+            loop.run(1)
+
+    assert findings_of(part, level) == []
+    assert_located(silent_finding_of(whole, level), "lost-update")
 
 
 def test_a_whole_model_that_is_held_at_one_number():
@@ -204,7 +251,7 @@ def test_why_tells_of_a_target_network_that_is_copied_the_wrong_way(is_reversed,
 
 def test_why_does_not_say_so_of_weights_that_come_from_training():
     with workbench.trace() as trace:
-        loop = run(lambda layer, start, _: reptile(layer, start))
+        loop = run(lambda layer, start, _: reptile(layer, start), in_forward=False)
     assert trace.why(loop.model[0].weight).certain
 
 

@@ -10,13 +10,12 @@ from workbench.analysis import history, naming, op_facts
 from workbench.analysis.gradient_history import is_fsdps
 from workbench.analysis.history import is_a_move
 from workbench.analysis.paths import leaves_under
-from workbench.record.frames import MODULE_FILE, PARAMETER_FILE
+from workbench.record.frames import INIT_FILE, MODULE_FILE, PARAMETER_FILE
 from workbench.record.ops import Op
 from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import Parameter
 
-_INIT_FILE = "torch/nn/init.py"
 _MOST_OPS = 64
 
 
@@ -179,7 +178,7 @@ def _brings_values(op: Op) -> bool:
         return len(op.outputs[0].shape or ()) > 1 and op.given[1:2] != (0,)
     assigns = op.name in ("set_", "set_data", "__setitem__", "clone")
     is_copy = assigns or op_facts.COPIES_INTO[op.name]
-    return (is_copy and op.frame.library_file != _INIT_FILE) or op.optimizer is not None
+    return (is_copy and op.frame.library_file != INIT_FILE) or op.optimizer is not None
 
 
 def narrowed_by(recording: Recording, tensor: TensorState) -> Op | None:

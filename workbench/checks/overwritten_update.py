@@ -5,8 +5,9 @@ turn. The cause is the line that overwrites it. This is a warning, from the thir
 row. It is withdrawn if a later update is kept.
 
 These draw none: weights that are used or copied first, as in Reptile, in federated averaging or
-between the folds of a cross-validation; a write to only some elements; and a parameter that is held
-at one number while others train.
+between the folds of a cross-validation; a write to only some elements; a loop that takes the
+gradients itself; and a parameter that the loop holds at fixed values, or copies a trained one to,
+while others train.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.common.backoff import Backoff
 from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.frames import INIT_FILE
 from workbench.record.ops import COMPILED_REGION, Op
 from workbench.record.readings import CellStart, WeightsOverwritten
 from workbench.record.recording import Recording
@@ -88,8 +90,9 @@ def _explain(steps: Sequence[Step], recording: Recording) -> Finding | None:
     turns = [_discarded(recording, *pair) for pair in pairwise(steps)]
     lost = {key: pair for key, pair in turns[-1].items() if all(key in each for each in turns)}
     if len(lost) < len(steps[-2].applied):
-        lost = {k: pair for k, pair in lost.items() if not _holds_at_one_number(pair[1])}
-    if not lost:
+        lost = {key: pair for key, pair in lost.items() if not _may_be_meant(pair[1])}
+    reads = (each for each in recording.grad_events if each.action in ("read", "exported"))
+    if not lost or any(not lost.keys().isdisjoint(each.leaves) for each in reads):
         return None
     _, write = next(iter(lost.values()))
     step = steps[-1]
@@ -113,6 +116,10 @@ def _explain(steps: Sequence[Step], recording: Recording) -> Finding | None:
     )
 
 
-def _holds_at_one_number(write: Op) -> bool:
+def _may_be_meant(write: Op) -> bool:
+    """Putting values back is a way to freeze a part of a model, or to keep a target network."""
     is_a_number = write.name == "__setitem__" and len(write.inputs) == 1
-    return is_a_number or op_facts.FILLS_WITH_ONE_NUMBER[write.name]
+    if is_a_number or op_facts.FILLS_WITH_ONE_NUMBER[write.name]:
+        return True
+    is_an_initialiser = op_facts.RANDOM[write.name] or write.frame.library_file == INIT_FILE
+    return not (is_an_initialiser or write.module)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from weakref import ref
 
+from workbench.record.tensors import TensorState
+
 Value = TypeVar("Value")
 
 
@@ -35,3 +37,18 @@ class WeakIdDict(Generic[Value]):
 
     def discard(self, key: object) -> None:
         self._entries.pop(id(key), None)
+
+
+class WhileAllocated(dict[int, Value]):
+    """Each entry is about a tensor, and is needed only until that tensor's memory is freed."""
+
+    def __init__(self, state_of: Callable[[Value], TensorState], least_swept: int) -> None:
+        self._state_of, self._least, self._most = state_of, least_swept, least_swept
+
+    def sweep(self) -> None:
+        """It looks only when the entries have doubled, so it can be called at each addition."""
+        if len(self) > self._most:
+            for key, value in list(self.items()):
+                if self._state_of(value).live_storage() is None:
+                    del self[key]
+            self._most = max(self._least, 2 * len(self))

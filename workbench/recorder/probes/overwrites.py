@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 from workbench.analysis.history import is_a_move, written_by
-from workbench.analysis.op_facts import OVERWRITES
+from workbench.analysis.op_facts import EXPORTS, OVERWRITES
 from workbench.common.clock import tick
+from workbench.common.weak import WhileAllocated
 from workbench.record.ops import Op
 from workbench.record.readings import WeightsOverwritten
+from workbench.record.tensors import TensorState
 from workbench.record.training import Optimizer, Step
 from workbench.recorder.probe import Probe, Probes
 
-_MOST_OPTIMIZERS = 16
+_MOST_OPTIMIZERS, _LEAST_SWEPT = 16, 1024
 
 
 class OverwriteProbe(Probe):
@@ -23,6 +27,13 @@ class OverwriteProbe(Probe):
         self._held: dict[int, tuple[Optimizer, set[int]]] = {}
         """By key, those that stepped last, each with the storages of its parameters."""
         self._told: set[int] = set()
+        self._exported = WhileAllocated[TensorState](lambda state: state, _LEAST_SWEPT)
+        """The storages that another library has been handed, and can read with no call."""
+
+    def after_escape(self, op: Op, args: Any, result: object) -> None:
+        if EXPORTS[op.name] and op.inputs:
+            self._exported[op.inputs[0].storage] = op.inputs[0]
+            self._exported.sweep()
 
     def step_written(self, step: Step) -> None:
         row = step.optimizer
@@ -40,7 +51,7 @@ class OverwriteProbe(Probe):
     def after_write(self, op: Op, targets: list[Tensor]) -> None:
         if not OVERWRITES[op.name] or op.optimizer or is_a_move(op):
             return
-        written = [each.storage for each in written_by(op)]
+        written = [each.storage for each in written_by(op) if each.storage not in self._exported]
         for key, (_, storages) in self._held.items():
             if key not in self._told and not storages.isdisjoint(written):
                 self._told.add(key)
