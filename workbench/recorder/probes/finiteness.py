@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from workbench.analysis.nonfinite import (
 )
 from workbench.analysis.steps import is_a_scaling
 from workbench.common.clock import tick
+from workbench.common.weak import WhileAllocated
 from workbench.record import messages
 from workbench.record.graph import Backward, Node, NodeRun
 from workbench.record.ops import BROADCAST, DECLARED_WRITE, Op, states_in
@@ -67,14 +69,12 @@ class FinitenessProbe(Probe):
         self.write: Callable[[Any], None] = probes.write
         self._waiting: deque[Callable[[], None]] = deque(maxlen=_MOST_WAITING)
         """Rows to write, in order, once their numbers have been fetched from a device."""
-        self._rewritten: dict[int, TensorState] = {}
+        self._rewritten = WhileAllocated[TensorState](lambda state: state, _LEAST_SWEPT)
         """The storages that have been written to since the first of those."""
-        self._most_rewritten = _LEAST_SWEPT
         self._is_catching_up = False
         self._overwritten: dict[int, Numbers | None] = {}
-        self._nonfinite: dict[int, tuple[TensorState, Any]] = {}
+        self._nonfinite = WhileAllocated[tuple[TensorState, Any]](itemgetter(0), _LEAST_SWEPT)
         """By storage, the extremes of what is known not to be finite."""
-        self._next_sweep = _LEAST_SWEPT
         self._sent_to: set[int] = set()
         self._last_sent: dict[int, tuple[Hashable, Numbers]] = {}
         """By node, a gradient on its way there and its reading, so that a device reads it once."""
@@ -175,14 +175,8 @@ class FinitenessProbe(Probe):
                     write = partial(self._write_result, op, state, extremes, before, wholes)
                     self._when_read([extremes], write)
                     if self._waiting:
-                        self._note_rewritten(state)
-
-    def _note_rewritten(self, state: TensorState) -> None:
-        self._rewritten[state.storage] = state
-        if len(self._rewritten) > self._most_rewritten:
-            known = self._rewritten.items()
-            self._rewritten = {key: each for key, each in known if each.live_storage() is not None}
-            self._most_rewritten = max(_LEAST_SWEPT, 2 * len(self._rewritten))
+                        self._rewritten[state.storage] = state
+                        self._rewritten.sweep()
 
     def _note_scale(self, op: Op) -> None:
         if is_a_scaling(op):
@@ -264,10 +258,8 @@ class FinitenessProbe(Probe):
 
     def _remember(self, state: TensorState, extremes: Numbers | None) -> None:
         self._nonfinite[state.storage] = state, extremes
-        if len(self._nonfinite) > self._next_sweep and not self._waiting:
-            known = self._nonfinite.items()
-            self._nonfinite = {k: each for k, each in known if each[0].live_storage() is not None}
-            self._next_sweep = max(_LEAST_SWEPT, 2 * len(self._nonfinite))
+        if not self._waiting:
+            self._nonfinite.sweep()
 
     # The backward pass.
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from workbench.common.clock import tick
+from workbench.common.weak import WhileAllocated
 from workbench.record.tensors import TensorState
 from workbench.record.training import Leaf, Step
 from workbench.recorder.probe import Probes
@@ -31,8 +32,7 @@ class Count:
 class StepNumbers:
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
-        self._counts: dict[int, Count] = {}
-        self._next_sweep = _LEAST_SWEPT
+        self._counts = WhileAllocated[Count](lambda each: each.leaf.tensor, _LEAST_SWEPT)
         self._passes = 0
         """Since the last step, those that reached no leaf of an optimizer."""
 
@@ -47,7 +47,7 @@ class StepNumbers:
             if is_same and count.leaf.tensor.shape == tensor.shape:
                 count.leaf = Leaf(tensor, count.leaf.owner)
                 return count
-        self._sweep()
+        self._counts.sweep()
         count = self._counts[tensor.identity] = Count(Leaf(tensor, None), tick())
         return count
 
@@ -62,12 +62,6 @@ class StepNumbers:
         """By a pass since its last step."""
         count = self._counts.get(id(leaf))
         return count is not None and count.filled_at > (count.steps or 0)
-
-    def _sweep(self) -> None:
-        if len(self._counts) > self._next_sweep:
-            known = self._counts.items()
-            self._counts = {k: c for k, c in known if c.leaf.tensor.live_storage() is not None}
-            self._next_sweep = max(_LEAST_SWEPT, 2 * len(self._counts))
 
     def of_pass(self, leaves: list[tuple[Leaf, bool]]) -> list[int]:
         """For each leaf and whether it got a gradient, the step that the pass leads to.

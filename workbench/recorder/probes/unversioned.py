@@ -23,6 +23,7 @@ from workbench.analysis.op_facts import (
 from workbench.analysis.paths import ops_by_reach
 from workbench.common.backoff import Backoff
 from workbench.common.clock import tick
+from workbench.common.weak import WhileAllocated
 from workbench.record.graph import Backward, Node
 from workbench.record.ops import Op, states_in
 from workbench.record.readings import ChangedTensor, SavedBy
@@ -76,9 +77,8 @@ class UnversionedWriteProbe(Probe):
 
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
-        self._aliased: dict[int, TensorState] = {}
+        self._aliased = WhileAllocated[TensorState](lambda state: state, _LEAST_SWEPT)
         """The storages that have an alias from `.data`."""
-        self._next_sweep = _LEAST_SWEPT
         self._function_applied_at = 0
         self._lines, self._unsettled = Backoff(2), Backoff()
         self._threats: set[Hashable] = set()
@@ -108,10 +108,7 @@ class UnversionedWriteProbe(Probe):
         if STARTS_A_VERSION_COUNTER[op.name]:
             # After `x.data = y`, a write to `y` changes `x`.
             self._aliased.update((state.storage, state) for state in states_in(op.args[:2]))
-            if len(self._aliased) > self._next_sweep:
-                known = self._aliased.items()
-                self._aliased = {key: s for key, s in known if s.live_storage() is not None}
-                self._next_sweep = max(_LEAST_SWEPT, 2 * len(self._aliased))
+            self._aliased.sweep()
 
     def function_applied(self, node: LiveNode, op: Op) -> None:
         """No version is checked of what it keeps on `ctx`."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from workbench.analysis.op_facts import NARROW_DTYPES
 from workbench.common.clock import tick
+from workbench.common.weak import WhileAllocated
 from workbench.record.graph import Backward, Node, NodeRun
 from workbench.record.tensors import TensorState
 from workbench.record.training import Leaf, Step, Update, Updates
@@ -46,11 +47,10 @@ class _Move(NamedTuple):
 class UpdateProbe(Probe):
     def __init__(self, probes: Probes) -> None:
         super().__init__(probes)
-        self._samples: dict[int, _Sample] = {}
+        self._samples = WhileAllocated[_Sample](lambda each: each.leaf, _LEAST_SWEPT)
         self._has_sampled = False
         """Some sample is waiting for its step. In most routine steps, none is."""
         self._stuck: set[int] = set()
-        self._next_sweep = _LEAST_SWEPT
         self._unfetched: list[tuple[int, list[tuple[Leaf, Numbers]]]] = []
 
     def node_started(self, node: LiveNode, row: Node, run: NodeRun, got: LiveGradients) -> None:
@@ -73,7 +73,7 @@ class UpdateProbe(Probe):
             return
         sample, state = self._samples.get(id(leaf)), read_state(leaf)
         if sample is None or sample.leaf.footprint != state.footprint:
-            self._sweep()
+            self._samples.sweep()
             sample = self._samples[id(leaf)] = _Sample(state)
         if sample.before is None:
             sample.before, self._has_sampled = _elements_of(leaf), True
@@ -83,12 +83,6 @@ class UpdateProbe(Probe):
     def stopped(self) -> None:
         self._samples.clear()
         self._stuck.clear()
-
-    def _sweep(self) -> None:
-        if len(self._samples) > self._next_sweep:
-            known = self._samples.items()
-            self._samples = {k: each for k, each in known if each.leaf.live_storage() is not None}
-            self._next_sweep = max(_LEAST_SWEPT, 2 * len(self._samples))
 
     def step_written(self, step: Step) -> None:
         if self._has_sampled:
