@@ -112,9 +112,36 @@ def constant_in_the_loss(steps):
     train(lambda: (w * w).sum() + 1.0, [w], steps)
 
 
+def a_view_that_is_kept(steps):
+    flat = leaf(8)
+    part, optimizer = flat[:4], torch.optim.SGD([flat], lr=0.01, fused=True)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (part * part).sum().backward()
+        optimizer.step()
+
+
+def under_a_scaler(steps):
+    w, scaler = leaf(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([w], lr=0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        scaler.scale((w * w).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def a_policy(steps):
+    w = leaf()
+    train(lambda: torch.distributions.Categorical(w.softmax(0)).entropy(), [w], steps)
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        a_view_that_is_kept,
+        under_a_scaler,
+        a_policy,
         unused_parameter,
         only_the_heads_in_the_optimizer,
         averaged_target_in_the_optimizer,

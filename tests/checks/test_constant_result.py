@@ -25,7 +25,6 @@ CONSTANT = {
     "top-1": by_its_own_sum,
     "unit length": by_its_own_norm,
     "layer_norm": lambda x: F.layer_norm(x[..., :1], (1,)),  # @cause
-    "rms_norm": lambda x: F.rms_norm(x[..., :1] + 9, (1,)),  # @cause
     "group_norm": lambda x: F.group_norm(x[..., :1], 3),  # @cause
     "normalize": lambda x: F.normalize(x[:, :1]),  # @cause
     "cosine": lambda x: F.cosine_similarity(x[..., :1], x[..., 1:2], -1),  # @cause
@@ -37,6 +36,7 @@ CONSTANT = {
     "group_norm, mean": lambda x: F.group_norm(x, 3).mean(-1),  # @cause
 }
 VARYING = {
+    "an eps that shows": lambda x: F.rms_norm(x[..., :1], (1,), eps=0.01),
     "top-2": lambda x: by_its_own_sum(x, 2),
     "by another's sum": lambda x: x[..., :1] / x[..., 1:2].exp().sum(-1, keepdim=True),
     "two elements": lambda x: F.normalize(x[:, :2]),
@@ -89,8 +89,8 @@ def test_a_result_that_does_depend_on_its_input_draws_nothing(name, level):
 
 
 def test_a_norm_layers_own_parameters_are_not_named():
-    model, x = nn.Sequential(nn.Linear(4, 1), nn.RMSNorm(1)), torch.randn(8, 4)
-    (finding,) = findings_of(lambda: train(lambda: model(x).exp().sum(), model.parameters(), 4))
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), torch.randn(8, 4)
+    (finding,) = findings_of(lambda: train(lambda: model(x).mean(), model.parameters(), 4))
     assert len(finding.parameters) == 2 and "1.weight" not in finding.message
 
 

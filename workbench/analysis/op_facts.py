@@ -235,9 +235,7 @@ KEEPS_THE_RANGE = Names(r"""
     mean amax dropout(\dd)? interpolate (adaptive_)?(avg|max)_pool\dd masked_fill_?
 """)
 ACTIVATIONS = Names("(leaky_)?relu_? gelu elu silu tanh (batch|layer)_norm")
-RESCALES_ALONG_DIMS = Names(
-    "softmax normalize cosine_similarity (layer|rms|batch|instance|group)_norm"
-)
+RESCALES_ALONG_DIMS = Names("softmax normalize cosine_similarity (layer|batch|instance|group)_norm")
 AVERAGES_OVER_SPACE = Names(r"adaptive_avg_pool\dd")
 EXPONENTIATES = Names("exp_? (special_)?logsumexp")
 

@@ -2,7 +2,7 @@
 
 | The op | Gives a constant, since |
 |---|---|
-| `normalize`, `cosine_similarity` or a norm layer, over one element | that leaves a sign, or 0 |
+| `normalize`, `cosine_similarity` or a layer or group norm, over one element | it is a sign, or 0 |
 | a division by its own sum or norm, over one element, as of a top-1 router's weight | the same |
 | a sum or a mean over the `dim` of a softmax | those add up to 1 |
 | a sum, a mean or a pooling over all that a norm layer has centred | those add up to 0 |
@@ -26,6 +26,7 @@ from workbench.analysis.steps import StepLooks
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.frames import CATEGORICAL_FILE
 from workbench.record.graph import Node
 from workbench.record.ops import Op
 from workbench.record.readings import CellStart
@@ -87,9 +88,7 @@ def _normalised_dims(op: Op) -> set[int]:
             return _dims(op, ())
         case "normalize" | "cosine_similarity" if len({each.shape for each in op.inputs}) == 1:
             return _dims(op, (1,))
-        case "layer_norm" | "rms_norm" if isinstance(
-            sizes := op.argument("normalized_shape"), tuple
-        ):
+        case "layer_norm" if isinstance(sizes := op.argument("normalized_shape"), tuple):
             return set(range(len(shape) - len(sizes), len(shape)))
         case "batch_norm" if op.argument("training"):
             return {0, *space}
@@ -111,7 +110,7 @@ def _adds_up_to_a_constant(op: Op) -> bool:
     """Unlike the other layers' weights, that of `layer_norm` differs along its dims."""
     if op.name == "layer_norm":
         return op.argument("weight") is None
-    return op.name not in ("normalize", "cosine_similarity", "rms_norm")
+    return op.name not in ("normalize", "cosine_similarity")
 
 
 def _constants_among(ops: Sequence[Op]) -> Iterator[_Constant]:
@@ -131,7 +130,8 @@ def _constants_among(ops: Sequence[Op]) -> Iterator[_Constant]:
         if is_a_total:
             # A state has the tensor's version, so one that was written to since is not found.
             made, dims = normalised.get(op.inputs[0], (None, set()))
-            if made and dims <= _dims_added_up(op):
+            # `Categorical` divides its `probs` by such a sum, which leaves them their gradient.
+            if made and dims <= _dims_added_up(op) and op.frame.library_file != CATEGORICAL_FILE:
                 yield _Constant(op, made)
         elif dims := _normalised_dims(op):
             if all(shape[dim] == 1 for dim in dims):
@@ -154,9 +154,11 @@ def _explain(step: Step, constants: Sequence[_Constant], recording: Recording) -
     affine = {each.identity for op in layers for each in op.inputs[1:] if each.requires_grad}
     if not affine.issubset(each.identity for each in leaves_under(recording, recording.nodes)):
         return None
-    for key in sorted(reached.intersection(flat), reverse=True):
+    unfed = {each.identity for each in leaves_under(recording, roots)} - fed - affine
+    unfed.intersection_update(step.applied)
+    for key in sorted(reached.intersection(flat), reverse=True) if unfed else ():
         behind = {each.identity for each in leaves_under(recording, [key])}
-        if starved := among([step.optimizer], (behind - fed - affine).intersection(step.applied)):
+        if starved := among([step.optimizer], behind & unfed):
             return _finding(recording, step, flat[key], recording.nodes[key], starved)
     return None
 

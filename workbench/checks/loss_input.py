@@ -40,6 +40,7 @@ from workbench.analysis.losses import LossOps, LossSearch, number_in, numel
 from workbench.checks.check import Check, on
 from workbench.checks.support.remedies import SWAP_THE_TWO
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite
+from workbench.record.frames import CATEGORICAL_FILE
 from workbench.record.graph import Backward
 from workbench.record.ops import Op, tensors_in
 from workbench.record.readings import CellEnd
@@ -47,7 +48,6 @@ from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 KIND = "loss-input"
-_CATEGORICAL = "torch/distributions/categorical.py"
 _AS_LOGITS = "Pass them as `logits=`."
 _MOST_ADDITIONS = 4
 _OPS_TRACED_BACK = (500, 20, 5)
@@ -107,7 +107,7 @@ def _wanted_by(op: Op) -> _Sort | None:
 
 def _is_categoricals(op: Op) -> bool:
     """Its constructor normalises what it is given, and those calls stand for it."""
-    return op.frame.library_file == _CATEGORICAL
+    return op.frame.library_file == CATEGORICAL_FILE
 
 
 def _fault_of(loss: Op, around: LossOps) -> _Fault | None:

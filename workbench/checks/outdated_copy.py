@@ -41,6 +41,24 @@ _ROWS_BEHIND = 20_000
 
 
 @dataclass
+class _Reach:
+    """Where the passes of the last two steps went."""
+
+    reused: set[int] = field(default_factory=set)
+    """The nodes from before those steps that both went through."""
+    fed: set[int] = field(default_factory=set)
+    """The identities of the leaves that were reached by newer nodes alone."""
+    given: set[tuple[int, int]] = field(default_factory=set)
+    """The keys of the tensors that those newer nodes' ops were given."""
+
+    def may_miss_updates_of(self, step: Step) -> bool:
+        """A view that is kept for good is common, and is not worth going back to where it began."""
+        unfed = among([step.optimizer], set(step.applied) - self.fed) if self.reused else []
+        others = self.given - {each.key for each in unfed}
+        return bool({each.storage for each in unfed} - {storage for storage, _ in others})
+
+
+@dataclass
 class _Subject:
     """What a finding is about. Explaining fills it in."""
 
@@ -54,7 +72,7 @@ class OutdatedCopy(Check):
 
     def start(self) -> None:
         self._looks = StepLooks(self.log)
-        self._searched, self._reused, self._fed = 0, set[int](), set[int]()
+        self._searched, self._reach = 0, _Reach()
         """Several optimizers can step after one pass, and share what was found before it."""
         self._reported: dict[int, _Subject] = {}
         """By optimizer."""
@@ -74,31 +92,28 @@ class OutdatedCopy(Check):
         if own in self._refreshing or not (is_due or subject):
             return
         if self._searched != self.log.backwards[-1].id:
-            self._searched = self.log.backwards[-1].id
-            self._reused, self._fed = _search(self.log, steps)
-        if subject and not subject.leaves.isdisjoint(self._fed):
+            self._searched, self._reach = self.log.backwards[-1].id, _reach_of(self.log, steps)
+        if subject and not subject.leaves.isdisjoint(self._reach.fed):
             self._refreshing.add(own)
             self.findings.withdraw(key)
-        elif self._reused:
-            subject = subject or _Subject()
-            explain = partial(_explain, step, steps[0], self._reused, subject)
-            if self.findings.report(key, explain, min(self._reused) - _ROWS_BEHIND):
+        elif self._reach.may_miss_updates_of(step):
+            subject, reused = subject or _Subject(), self._reach.reused
+            explain = partial(_explain, step, steps[0], reused, subject)
+            if self.findings.report(key, explain, min(reused) - _ROWS_BEHIND):
                 self._reported[own] = subject
 
 
-def _search(log: Log, steps: Sequence[int]) -> tuple[set[int], set[int]]:
-    """The nodes from before the first of these steps that each of the later ones went through.
-
-    With them come the identities of the leaves that were reached by newer nodes alone.
-    """
+def _reach_of(log: Log, steps: Sequence[int]) -> _Reach:
     recent = Recording(node_rows=[n for n in log.nodes_since(steps[0]) if n.id > steps[0]])
-    older, fed = [], set[int]()
+    older, nodes = [], list[Node]()
     for start, end in pairwise(steps):
         passes = (b for b in list(log.backwards) if start < b.id < end and b.finished)
         reached = reachable_from(recent, [root for each in passes for root in each.roots])
         older.append({key for key in reached if 0 < key < steps[0] and key not in recent.nodes})
-        fed.update(n.leaf.identity for n in map(recent.nodes.get, reached) if n and n.leaf)
-    return set.intersection(*older), fed
+        nodes += filter(None, map(recent.nodes.get, reached))
+    reused = set.intersection(*older)
+    given = {each.key for node in nodes for each in node.inputs} if reused else set()
+    return _Reach(reused, {node.leaf.identity for node in nodes if node.leaf}, given)
 
 
 def _is_autocasts(node: Node) -> bool:
@@ -117,10 +132,15 @@ def _explain(
     fresh = sorted((n for n in reached if n.id > since and not n.is_leaf), key=lambda n: -n.id)
     fed = {node.leaf.storage for node in reached if node.leaf}
     given = {each.storage for node in fresh for each in node.inputs}
+    # A straight-through estimator can keep one graph, and refresh its values through `.data`.
+    later = (op for op in recording.ops.values() if op.id > since and not op.optimizer)
+    writes = [each for op in later for each in history.written_by(op)]
+    written, assigned = {t.storage for t in writes}, {t.identity for t in writes if t.requires_grad}
     outdated: dict[Node, set[int]] = {}
     for node in old.values():
-        is_cached = _is_autocasts(node)
-        if is_cached or not _is_written_to(recording, node, given, since):
+        made = {each.storage for each in node.outputs} if node.op else given
+        is_refreshed = made & written or any(each.identity in assigned for each in node.outputs)
+        if (is_cached := _is_autocasts(node)) or not is_refreshed:
             # A view shares the parameter's memory, and so has its updates.
             current = fed if is_cached else fed | given
             leaves = leaves_under(recording, [node.id])
@@ -135,17 +155,6 @@ def _explain(
             user = next((each for each in fresh if node.id in each.parents), None)
             return _computed_once(recording, step, node, user, parameters)
     return None
-
-
-def _is_written_to(recording: Recording, node: Node, given: set[int], since: int) -> bool:
-    """A straight-through estimator can keep one graph, and refresh its values through `.data`."""
-    made = {each.storage for each in node.outputs}
-    later = (op for op in recording.ops.values() if op.id > since and not op.optimizer)
-    written = {each.storage for op in later for each in history.written_by(op)}
-    identities = {each.identity for each in node.outputs}
-    assigned = (op.inputs[0] for op in recording.ops.values() if op.name == "set_data")
-    is_assigned = any(each.identity in identities and each.requires_grad for each in assigned)
-    return is_assigned or not written.isdisjoint(made if node.op else given)
 
 
 def _computed_once(

@@ -49,8 +49,10 @@ class ReboundLeaf(Check):
             return
         self._empty_steps[key] += 1
         since = self._applied_at.get(key, step.optimizer.built_at)
-        if self._empty_steps[key] >= _LEAST_STEPS and (passes := passes_since(self.log, since)):
-            self.findings.report((self, key), partial(_explain, step, passes[-1]), since)
+        # Only once, since an optimizer may idle for long, and the rows since then only grow.
+        passes = passes_since(self.log, since) if self._empty_steps[key] == _LEAST_STEPS else []
+        explain = partial(_explain, step, passes[-1]) if passes else None
+        self.findings.report((self, key), explain, since)
 
 
 def _explain(step: Step, backward: Backward, recording: Recording) -> Finding | None:

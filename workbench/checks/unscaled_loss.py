@@ -16,7 +16,7 @@ from workbench.analysis.edits import scaler
 from workbench.analysis.gradient_history import GradientHistory, Looks, among, is_watched
 from workbench.analysis.losses import number_in, numel
 from workbench.analysis.paths import reachable_from
-from workbench.analysis.steps import is_a_scaling
+from workbench.analysis.steps import is_a_scaling, scaling_of
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
@@ -35,29 +35,38 @@ class UnscaledLoss(Check):
     def start(self) -> None:
         self._looks = Looks(2)
         self._lines: set[object] = set()
-        """Of the passes that have filled a gradient since the last step."""
-        self._has_unscaled = False
+        """Of the passes since the last step whose loss a scaler was not seen to scale."""
+        self._has_unscaled = self._has_stepped = False
 
     @on(GradEvent)
     def on_grad_event(self, event: GradEvent) -> None:
         self._has_unscaled |= event.action == "unscaled"
-        if self._has_unscaled and event.action == "filled":
-            self._lines.add(event.user_frame)
+
+    @on(Backward)
+    def on_backward(self, backward: Backward) -> None:
+        is_starting = not (backward.has_ended or backward.is_nested or backward.is_grad)
+        if not (self._has_unscaled and is_starting):
+            return
+        if self._has_stepped:  # Not sooner, since several optimizers may step after one pass.
+            self._lines, self._has_stepped = set(), False
+        if not scaling_of(self.log, backward):
+            self._lines.add(backward.user_frame)
 
     @on(Step)
     def on_step(self, step: Step) -> None:
-        if not self._has_unscaled:
+        self._has_stepped = True
+        if not self._lines:
             return
         # A new backward line is looked at at once, however long the loop has run.
-        key, self._lines = (self, step.optimizer.key, frozenset(self._lines)), set()
+        key = self, step.optimizer.key, frozenset(self._lines)
         since = self._looks.since(key, step.id)
         if self.findings.report(key, None) or since is None:
             return
-        if fills := _unscaled_fills(GradientHistory(self.log, since), step):
+        if fills := _divided_fills(GradientHistory(self.log, since), step):
             self.findings.report(key, partial(_explain, step, fills), since, anew=True)
 
 
-def _unscaled_fills(history: GradientHistory, step: Step) -> list[tuple[GradEvent, frozenset[int]]]:
+def _divided_fills(history: GradientHistory, step: Step) -> list[tuple[GradEvent, frozenset[int]]]:
     """Those that its optimizer has applied, and that nothing but the scaler had changed."""
     return [
         (fill, gradient.leaves)
