@@ -305,8 +305,10 @@ class Dataflow:
         return CutReason.DETACH if keeps_graph and tensor.is_floating else CutReason.DISCRETE
 
     def _cast_without_a_graph(self, op: Op, weight: TensorState) -> Op | None:
-        owner = self._module_tensors.get(weight.storage) if op.autocast else None
-        is_weight = op.autocast and (self._is_leaf(weight) or (owner and owner.key == weight.key))
+        if not op.autocast:
+            return None
+        owner = self._module_tensors.get(weight.storage)
+        is_weight = self._is_leaf(weight) or (owner and owner.key == weight.key)
         return self._casts.without_a_graph(op, weight) if is_weight else None
 
     def _is_checkpointed(self, op: Op) -> bool:

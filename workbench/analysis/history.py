@@ -16,6 +16,8 @@ from workbench.record.recording import END_OF_TIME, Recording
 from workbench.record.tensors import TensorState
 from workbench.record.training import Step
 
+OPS_OF_A_VALIDATION = 12
+"""A distribution's check of its arguments is among so many of the latest."""
 _ROWS_OF_A_FUNCTION = 50_000
 
 
@@ -47,6 +49,11 @@ def is_a_move(op: Op) -> bool:
     if op.frame.library_file == MODULE_FILE:
         return op.name == "set_data" or op_facts.CONVERTS[op.name]
     return op_facts.FLATTENS_WEIGHTS[op.name]
+
+
+def is_an_overwrite(op: Op) -> bool:
+    """It sets elements whatever they held, and is neither a part of a step nor a move."""
+    return op_facts.OVERWRITES[op.name] and not (op.optimizer or is_a_move(op))
 
 
 def last_step_of(

@@ -87,12 +87,12 @@ class LossSearch:
 
     def is_due(self, row: Backward | CellEnd) -> bool:
         """As a pass starts, since its hooks and recomputations add ops of their own."""
-        return isinstance(row, CellEnd) or (_starts(row) and self._due.is_due(row.user_frame))
+        return isinstance(row, CellEnd) or (row.is_starting and self._due.is_due(row.user_frame))
 
     def run(self, now: int) -> Iterator[tuple[Op, LossOps | None]]:
         """Only a line's last few calls come with the ops around them. The rest are for counting."""
         since, self._searched = self._searched, now
-        passes = list(filter(_starts, list(self._log.backwards)))
+        passes = [each for each in list(self._log.backwards) if each.is_starting]
         new = [each for each in passes if each.id > since]
         # A loss can be computed before the pass of another, as a generator's may be.
         start = [0, *(each.id for each in passes if not each.is_partial)][-3:][0] if new else since
@@ -106,7 +106,3 @@ class LossSearch:
         for op, line in zip(found, lines, strict=True):
             calls_left[line] -= 1
             yield op, around if calls_left[line] < _CALLS_JUDGED else None
-
-
-def _starts(backward: Backward) -> bool:
-    return not (backward.has_ended or backward.is_nested)

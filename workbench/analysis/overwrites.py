@@ -14,7 +14,7 @@ _LEAST_RESETS = 3
 
 def _sets(op: Op, leaf: TensorState) -> bool:
     """Whether it sets all of it, and reads none of it."""
-    if not op_facts.OVERWRITES[op.name] or op.optimizer or history.is_a_move(op):
+    if not history.is_an_overwrite(op):
         return False
     if op.name == "__setitem__":
         index = value_of(op.args[1])

@@ -18,6 +18,8 @@ from workbench.record.log import Log
 from workbench.record.ops import Op
 from workbench.record.training import Optimizer, Step
 
+LEAST_OF_THE_HIGHEST_RATE = 1e-9
+"""A rate counts as 0 within this share of its highest. A decay to 0 can end a little below it."""
 _PASSES_READ, _NODES_READ, _ROWS_BEFORE_A_PASS = 4, 64, 16
 _STEPS_KEPT, _MOST_OPTIMIZERS = 3, 20_000
 _CLOSE_STEPS_DUE = (2, 5)

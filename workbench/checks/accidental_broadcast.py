@@ -35,6 +35,7 @@ from workbench.analysis.edits import loss_operands
 from workbench.analysis.losses import LossOps, LossSearch, number_in, numel
 from workbench.checks.check import Check, on
 from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.frames import CATEGORICAL_FILE
 from workbench.record.graph import Backward
 from workbench.record.ops import Op
 from workbench.record.readings import CellEnd
@@ -43,7 +44,6 @@ from workbench.record.source import Place
 from workbench.record.tensors import TensorState
 
 KIND = "accidental-broadcast"
-_CATEGORICAL = "torch/distributions/categorical.py"
 _OPS_TRACED_BACK = 16
 
 
@@ -117,7 +117,9 @@ def _square_of(op: Op) -> _Square | None:
     if not (op_facts.BROADCASTS[op.name] or op_facts.PAIRS_ITS_OPERANDS[op.name]):
         return None
     # `Categorical.log_prob` broadcasts with one more axis, which holds the classes.
-    end = -1 if op.name == "broadcast_tensors" and op.frame.library_file == _CATEGORICAL else None
+    end = (
+        -1 if op.name == "broadcast_tensors" and op.frame.library_file == CATEGORICAL_FILE else None
+    )
     for pair in itertools.combinations(op.inputs, 2):
         if pair[0].shape != pair[1].shape:
             first, second = sorted(pair, key=lambda tensor: -len(tensor.shape or ()))
@@ -150,7 +152,10 @@ def _uses_of(square: _Square, around: LossOps) -> list[_Use]:
     """From the op to the loss. Empty if any op treats the square as a matrix of pairs."""
     first = square.op
     form = _Form.PRODUCT if op_facts.MULTIPLIES[first.name] else _Form.SUM
-    if first.name in ("where", "masked_fill", "xlogy") or first.frame.library_file == _CATEGORICAL:
+    if (
+        first.name in ("where", "masked_fill", "xlogy")
+        or first.frame.library_file == CATEGORICAL_FILE
+    ):
         form = _Form.PRODUCT
     uses = [_Use(first, _Form.ERROR if op_facts.PAIRS_ITS_OPERANDS[first.name] else form)]
     made = {tensor.footprint: uses[0] for tensor in first.outputs}
@@ -171,7 +176,7 @@ def _uses_of(square: _Square, around: LossOps) -> list[_Use]:
             before.is_reduced or (op_facts.REDUCES[op.name] and numel(op.outputs[0]) > 1),
             any(numel(t) == square.samples for t in others),
         )
-        is_inside = op.frame is first.frame and op.frame.library_file == _CATEGORICAL
+        is_inside = op.frame is first.frame and op.frame.library_file == CATEGORICAL_FILE
         if not (is_whole or is_inside):
             matrices = (t for t in others if numel(t) > square.samples)
             if _reads_pairs(before, use, is_second) or not all(
@@ -256,7 +261,7 @@ def _added_axes(square: _Square, around: LossOps) -> list[Op]:
         for tensor in square.operands
         for op in _traced_back(tensor, square.op, around)
         if op_facts.SELECTS[op.name]
-        and op.frame.library_file != _CATEGORICAL
+        and op.frame.library_file != CATEGORICAL_FILE
         and (before := op.inputs[0].shape or ()) != (after := op.outputs[0].shape or ())
         and 1 in after
         and (len(after) > len(before) or sorted(after) == sorted(before))

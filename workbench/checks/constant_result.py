@@ -143,18 +143,20 @@ def _constants_among(ops: Sequence[Op]) -> Iterator[_Constant]:
 
 def _explain(step: Step, constants: Sequence[_Constant], recording: Recording) -> Finding | None:
     roots = [root for each in recording.backwards.values() for root in each.roots]
-    if not (reachable_from(recording, roots) - {0}).issubset(recording.nodes):
+    whole = reachable_from(recording, roots) - {0}
+    if not whole.issubset(recording.nodes):
         return None  # A graph from before these steps may lead to the same parameters.
     by_op = {each.op.id: each for each in constants}
     flat = {key: by_op[n.op.id] for key, n in recording.nodes.items() if n.op and n.op.id in by_op}
     reached = reachable_from(recording, roots, stopping_at=flat)
-    fed = {node.leaf.identity for key in reached if key and (node := recording.nodes[key]).leaf}
+    leaves = {key: node.leaf.identity for key, node in recording.nodes.items() if node.leaf}
+    fed = {leaves[key] for key in reached.intersection(leaves)}
     # A norm layer's own weight and bias can still change its result.
     layers = {each.normalisation for each in constants if each.normalisation.name.endswith("_norm")}
     affine = {each.identity for op in layers for each in op.inputs[1:] if each.requires_grad}
-    if not affine.issubset(each.identity for each in leaves_under(recording, recording.nodes)):
+    if not affine.issubset(leaves.values()):
         return None
-    unfed = {each.identity for each in leaves_under(recording, roots)} - fed - affine
+    unfed = {leaves[key] for key in whole.intersection(leaves)} - fed - affine
     unfed.intersection_update(step.applied)
     for key in sorted(reached.intersection(flat), reverse=True) if unfed else ():
         behind = {each.identity for each in leaves_under(recording, [key])}

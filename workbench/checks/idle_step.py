@@ -26,6 +26,7 @@ from functools import partial
 from workbench.analysis import naming, weights
 from workbench.analysis.edits import loop
 from workbench.analysis.gradient_history import Accumulation, GradientHistory, among
+from workbench.analysis.steps import LEAST_OF_THE_HIGHEST_RATE
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
@@ -37,7 +38,6 @@ from workbench.record.training import GradEvent, Optimizer, Step
 
 KIND = "unapplied-gradient"
 _LEAST_STEPS, _LEAST_STEPS_LATE, _RUN_FACTOR, _LEAST_SHARE = 3, 8, 3, 0.75
-_LEAST_OF_THE_HIGHEST = 1e-9
 _GIVES = ("filled", "replaced")
 
 
@@ -98,7 +98,7 @@ class IdleStep(Check):
             (math.inf if each is None else abs(each) for each in step.rates), default=math.inf
         )
         tally.highest_rate = max(tally.highest_rate, rate if rate < math.inf else 0)
-        is_still = rate <= _LEAST_OF_THE_HIGHEST * tally.highest_rate
+        is_still = rate <= LEAST_OF_THE_HIGHEST_RATE * tally.highest_rate
         tally.at_rate_zero = tally.at_rate_zero + 1 if is_still else 0
         if tally.empty == tally.steps >= _LEAST_STEPS or self._has_stopped(tally, previous):
             explain = partial(_explain_empty, self.log, step, previous)

@@ -13,6 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
+from workbench.analysis.steps import LEAST_OF_THE_HIGHEST_RATE
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
@@ -21,8 +22,6 @@ from workbench.record.training import Optimizer, Step
 
 KIND = "unapplied-gradient"
 _LEAST_STEPS = 3
-_LEAST_OF_THE_HIGHEST = 1e-9
-"""A decay to 0 can end a rounding error below it."""
 _MOST_STEEPENING = 1.5
 """A schedule falls through 0 about as it fell before. A flip of the sign is a longer fall."""
 
@@ -42,7 +41,7 @@ class _Rate:
         if fall := self.latest - now:
             self.has_overshot |= self.highest > 0 and 0 < fall <= _MOST_STEEPENING * self.fall
             self.latest, self.highest, self.fall = now, max(self.highest, now), fall
-        self.has_overshot &= now < -_LEAST_OF_THE_HIGHEST * self.highest
+        self.has_overshot &= now < -LEAST_OF_THE_HIGHEST_RATE * self.highest
         self.steps_below = self.steps_below + 1 if self.has_overshot else 0
 
 

@@ -71,7 +71,7 @@ from workbench.record.tensors import TensorState
 from workbench.record.training import GradientState, Step
 
 KIND = "nonfinite"
-_SKIPS_ALLOWED, _OPS_OF_A_VALIDATION, _SUSPECTS_SHOWN = 10, 12, 3
+_SKIPS_ALLOWED, _SUSPECTS_SHOWN = 10, 3
 
 
 class _Case(NamedTuple):
@@ -318,7 +318,8 @@ class Nonfinite(Check):
             return _explain(case, recording) if case.origin else None
         ops = [failure.op] if failure.op else []
         if failure.is_from_a_distribution:
-            ops = [op for op in recording.op_rows[-_OPS_OF_A_VALIDATION:] if op.frame.library_file]
+            latest = recording.op_rows[-history.OPS_OF_A_VALIDATION :]
+            ops = [op for op in latest if op.frame.library_file]
         for origin in (self._origins.of_tensor(each) for op in ops[::-1] for each in op.inputs):
             if origin and origin.onset is not Onset.MASK:
                 return _explain(

@@ -27,7 +27,6 @@ from workbench.record.frames import INIT_FILE
 from workbench.record.ops import COMPILED_REGION, Op
 from workbench.record.readings import CellStart, WeightsOverwritten
 from workbench.record.recording import Recording
-from workbench.record.tensors import TensorState
 from workbench.record.training import Optimizer, Step
 
 KIND = "lost-update"
@@ -74,10 +73,10 @@ class OverwrittenUpdate(Check):
             self.findings.report((self, key), explain, steps[0].id, anew)
 
 
-def _discarded(recording: Recording, step: Step, later: Step) -> dict[int, tuple[TensorState, Op]]:
-    """By identity, the parameters whose update was, each with the call that overwrote it."""
+def _discarded(recording: Recording, step: Step, later: Step) -> dict[int, Op]:
+    """By a parameter's identity, the call that overwrote its update unread."""
     return {
-        leaf.identity: (leaf, op)
+        leaf.identity: op
         for leaf in among([step.optimizer], step.applied)
         if (op := overwrites.before_any_read(recording, leaf, step.id, later.id))
     }
@@ -88,15 +87,15 @@ def _explain(steps: Sequence[Step], recording: Recording) -> Finding | None:
     if recording.evicted or any(op.name == COMPILED_REGION for op in recording.op_rows):
         return None
     turns = [_discarded(recording, *pair) for pair in pairwise(steps)]
-    lost = {key: pair for key, pair in turns[-1].items() if all(key in each for each in turns)}
+    lost = {key: op for key, op in turns[-1].items() if all(key in each for each in turns)}
     if len(lost) < len(steps[-2].applied):
-        lost = {key: pair for key, pair in lost.items() if not _may_be_meant(pair[1])}
+        lost = {key: op for key, op in lost.items() if not _may_be_meant(op)}
     reads = (each for each in recording.grad_events if each.action in ("read", "exported"))
     if not lost or any(not lost.keys().isdisjoint(each.leaves) for each in reads):
         return None
-    _, write = next(iter(lost.values()))
+    write = next(iter(lost.values()))
     step = steps[-1]
-    keys = [key for key, (_, op) in lost.items() if op.place == write.place]
+    keys = [key for key, op in lost.items() if op.place == write.place]
     parameters = among([step.optimizer], keys)
     return Finding(
         KIND,

@@ -10,13 +10,13 @@ from workbench.analysis import history, naming, op_facts
 from workbench.checks.check import on_failure
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.frames import DISTRIBUTIONS_FOLDER
 from workbench.record.messages import is_about_nonfinite, outside_a_constraint
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 
 KIND = "op-error"
-_FOLDER, _CONSTRAINTS = "torch/distributions/", "torch/distributions/constraints.py"
-_OPS_OF_A_VALIDATION = 12
+_CONSTRAINTS = "torch/distributions/constraints.py"
 
 
 @on_failure(KIND)
@@ -41,14 +41,15 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
 
 def _maker_of_the_checked(recording: Recording) -> Op | None:
     """The last call outside the distribution that did more than to pick its elements."""
-    ops = history.latest_ops(recording, _OPS_OF_A_VALIDATION)
+    ops = history.latest_ops(recording, history.OPS_OF_A_VALIDATION)
     checks = [op for op in ops if op.frame.library_file == _CONSTRAINTS and op.inputs]
     results = {each.storage for op in checks for each in op.outputs}
     op = next((op for op in reversed(checks) if op.inputs[0].storage not in results), None)
     tensor = op.inputs[0] if op else None
     while op and tensor and (made := history.producer(recording, tensor, op.id)):
         op = made.op
-        if not ((op.frame.library_file or "").startswith(_FOLDER) or op_facts.SELECTS[op.name]):
+        is_inside = (op.frame.library_file or "").startswith(DISTRIBUTIONS_FOLDER)
+        if not (is_inside or op_facts.SELECTS[op.name]):
             return op
         if op.name == "stack":  # `Beta` checks both its parameters at once.
             break

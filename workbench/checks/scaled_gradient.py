@@ -40,8 +40,7 @@ class ScaledGradient(Check):
 
     @on(Backward)
     def on_backward(self, backward: Backward) -> None:
-        is_starting = not (backward.has_ended or backward.is_nested)
-        if is_starting and (scaling := scaling_of(self.log, backward)):
+        if backward.is_starting and (scaling := scaling_of(self.log, backward)):
             self._pass = backward.id, scaling
 
     @on(GradEvent)

@@ -44,8 +44,7 @@ class UnscaledLoss(Check):
 
     @on(Backward)
     def on_backward(self, backward: Backward) -> None:
-        is_starting = not (backward.has_ended or backward.is_nested or backward.is_grad)
-        if not (self._has_unscaled and is_starting):
+        if not (self._has_unscaled and backward.is_starting) or backward.is_grad:
             return
         if self._has_stepped:  # Not sooner, since several optimizers may step after one pass.
             self._lines, self._has_stepped = set(), False

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from workbench.record.frames import DISTRIBUTIONS_FOLDER
 from workbench.record.graph import Backward, Gradients, Node, Saved
 from workbench.record.messages import (
     is_device_fault,
@@ -119,7 +120,7 @@ class Failure:
     @property
     def is_from_a_distribution(self) -> bool:
         """`torch.distributions` checks its arguments in Python, so no op fails."""
-        return self.is_bare and self.stack[-1].label.startswith("torch/distributions/")
+        return self.is_bare and self.stack[-1].label.startswith(DISTRIBUTIONS_FOLDER)
 
     @property
     def is_pythons(self) -> bool:

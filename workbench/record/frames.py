@@ -11,6 +11,7 @@ from msgspec import Struct
 from workbench.record.source import Place, Stack, principal_place
 
 MODULE_FILE, OPTIMIZER_FILE = "torch/nn/modules/module.py", "torch/optim/optimizer.py"
+DISTRIBUTIONS_FOLDER = "torch/distributions/"
 CATEGORICAL_FILE = "torch/distributions/categorical.py"
 PARAMETER_FILE, INIT_FILE = "torch/nn/parameter.py", "torch/nn/init.py"
 VMAP_FILE = "torch/_functorch/vmap.py"

@@ -141,6 +141,11 @@ class Backward(Event, frozen=True, gc=False):
     """Two threads' passes had overlapped by then, so its gradients were not followed."""
 
     @property
+    def is_starting(self) -> bool:
+        """It is the first of the two rows of an outermost call."""
+        return not (self.has_ended or self.is_nested)
+
+    @property
     def is_grad(self) -> bool:
         """It is a call of `grad`, which returns its gradients and fills no `.grad`."""
         return self.op is not None and self.op.name == "grad"

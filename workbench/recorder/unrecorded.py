@@ -14,6 +14,7 @@ from workbench.analysis.syntax import expression_at
 from workbench.common.clock import tick
 from workbench.record import messages
 from workbench.record.data import CONSTRUCTORS, outlined
+from workbench.record.frames import DISTRIBUTIONS_FOLDER
 from workbench.record.ops import Op
 from workbench.recorder.failures import RaisedError, message_of
 from workbench.torchapi import modules
@@ -58,7 +59,7 @@ def raised_outside_the_mode(error: BaseException) -> RaisedError | None:
         arguments = _named_operands(entries[-1])
     else:
         raised_in = code_of(entries[-1].tb_frame.f_code).installed_in or ""
-        return RaisedError.of(error) if raised_in.startswith("torch/distributions/") else None
+        return RaisedError.of(error) if raised_in.startswith(DISTRIBUTIONS_FOLDER) else None
     if name in CONSTRUCTORS:
         arguments = {key: outlined(value, torch.Tensor) for key, value in arguments.items()}
     encoded = {parameter: encode(value) for parameter, value in arguments.items()}

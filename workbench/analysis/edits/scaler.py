@@ -16,11 +16,15 @@ from workbench.record.source import Place
 from workbench.record.training import Clip, Step
 
 
+def _in_one_function(one: Place, other: Place) -> bool:
+    return (one.code, one.function) == (other.code, other.function)
+
+
 def _scaler_of(scaling: Op, place: Place) -> str | None:
     call = expression_at(scaling.place)
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and scaling.place):
         return None
-    is_near = (scaling.place.code, scaling.place.function) == (place.code, place.function)
+    is_near = _in_one_function(scaling.place, place)
     return ast.unparse(call.func.value) if is_near and call.func.attr == "scale" else None
 
 
@@ -73,8 +77,7 @@ def scaling_the_loss(backward: Backward, step: Step) -> Rewrite | None:
         return None
     (place, _, call), (there, _, other) = found, stepped
     loss, scaler = getattr(call.func, "value", None), getattr(other.func, "value", None)
-    is_near = (there.code, there.function) == (place.code, place.function)
-    if not (loss and scaler and is_near and other.args) or call.args:
+    if not (loss and scaler and other.args and _in_one_function(place, there)) or call.args:
         return None
     text = f"{ast.unparse(scaler)}.scale({rewrites.text_of(place, loss)})"
     effect = "gives this loss its true gradients, so they count for far more"

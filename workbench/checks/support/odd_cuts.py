@@ -7,7 +7,7 @@ from workbench.analysis.dataflow import Cut, CutReason, is_in_inference_mode
 from workbench.analysis.edits import rewrites
 from workbench.analysis.syntax import callee_of, expression_at
 from workbench.record.findings import Fix
-from workbench.record.frames import MODULE_FILE, PARAMETER_FILE
+from workbench.record.frames import DISTRIBUTIONS_FOLDER, MODULE_FILE, PARAMETER_FILE
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.source import principal_place
@@ -52,7 +52,7 @@ def inside_a_library(recording: Recording, cut: Cut) -> Fix | None:
     depth = max((at for at, place in enumerate(op.stack) if place.is_user), default=len(op.stack))
     if not (calls := op.stack[depth + 1 :]):
         return None
-    if calls[0].function == "sample" and calls[0].label.startswith("torch/distributions/"):
+    if calls[0].function == "sample" and calls[0].label.startswith(DISTRIBUTIONS_FOLDER):
         return Fix(_TO_RSAMPLE, op.place)
     name = callee_of(expression_at(op.place)) or calls[0].function
     return Fix(

@@ -15,6 +15,7 @@ from workbench.analysis.paths import reach_of
 from workbench.analysis.syntax import ancestors_of, expression_at, last_name
 from workbench.checks.support import odd_cuts, phrases
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite, Severity
+from workbench.record.frames import DISTRIBUTIONS_FOLDER
 from workbench.record.graph import Backward, Node
 from workbench.record.ops import TORCHSCRIPT, Op
 from workbench.record.readings import NonfiniteGradient
@@ -139,7 +140,7 @@ def remedy_for(op: Op | None, value: str, is_in_backward: bool, is_from_mask: bo
 
 def _is_in_a_log_prob(op: Op) -> bool:
     own = op.stack[-1] if op.stack else None
-    return bool(own and own.label.startswith("torch/distributions/") and own.function == "log_prob")
+    return bool(own and own.label.startswith(DISTRIBUTIONS_FOLDER) and own.function == "log_prob")
 
 
 def _has_overflowed(op: Op, is_in_backward: bool) -> bool:

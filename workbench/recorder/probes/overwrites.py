@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.analysis.history import is_a_move, written_by
-from workbench.analysis.op_facts import EXPORTS, OVERWRITES
+from workbench.analysis.history import is_an_overwrite, written_by
+from workbench.analysis.op_facts import EXPORTS
 from workbench.common.clock import tick
 from workbench.common.weak import WhileAllocated
 from workbench.record.ops import Op
@@ -49,7 +49,7 @@ class OverwriteProbe(Probe):
             self._told.discard(oldest)
 
     def after_write(self, op: Op, targets: list[Tensor]) -> None:
-        if not OVERWRITES[op.name] or op.optimizer or is_a_move(op):
+        if not is_an_overwrite(op):
             return
         written = [each.storage for each in written_by(op) if each.storage not in self._exported]
         for key, (_, storages) in self._held.items():
