@@ -317,8 +317,10 @@ void run(const c10::OperatorHandle& op, c10::Stack* stack) {
     call_on_cpu(op, &results);
   } catch (const c10::Error& error) {
     std::string message = error.what_without_backtrace();
-    if (!has(message, {"index out of range", "out of bounds", "between 0 and 1"})) throw;
+    if (!has(message, {"index out of range", "tried to access", "out of bounds", "between 0 and 1"}))
+      throw;
     // A GPU finds that out only after the call has returned, with some result.
+    deliver(clock_of(stream));
     strcpy(state.fault, "device-side assert triggered");
     if (launches_block) raise_fault();
     results.clear();
@@ -345,6 +347,7 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
   Launch launch;
   Tensor values = launch.on_host(from, false), target = launch.on_host(to, true);
   if (non_blocking && to.is_cpu() && to.is_pinned()) {
+    if (state.fault[0]) return to;  // What is queued behind a failed kernel never runs.
     // Until the copy arrives, the memory holds NaN.
     LateCopy copy{over(to.storage(), kCpu, to), values.clone(), stream, launch.number};
     target.fill_(to.is_floating_point() ? NAN : 1);

@@ -48,6 +48,7 @@ for step, row in enumerate(everything):
     loss.sum().item()
 """
 LOSS = "loss = F.cross_entropy(scores, {})  # @cause"
+BCE = "p = scores.sigmoid(); loss = F.binary_cross_entropy({}, {})  # @cause"
 # By name: the bad value, the loop's body, and words of the finding.
 KNOWN = {
     "a label": (3, LOSS.format("row.to(device)"), "it takes 0 to 2, and got 3"),
@@ -67,46 +68,78 @@ KNOWN = {
     ),
     "gather": (3, "loss = scores.gather(1, row.to(device)[:, None])  # @cause", "from 0 to 2"),
     "indexing": (-4, "loss = scores[tokens, row.to(device)]  # @cause", "from -3 to 2"),
-}
-OTHERS = {
-    "a part": (3, LOSS.format("everything.to(device)[step]")),
-    "computed": (3, LOSS.format("row.to(device) * 1").replace("@cause", "@suspect")),
+    "a part": (3, LOSS.format("everything.to(device)[step]"), "got 3"),
+    "computed": (3, LOSS.format("row.to(device) * 1"), "got 3"),
+    "in int32": (12, "loss = table(row.to(device).int())  # @cause", "got 12"),
+    "on the host": (4, "loss = scores[row]  # @cause", "from -4 to 3"),
+    "expanded": (
+        4,
+        "loss = scores.gather(0, row.to(device)[:, None].expand(4, 3))  # @cause",
+        "got 4",
+    ),
+    "scattered": (
+        4,
+        "loss = scores.index_add(0, index=row.to(device), source=scores)  # @cause",
+        "got 4",
+    ),
+    "assigned": (4, "loss = scores + 1; loss[row.to(device)] = 0  # @cause", "got 4"),
     "overwritten": (
         3,
-        "labels = (row + 50).to(device); labels.data.sub_(50)\n    "
-        + LOSS.format("labels").replace("@cause", "@suspect"),
+        "labels = row.to(device).clamp(max=2); F.cross_entropy(scores, labels)\n"
+        "    labels.data.copy_(row)\n    " + LOSS.format("labels"),
+        "got 3",
     ),
-    "overwritten in inference": (
+    "in inference": (
         3,
         "with torch.inference_mode():\n        labels = (row + 50).to(device); labels -= 50\n"
-        "        F.cross_entropy(scores, labels)  # @suspect\n    loss = scores",
+        "        F.cross_entropy(scores, labels)  # @cause\n    loss = scores",
+        "got 3",
     ),
-    "picked": (
-        3,
-        "F.cross_entropy(scores, torch.tensor([0, 1, 2, 9]).to(device)[[0, 0, 1, 2]])\n    "
-        + LOSS.format("row.to(device)"),
-    ),
-    "a NaN": (
-        2,
-        "p = (scores + (-50 if step == 2 else 50)).sqrt()  # @cause\n"
-        "    loss = F.binary_cross_entropy(p.sigmoid(), torch.ones_like(p))",
-    ),
-    "ignored": (
+    "after one that is ignored": (
         3,
         "F.cross_entropy(scores, torch.tensor([0, 1, 255, 2]).to(device), ignore_index=255)\n    "
         + LOSS.format("row.to(device)"),
+        "got 3",
     ),
-    "masked": (
+    "beside one that is ignored": (
+        3,
+        "row[0] = 255\n    " + LOSS.format("row.to(device), ignore_index=255"),
+        "got 3",
+    ),
+    "after one that is left out": (
         3,
         "some = torch.tensor([0, -1, 1, 2, 2]).to(device)\n    "
         "F.cross_entropy(scores, some[some >= 0])\n    " + LOSS.format("row.to(device) * 1"),
+        "got 3",
     ),
+    "before another": (
+        12,
+        "ids = row.to(device); loss = table(ids)  # @cause\n    F.cross_entropy(scores, ids)",
+        "got 12",
+    ),
+    "raw scores": (3, BCE.format("p * 0 + int(row[3]) / 2", "p.detach()"), "1, and got 1.5"),
+    "a mask in bytes": (255, BCE.format("p", "p.detach() * 0 + int(row[3] - 2)"), "a target"),
+}
+NAN = "p = (scores + (-50 if step == {} else 50)).sqrt().sigmoid()  # @cause\n    "
+NANS = {
+    f"a NaN at step {step} in {name}": (2, NAN.format(step) + body)
+    for step in (2, 29)
+    for name, body in {
+        "a loss": "loss = F.binary_cross_entropy(p, torch.ones_like(p))",
+        "a draw": "loss = p.gather(1, p.multinomial(1))",
+    }.items()
+}
+OTHERS = {
+    "not understood": (
+        12,
+        "ids = row.to(device); loss = scores.take(ids)  # @suspect\n    scores.take(ids)",
+    )
 }
 
 
 @pytest.fixture(scope="module")
 def findings(tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("faults"), KNOWN | OTHERS
+    folder, cases = tmp_path_factory.mktemp("faults"), KNOWN | NANS | OTHERS
     paths = [folder / f"{name}.py" for name in cases]
     for path, (worst, body, *_) in zip(paths, cases.values(), strict=True):
         path.write_text(LOOP.format(worst=worst, body=body))
@@ -119,30 +152,20 @@ def findings(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", KNOWN)
-def test_a_late_index_out_of_range_gets_its_line_with_no_rerun(name, findings):
+def test_a_late_value_out_of_range_gets_its_line_with_no_rerun(name, findings):
     (finding,) = findings[name]
     assert finding["certain"] and "@cause" in finding["cause"], finding
     assert KNOWN[name][2] in finding["message"] + finding["fix"], finding
 
 
-def test_a_part_of_a_data_set_is_most_likely_the_cause(findings):
-    (finding,) = findings["a part"]
-    assert not finding["certain"] and "@cause" in finding["cause"], finding
-
-
-@pytest.mark.parametrize("name", ["computed", "overwritten", "overwritten in inference"])
-def test_values_that_are_not_known_leave_a_suspect_and_clear_the_others(name, findings):
-    (finding,) = findings[name]
+def test_values_that_are_not_judged_leave_a_suspect_and_clear_the_others(findings):
+    (finding,) = findings["not understood"]
     assert finding["cause"] is None and "CUDA_LAUNCH_BLOCKING=1" in finding["fix"], finding
     assert ["@suspect" in each for each in finding["suspects"]] == [True], finding
 
 
-def test_a_label_that_is_ignored_or_left_out_is_no_cause(findings):
-    assert "@cause" in findings["picked"][0]["cause"]
-    assert "@cause" in findings["ignored"][0]["cause"]
-    assert findings["masked"][0]["cause"] is None
-
-
-def test_a_nan_that_a_kernel_refuses_gets_its_line_in_the_first_steps(findings):
-    (finding,) = findings["a NaN"]
+@pytest.mark.parametrize("name", NANS)
+def test_a_nan_that_a_kernel_refuses_gets_its_line(name, findings):
+    (finding,) = findings[name]
     assert finding["kind"] == "nonfinite" and "@cause" in finding["cause"], finding
+    assert finding["certain"], finding

@@ -298,7 +298,7 @@ def first_product(x: torch.Tensor) -> torch.Tensor:
         pass
     raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
 
-rows = torch.nn.functional.embedding(ids, table)  # @index
+rows = table.take(ids)  # @index
 rows = first_product(rows) if sys.argv[1] == "cublas" else rows
 rows.exp().sum().backward()
 print(table.grad.sum().item())

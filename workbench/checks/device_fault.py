@@ -2,67 +2,113 @@
 
 Kernels run after the call that launched them has returned, so the error comes out of some later,
 innocent call, often in the words of cuBLAS or cuDNN. Nothing on the device can be read after that.
-So the least and greatest of each tensor of integers are noted as it is copied there, and followed
-through views, casts, `arange` and added numbers. A call whose labels or indices were out of range
-is the cause. If it got only a part of such a tensor, it is most likely the cause.
+So the least and greatest of a call's indices, labels or probabilities are sent to the host just
+before it, in every step. A call that was given some out of range is the cause.
 
-Otherwise this check lists the calls that could have asserted, less those whose indices were in
-range, and recommends `CUDA_LAUNCH_BLOCKING=1`. If that was set before CUDA started, the first call
-to fail is the cause. In a step that is not watched closely, tensors of over 65,536 integers are
-not read.
+Otherwise this check lists the calls that could have asserted, less those whose values were in range
+and those that the device got past or never came to, and recommends `CUDA_LAUNCH_BLOCKING=1`. If that was set
+before CUDA started, the first call to fail is the cause. No values are sent from compiled code, a
+CUDA graph or a transform of `torch.func`.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Mapping
 
 from workbench.analysis import history, indices, naming, op_facts
-from workbench.analysis.indices import Bounds, Lookup
-from workbench.checks.check import Breadth, on_failure
+from workbench.analysis.indices import Limits
+from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import is_a_kernels_assertion
 from workbench.record.ops import Op
+from workbench.record.readings import CheckedValues, Extremes
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 KIND = "op-error"
-_LINES_LISTED, _CALLS_JUDGED = 5, 64
+_LINES_LISTED, _OPS_FOLLOWED = 5, 32
 _RESTART = "Then restart Python, since the device stays unusable until then."
+_Given = Mapping[int, Extremes | None]
 
 
-class _Call(NamedTuple):
-    op: Op
-    bad: tuple[Lookup, Bounds] | None
-    is_in_range: bool
+class DeviceFault(Check):
+    kind, breadth = KIND, Breadth.ONE_CAUSE
+
+    def start(self) -> None:
+        self._given: Mapping[int, _Given] = {}
+
+    @on(CheckedValues)
+    def on_values(self, row: CheckedValues) -> None:
+        self._given = row.by_op
+
+    def explain_failure(self, recording: Recording, failure: Failure) -> Finding | None:
+        if not failure.is_of_a_kernel:
+            return None
+        error = failure.device_error or phrases.error_summary(failure)
+        ops = filter(_may_assert, history.that_may_have_failed(recording, failure))
+        calls = [(op, self._given.get(op.id, {})) for op in ops]
+        for op, given in reversed(calls) if is_a_kernels_assertion(error) else ():
+            for limits, value in _outside(op, given):
+                return _out_of_range(recording, failure, op, limits, value)
+        # With blocking launches the error is the failed call's own, which `op_error.py` covers.
+        if not failure.may_be_late:
+            return None
+        return _uncertain(failure, error, _suspects(calls))
 
 
-@on_failure(KIND, Breadth.ONE_CAUSE)
-def explain(recording: Recording, failure: Failure) -> Finding | None:
-    if not failure.is_of_a_kernel:
-        return None
-    error = failure.device_error or phrases.error_summary(failure)
-    calls = list(_recent_indexing(recording, failure))
-    bad = [each for each in calls if each.bad] if is_a_kernels_assertion(error) else []
-    if bad:
-        sure = (each for each in reversed(bad) if each.bad and each.bad[1].are_reached)
-        return _out_of_range(recording, failure, next(sure, bad[0]))
-    # With blocking launches the error is the failed call's own, which `op_error.py` covers.
-    if not failure.may_be_late:
-        return None
+def _may_assert(op: Op) -> bool:
+    if all(tensor.device == "cpu" for tensor in op.inputs):
+        return False
+    # Plain ints and slices are checked on the host; only index tensors reach a kernel.
+    has_index = bool(_possible_indices(op))
+    return op_facts.CHECKS_VALUES[op.name] or (op_facts.CHECKS_INDICES[op.name] and has_index)
+
+
+def _possible_indices(op: Op) -> list[TensorState]:
+    """Its tensors of integers, less the one that `__getitem__` or `__setitem__` indexes."""
+    return [each for each in op.inputs[op.name.startswith("__") :] if "int" in each.dtype]
+
+
+def _outside(op: Op, given: _Given) -> Iterator[tuple[Limits, float]]:
+    for limits in indices.limits_in(op):
+        for value in reversed(given.get(limits.tensor.identity) or ()):
+            if not (limits.least <= value <= limits.greatest and math.isfinite(value)):
+                yield limits, value
+
+
+def _suspects(calls: list[tuple[Op, _Given]]) -> list[Op]:
+    """A device was sound as it sent the last values that arrived, and failed before the next."""
+    sound_at = {op.inputs[0].device: op.id for op, given in calls if any(given.values())}
+    return [
+        op
+        for op, given in calls
+        if op.id >= sound_at.get(op.inputs[0].device, 0)
+        and not (None in given.values() or _is_in_range(op, given))
+    ]
+
+
+def _is_in_range(op: Op, given: _Given) -> bool:
+    if op.name == "multinomial":  # It also refuses a row of zeros.
+        return False
+    judged = {each.tensor.identity for each in indices.limits_in(op)}
+    return bool(given) and judged == given.keys() and not any(_outside(op, given))
+
+
+def _uncertain(failure: Failure, error: str, ops: list[Op]) -> Finding:
+    by_line = {(op.user_frame, op.expression, op.module): op for op in ops}
+    latest = sorted(by_line.values(), key=lambda op: -op.id)[:_LINES_LISTED]
     suspects = [
-        Evidence("suspect", op.place, phrases.op_with_inputs(op), event=op.id)
-        for op in [each.op for each in calls if not each.is_in_range][:_LINES_LISTED]
+        Evidence("suspect", op.place, phrases.op_with_inputs(op), event=op.id) for op in latest
     ]
     listed = (
         "The suspects are the latest calls that index or check values on a device, newest first."
     )
     none = "No recent call on a device had an index that may be out of range."
     notes = [listed if suspects else none]
-    if checker := next((each.op for each in calls if op_facts.CHECKS_VALUES[each.op.name]), None):
+    if checker := next((op for op in latest if op_facts.CHECKS_VALUES[op.name]), None):
         notes.append(f"{naming.op_name(checker)} asserts on a NaN, and on values out of its range.")
     return Finding(
         KIND,
@@ -79,72 +125,53 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     )
 
 
-def _out_of_range(recording: Recording, failure: Failure, call: _Call) -> Finding:
-    assert call.bad is not None
-    op, (lookup, bounds) = call.op, call.bad
-    are_labels = op_facts.TAKES_CLASS_LABELS[op.name] or op.name == "one_hot"
-    noun, values = "a label" if are_labels else "an index", f"{bounds.least} to {bounds.greatest}"
-    given = f"{lookup.tensor}, {'with' if bounds.are_reached else 'taken from'} values {values}"
-    evidence = [Evidence("failed", op.place, given, True, op.id)]
-    if made := history.producer(recording, bounds.source, op.id):
-        evidence.append(Evidence("from", made.op.place, naming.op_name(made.op), event=made.op.id))
+def _out_of_range(
+    recording: Recording, failure: Failure, op: Op, limits: Limits, value: float
+) -> Finding:
+    evidence = [Evidence("failed", op.place, str(limits.tensor), True, op.id)]
+    if source := _source_of(recording, limits.tensor, op):
+        evidence.append(Evidence("from", source.place, naming.op_name(source), event=source.id))
     if failure.may_be_late:
         evidence.append(Evidence("surfaced", failure.place, "kernels report their errors late"))
-    doubt = "It got only a part of those values. `CUDA_LAUNCH_BLOCKING=1` would make sure."
-    is_certain = bounds.are_reached or failure.launch_blocking
-    allowed, advice = f"{lookup.least_allowed} to {lookup.size - 1}", _advice(op, lookup, bounds)
-    if made and made.op.name == "arange":
+    advice = _advice(op, limits, value)
+    if source and source.name == "arange":
         advice += " If they are positions, the sequence is too long."
+    upwards = f"to {limits.greatest}" if limits.greatest < math.inf else "or more"
     return Finding(
         KIND,
-        f"{naming.op_in_module(op)} was {'' if is_certain else 'most likely '}given {noun} out of "
-        f"range: it takes {allowed}, and got {bounds.outside(lookup)}",
+        f"{naming.op_in_module(op)} was given {limits.noun} out of range: it takes "
+        f"{limits.least} {upwards}, and got {value:{'g' if isinstance(value, float) else 'd'}}",
         evidence=tuple(evidence),
         fix=Fix(f"{advice} {_RESTART}", op.place),
-        notes=() if is_certain else (doubt,),
-        certain=is_certain,
     )
 
 
-def _advice(op: Op, lookup: Lookup, bounds: Bounds) -> str:
+def _source_of(recording: Recording, tensor: TensorState, op: Op) -> Op | None:
+    """The call that made its values, before views, copies and added numbers."""
+    source = None
+    for _ in range(_OPS_FOLLOWED):
+        if (made := history.producer(recording, tensor, (source or op).id)) is None:
+            break
+        source, name = made.op, made.op.name
+        is_shifted = name in ("add", "sub") and len(source.inputs) == 1 and not tensor.is_floating
+        passes_them_on = op_facts.SELECTS[name] or is_shifted or name in ("long", "int")
+        if not (passes_them_on and source.inputs):
+            break
+        tensor = source.inputs[0]
+    return source
+
+
+def _advice(op: Op, limits: Limits, value: float) -> str:
+    if not math.isfinite(value):
+        return f"Find what makes that {value} in the calls that lead here."
     if op_facts.TAKES_CLASS_LABELS[op.name]:
         return phrases.labels_in_range(op)
-    if op_facts.LOOKS_UP_ROWS[op.name] and bounds.least >= 0:
+    if op_facts.LOOKS_UP_ROWS[op.name] and value >= 0:
         built = f", built at {op.module.built}," if op.module and op.module.built else ""
         return (
-            f"Give the table{built} at least {bounds.greatest + 1} rows, or keep the indices below "
-            f"{lookup.size}."
+            f"Give the table{built} at least {value + 1} rows, or keep the indices below "
+            f"{limits.greatest + 1}."
         )
-    return f"Keep each of them from {lookup.least_allowed} to {lookup.size - 1}."
-
-
-def _recent_indexing(recording: Recording, failure: Failure) -> Iterator[_Call]:
-    """Newest first. Each line comes once, with its worst call."""
-    by_line: dict[object, list[Op]] = defaultdict(list)
-    for op in filter(_may_assert, reversed(history.that_may_have_failed(recording, failure))):
-        by_line[op.user_frame, op.expression, op.module].append(op)
-    for own in by_line.values():
-        calls = [_judged(recording, failure, op) for op in own[:_CALLS_JUDGED]]
-        yield min(calls, key=lambda call: (call.bad is None, call.is_in_range))
-
-
-def _judged(recording: Recording, failure: Failure, op: Op) -> _Call:
-    lookups = list(indices.lookups_in(op))
-    found = [indices.bounds_of(recording, failure.ranges, each.tensor, op.id) for each in lookups]
-    known = [(lookup, own) for lookup, own in zip(lookups, found, strict=True) if own]
-    within = [lookup.tensor for lookup, own in known if own.are_within(lookup)]
-    is_in_range = bool(within) and all(each in within for each in _possible_indices(op))
-    return _Call(op, next((p for p in known if p[1].outside(p[0]) is not None), None), is_in_range)
-
-
-def _may_assert(op: Op) -> bool:
-    if all(tensor.device == "cpu" for tensor in op.inputs):
-        return False
-    # Plain ints and slices are checked on the host; only index tensors reach a kernel.
-    has_index = bool(_possible_indices(op))
-    return op_facts.CHECKS_VALUES[op.name] or (op_facts.CHECKS_INDICES[op.name] and has_index)
-
-
-def _possible_indices(op: Op) -> list[TensorState]:
-    """Its tensors of integers, less the one that `__getitem__` or `__setitem__` indexes."""
-    return [each for each in op.inputs[op.name.startswith("__") :] if "int" in each.dtype]
+    if op_facts.TAKES_PROBABILITIES[op.name] and limits.tensor is op.inputs[0]:
+        return phrases.for_raw_scores(op)
+    return f"Keep each of them from {limits.least} to {limits.greatest}."

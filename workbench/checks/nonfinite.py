@@ -339,7 +339,8 @@ class Nonfinite(Check):
                 self._origins.of_tensor(given) if given.nbytes >= given.storage_nbytes else None
             )
             if origin and origin.onset is not Onset.MASK and given.device != "cpu":
-                return _explain(_Case(origin, self._watched_since, asserted_by=op), recording)
+                case = _Case(origin, self._watched_since, problem=self._problem, asserted_by=op)
+                return _explain(case, recording)
         return None
 
 

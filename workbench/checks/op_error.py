@@ -207,8 +207,7 @@ def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
     if is_spoiled and is_about_nonfinite(failure.message):
         return Fix("Mend the NaN of the last backward pass first: it may have spread here.", None)
     if wants_probabilities(failure.message):
-        advice = "If its input is raw scores, use `binary_cross_entropy_with_logits` in its place."
-        return Fix(advice, op.place)
+        return Fix(phrases.for_raw_scores(op), op.place)
     if is_not_positive_definite(failure.message):
         return Fix(
             "If the matrix is a covariance or a kernel, add a small diagonal to it, such as "

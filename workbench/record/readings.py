@@ -132,6 +132,16 @@ class Replayed(Reading, frozen=True, gc=False):
     """Those whose real gradient is not finite."""
 
 
+Extremes = tuple[float, float]
+
+
+class CheckedValues(Reading, frozen=True, gc=False):
+    """A kernel has failed. This is what the latest calls whose kernels assert were given."""
+
+    by_op: dict[int, dict[int, Extremes | None]]
+    """By a tensor's identity. None if the device did not come as far as that call."""
+
+
 MagnitudeOf = Literal["weight", "input", "operand", "result", "gradient"]
 
 

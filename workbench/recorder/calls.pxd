@@ -37,6 +37,8 @@ cdef class CallWriter:
     @cython.locals(repeat=Repeat)
     cdef tuple _before(self, TorchCallee callee, caller, tuple args, dict given, bint is_plain)
 
+    cdef _before_checked_call(self, op_id, TorchCallee callee, tuple args, dict given)
+
     @cython.locals(repeat=Repeat, kwargs=dict)
     cdef _after(
         self, tuple begun, TorchCallee callee, unsigned long long first_node, tuple args,

@@ -40,7 +40,6 @@ from workbench.torchapi.functions import (
     autocast_dtype,
     callee_of,
     is_repeatable,
-    sends_integers,
 )
 from workbench.torchapi.graph import LAST_SEQUENCE_NR, may_be_outdated, next_sequence_nr
 from workbench.torchapi.modes import (
@@ -226,9 +225,20 @@ class CallWriter:
     ) -> Begun:
         repeat = self._begin_repeat(callee, caller, args, given) if is_plain else None
         if repeat is not None and repeat.template is not None:
+            if callee.may_assert:
+                self._before_checked_call(repeat.id, callee, args, given)
             return repeat, None, None, False
         op, targets, is_unlogged = self._begin(callee, caller, args, given or _NO_KEYWORDS)
+        if callee.may_assert and op is not None:
+            self._before_checked_call(op.id, callee, args, given)
         return repeat, op, targets, is_unlogged
+
+    def _before_checked_call(
+        self, op_id: int, callee: TorchCallee, args: Args, given: Kwargs | None
+    ) -> None:
+        if args and not getattr(args[0], "is_cpu", True):
+            kwargs = given or _NO_KEYWORDS
+            call_each(self._on["before_checked_call"], op_id, callee.name, args, kwargs)
 
     def _after(
         self,
@@ -462,9 +472,6 @@ class CallWriter:
             call_each(on["after_escape"], op, args, result)
         elif callee.tests_finiteness:
             call_each(on["finiteness_tested"], op, args)
-        elif callee.may_copy_to_a_device and sends_integers(op):
-            source = (*args, *kwargs.values())[1 if callee.is_in_place else 0]
-            call_each(on["integers_sent"], op, source)
         if op.frame.region is not None:  # type: ignore[attr-defined]
             call_each(on["after_checkpointed_call"], op, [*results, *written])
 

@@ -72,6 +72,9 @@ class Probe:
     def before_random_call(self, op_id: int, like: Op, kwargs: dict[str, Any]) -> None:
         """`like` is the op, or an earlier one with the same devices."""
 
+    def before_checked_call(self, op_id: int, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        """Its first argument is on a device, whose kernel may assert on indices or values."""
+
     def before_call_with_data(self, op: Op, given: Any) -> None:
         """The log may have only the outline of some of its arguments."""
 
@@ -104,9 +107,6 @@ class Probe:
 
     def finiteness_tested(self, op: Op, args: Any) -> None:
         """By the program, as with `isnan`."""
-
-    def integers_sent(self, op: Op, source: Any) -> None:
-        """From the host to a device. `source` is a tensor, a list or an array."""
 
     def after_checkpointed_call(self, op: Op, results: list[Tensor] | None) -> None:
         """`results` is None if it raised, as the last call of a recomputation is made to."""

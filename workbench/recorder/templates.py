@@ -12,7 +12,7 @@ from workbench.record.ops import Op
 from workbench.record.tensors import TensorState
 from workbench.torchapi import graph, tensors
 from workbench.torchapi.arguments import tree_leaves
-from workbench.torchapi.functions import is_repeatable, sends_integers
+from workbench.torchapi.functions import is_repeatable
 from workbench.torchapi.graph import BUILTIN_NAMES, ROW
 from workbench.torchapi.modes import is_any_autocast_enabled
 
@@ -111,7 +111,7 @@ def template_of(
         return None
     if op.callee.takes_data and Data in map(type, tree_leaves(op.args)):  # type: ignore[attr-defined]
         return None
-    if not is_repeatable(op) or sends_integers(op):  # A probe has to hear of its results.
+    if not is_repeatable(op):  # A probe has to hear of its results.
         return None
     for tensor, state in zip(results, op.outputs, strict=True):
         is_plain = state.reference is not None and state.version is not None

@@ -59,6 +59,11 @@ def was_started() -> bool:
     return _accelerator()[1]()
 
 
+def kernels_may_assert(device: torch.device) -> bool:
+    """Such a device also has pinned memory, which MPS has not."""
+    return device.type == _accelerator()[0] != "mps"
+
+
 def stream_of(tensor: torch.Tensor) -> torch.Stream | None:
     """The current one on its device. None where there are none to tell apart."""
     if tensor.device.type != _accelerator()[0] or not was_started():

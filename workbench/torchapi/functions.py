@@ -14,9 +14,8 @@ from workbench.common.quiet import without_warnings
 from workbench.record.data import CONSTRUCTORS, TAKE_DATA
 from workbench.record.ops import Op
 from workbench.record.source import Place
-from workbench.record.tensors import TensorState
 from workbench.sources.code import Code
-from workbench.torchapi.tensors import LAZY_DEVICES, dtype_name
+from workbench.torchapi.tensors import dtype_name
 
 _STARTS_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _STAND_INS = torch.overrides.get_testing_overrides()
@@ -50,7 +49,9 @@ class TorchCallee:
         """It may take random numbers."""
         self.escapes_autograd = False
         """It hands out values or memory that autograd does not follow."""
-        self.tests_finiteness = self.may_copy_to_a_device = False
+        self.tests_finiteness = False
+        self.may_assert = False
+        """On a device, its kernel checks indices or values."""
         self.may_write = False
         """Its name need not tell, so versions are compared afterwards."""
         self.is_repeatable = False
@@ -79,7 +80,6 @@ class TorchCallee:
         return (*names, *[None] * len(args))[: len(args)]
 
 
-_INTEGERS = frozenset({"uint8", "int8", "int16", "int32", "int64"})
 CALLEES: dict[object, TorchCallee] = {}
 
 
@@ -115,7 +115,8 @@ def callee_of(function: Callable[..., Any]) -> TorchCallee:
     callee.may_draw = op_facts.RANDOM[name] or op_facts.MAY_DRAW[name]
     callee.escapes_autograd = any(names[name] for names in escapes)
     callee.tests_finiteness = op_facts.TESTS_FINITENESS[name]
-    callee.may_copy_to_a_device = is_torchs and op_facts.MAY_COPY_TO_A_DEVICE[name]
+    checks = op_facts.CHECKS_INDICES[name] or op_facts.TAKES_PROBABILITIES[name]
+    callee.may_assert = is_torchs and checks
     callee.is_in_place = op_facts.IN_PLACE[name]
     callee.may_write = any(names[name] for names in writes) or not (is_builtin or starts_backward)
     # No probe needs to hear of a number that is finite, and any other is not logged as a repeat.
@@ -190,21 +191,6 @@ def _public_path(function: Callable[..., Any] | None) -> str | None:
         return f"torch.nn.functional.{name.removeprefix('_')}"
     with without_warnings():
         return inspect.unwrap(torch.overrides.resolve_name)(function)  # type: ignore[no-any-return]
-
-
-def sends_integers(op: Op) -> bool:
-    """It has copied them from the host to a device, with no change."""
-    callee: Any = op.callee
-    if not (callee.may_copy_to_a_device and op.args and op.outputs):
-        return False
-    sent = op.outputs[0]
-    if sent.dtype not in _INTEGERS or sent.device == "cpu" or sent.device in LAZY_DEVICES:
-        return False
-    source = op.given[1 if callee.is_in_place else 0]
-    if type(source) is not TensorState:
-        return callee.is_a_constructor and not op.inputs
-    is_unchanged = source.dtype == sent.dtype or (sent.itemsize == 8 and source.dtype in _INTEGERS)
-    return source.device == "cpu" and is_unchanged
 
 
 def is_repeatable(op: Op) -> bool:

@@ -28,11 +28,11 @@ from workbench.recorder.mode import Recorder, recorder_in_use
 from workbench.recorder.names import names_in_main
 from workbench.recorder.probe import Probe, Probes, Watch
 from workbench.recorder.probes.beyond_replay import BeyondReplayProbe
+from workbench.recorder.probes.checked_values import CheckedValueProbe
 from workbench.recorder.probes.checkpoints import CheckpointProbe
 from workbench.recorder.probes.digests import DigestProbe
 from workbench.recorder.probes.finiteness import FinitenessProbe
 from workbench.recorder.probes.gradient_norms import GradientNormProbe
-from workbench.recorder.probes.index_ranges import IndexRangeProbe
 from workbench.recorder.probes.leaves import LeafProbe
 from workbench.recorder.probes.magnitudes import MagnitudeProbe
 from workbench.recorder.probes.novelty import Novelty, NoveltyBetweenPasses
@@ -56,7 +56,7 @@ from workbench.torchapi import modes
 from workbench.torchapi.devices import note_launch_blocking
 from workbench.torchapi.modes import DisableTorchFunction
 
-_ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe, IndexRangeProbe)
+_ALWAYS = (Origins, Training, Tape, CheckpointProbe, ReductionProbe, LeafProbe, CheckedValueProbe)
 _NORMS = (GradientNormProbe, UpdateProbe, OverwriteProbe, ZeroProbe, ReplayProbe)
 _VALUES = (ZeroResultProbe, TargetProbe, MagnitudeProbe, FinitenessProbe)
 _CLOSE = (Ledger, DigestProbe, *_ALWAYS, LeakProbe, *_NORMS, *_VALUES)
@@ -221,10 +221,7 @@ class Session:
         if found is None:
             return None
         recording, original = found
-        if (failure := recording.failure) and failure.is_of_a_kernel and self._recorder:
-            ranges = dict(self._recorder.probes.get(IndexRangeProbe).ranges)
-            return replace(recording, failure=replace(failure, ranges=ranges))
-        if failure and is_out_of_memory(failure.message):
+        if (failure := recording.failure) and is_out_of_memory(failure.message):
             with contained():
                 return replace(
                     recording,

@@ -192,6 +192,14 @@ def _caller(op: Op) -> str:
     return f", which {call} called" if call and str(call) != str(op.place) else ""
 
 
+def for_raw_scores(op: Op) -> str:
+    """For a call that takes probabilities."""
+    if op.name == "binary_cross_entropy":
+        return "If its input is raw scores, use `binary_cross_entropy_with_logits` in its place."
+    way = "`.softmax(-1)`" if op.name == "multinomial" else "`.sigmoid()`"
+    return f"If its input is raw scores, give it their {way}."
+
+
 def labels_in_range(loss: Op) -> str:
     shape = loss.inputs[0].shape or (0,)
     axis = class_dim(shape)

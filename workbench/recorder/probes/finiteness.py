@@ -119,9 +119,9 @@ class FinitenessProbe(Probe):
 
     # The forward pass.
 
-    def before_call(self, op: Op) -> None:
+    def before_checked_call(self, op_id: int, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         """If it is given a NaN, its kernel asserts, and what is still on the device is lost."""
-        if self._waiting and self.probes.is_close and op_facts.TAKES_PROBABILITIES[op.name]:
+        if op_facts.TAKES_PROBABILITIES[name]:
             self.catch_up()
 
     def before_write(self, op: Op, targets: list[Tensor]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
-from workbench.analysis.op_facts import DETACHES, TESTS_FINITENESS
+from workbench.analysis.op_facts import DETACHES, TAKES_PROBABILITIES, TESTS_FINITENESS
 from workbench.analysis.spikes import HealthyStep, NormHistory, Sizes
 from workbench.analysis.steps import is_a_warm_up
 from workbench.common.backoff import Backoff
@@ -37,9 +37,10 @@ from workbench.recorder.probes.tape import Tape
 from workbench.recorder.replay.calls import apart_from_the_program
 from workbench.recorder.replay.steps import ReplayedStep, lacks_an_input
 from workbench.recorder.values import Numbers, has_nonfinite
+from workbench.torchapi.devices import without_sync_debug_mode
 from workbench.torchapi.graph import LiveNode, row_of
 from workbench.torchapi.modes import may_compute
-from workbench.torchapi.tensors import tensor_over
+from workbench.torchapi.tensors import is_readable, read_state, tensor_over
 
 _FIRST_READ, _ALSO_READ, _READ_EVERY, _MOST_LINES = 3, (16, 64), 256, 64
 _OPS_OF_A_VALIDATION, _PASSES_AFTER_TROUBLE = 12, 12
@@ -292,6 +293,16 @@ class ReplayProbe(Probe):
             step, finiteness, _ = self._step_before(moment)
             step.forward(wanted, [finiteness])
         self.probes.write(Replayed(tick(), step.problem))
+
+    def before_checked_call(self, op_id: int, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        """It is worth a wait, since no replay can run once its kernel has asserted on a NaN."""
+        probes, given = self.probes, args[0]
+        is_unread = TAKES_PROBABILITIES[name] and not (probes.reads_finiteness or probes.running)
+        if is_unread and is_readable(given) and may_compute():
+            with without_sync_debug_mode():
+                greatest = given.detach().amax().item()
+            if not math.isfinite(greatest):
+                self._replay_forward([read_state(given)], op_id, "error")
 
     def after_escape(self, op: Op, args: Any, result: object) -> None:
         is_nonfinite = type(result) is float and not math.isfinite(result)
