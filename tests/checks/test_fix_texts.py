@@ -64,6 +64,14 @@ NONFINITE = {
         "y = ((w * eye).square()<<| + 1e-6>>).rsqrt() * w",
         "y = torch.where(eye > 0, (w * eye)<<|.clamp(min=1e-12)>> ** 0.3, 0)",
     ],
+    "would round the guard away": [
+        f"h = (w * eye / w.diag()).to(torch.{dtype})<<|.float().{guard}>>\ny = w + 0 * {call}"
+        for dtype, guard, call in [
+            ("half", "clamp(min=1e-12)", "h.log()"),
+            ("half", "add(1e-12)", "(h / h)"),
+            ("bfloat16", "clamp(-1 + 1e-6, 1 - 1e-6)", "h.atanh()"),
+        ]
+    ],
     "Keep the divisor away from 0": [
         "y = w.remainder(eye * 9<<| + 2>>)",
         "h = w.exp()\nh.register_hook(lambda g: g / <<0|1>>)\ny = h * 2",
@@ -364,6 +372,46 @@ BACKWARDS = {
         "y = w @ x.float()<<|.to(w.dtype)>>",
         "y = nn.Linear(3, 2)<<|.to(w.dtype)>>(w)",
         "y = F.conv1d(w[None], torch.ones(1, 3, 2)<<|.to(torch.float64)>>)",
+    ],
+    "with `.to(torch.float64)`": [
+        "y = w @ labels<<|.to(torch.float64)>>",
+        "y = F.binary_cross_entropy(w.sigmoid(), (x > 0)<<|.to(torch.float64)>>)",
+        "y = F.cross_entropy(w, labels, weight=(labels + 1)<<|.to(torch.float64)>>)",
+        "y = labels.clone()<<|.to(torch.float64)>>\ny *= w[0]",
+    ],
+    "Assign the result": [
+        "z = x.float()\n<<|z = >>z.double()\ny = w @ z",
+        "z = labels.diag()\n<<|z = >>z.to(w.dtype)\ny = F.linear(z[:2] * 2, w)",
+    ],
+    "`torch.finfo(tensor.dtype).min`": [
+        f"h = x.to(torch.{dtype})\nlow = <<{low}|torch.finfo(h.dtype).min>>\n"
+        f"y = w * h.{call}.softmax(1)"
+        for dtype, low, call in [
+            ("half", "-1e9", "masked_fill(eye > 0, low)"),
+            ("bfloat16", "torch.finfo().min", "masked_fill_(eye > 0, low)"),
+            ("half", "-1e30", "scatter(1, labels[:, None], low)"),
+            ("half", "-1e6", "clamp(low, torch.inf)"),
+        ]
+    ],
+    "Convert the tensor with `.float()`": [
+        "y = w + labels<<|.float()>>.masked_fill(labels > 1, -torch.inf).exp()"
+    ],
+    "must be of bools": [
+        "y = w.masked_fill(eye<<|.bool()>>, 0)",
+        "y = torch.where(eye.long()<<|.bool()>>, w, x)",
+        "y = w[(x > 0).float()<<|.bool()>>]",
+        "y = F.scaled_dot_product_attention(w, w, w, eye.long()<<|.bool()>>)",
+    ],
+    "Give it a score for each class, from before argmax": [
+        "y = F.cross_entropy(w<<.argmax(1)|>>, labels)",
+        "h = w.log_softmax(1)\ny = F.nll_loss(h<<.argmax(1, keepdim=True) + 0|>>, labels)",
+    ],
+    "the scores come first": ["y = F.cross_entropy(<<labels, w|w, labels>>)"],
+    "use a call that takes floats": ["y = F.<<embedding|linear>>(w, x)"],
+    "give it their `.long()`": [
+        "y = w[labels.float()<<|.long()>>]",
+        "y = w * F.one_hot(labels.int()<<|.long()>>)",
+        "y = F.embedding(labels.double()<<|.long()>>, w)",
     ],
     "Run the forward pass again": [
         "y = w.exp()\ny.sum().backward()\nw.grad = None\nwith torch.no_grad(): w -= 1\n"

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,20 @@ def test_targets_that_cross_entropy_refuses(name, level):
     loss = F.binary_cross_entropy_with_logits if "binary" in fix.message else F.cross_entropy
     assert findings_of(lambda: loss(scores, eval(advice, {"target": target})).backward()) == []
     assert scores.grad.all()
+
+
+@pytest.mark.parametrize("in_a_layer", [True, False])
+def test_a_mask_of_integers_keeps_its_meaning(in_a_layer, level):
+    layer, x, mask = nn.MultiheadAttention(4, 1), torch.randn(3, 4), torch.tensor([1, 1, 0])
+
+    def attend(keys, mask=None):
+        if in_a_layer:
+            return layer(x, keys, keys, key_padding_mask=mask)[0]
+        return F.scaled_dot_product_attention(x, keys, keys, mask)
+
+    fix = finding_of(lambda: attend(x, mask), level).fix
+    (advice,) = re.findall(r"`\w+_mask([^`]+)`[^`]+ 1 marks what to attend to", fix.message)
+    torch.testing.assert_close(attend(x, eval(f"mask{advice}")), attend(x[:2]))
 
 
 def test_shows_devices(level):

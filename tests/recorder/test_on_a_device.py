@@ -268,7 +268,13 @@ def test_the_tensor_that_was_left_behind(device, level):
     def an_attribute():
         Masked().to(device)(torch.ones(3, device=device))
 
+    def a_dropped_copy():
+        batch = torch.ones(2, 3)
+        batch.to(device)  # @made
+        nn.Linear(3, 1, device=device)(batch)
+
     for program, name, advice in [
+        (a_dropped_copy, "`batch`", "Assign the result"),
         (an_input, "`images`", f'`.to("{device}")`'),
         (a_layer, "layer.weight", "on its module"),
         (an_attribute, "mask", "register_buffer"),

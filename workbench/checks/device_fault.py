@@ -6,9 +6,9 @@ So the least and greatest of a call's indices, labels or probabilities are sent 
 before it, in every step. A call that was given some out of range is the cause.
 
 Otherwise this check lists the calls that could have asserted, less those whose values were in range
-and those that the device got past or never came to, and recommends `CUDA_LAUNCH_BLOCKING=1`. If that was set
-before CUDA started, the first call to fail is the cause. No values are sent from compiled code, a
-CUDA graph or a transform of `torch.func`.
+and those that the device got past or never came to. It recommends `CUDA_LAUNCH_BLOCKING=1`: if that
+was set before CUDA started, the first call to fail is the cause. No values are sent from compiled
+code, a CUDA graph or a transform of `torch.func`.
 """
 
 from __future__ import annotations

@@ -3,7 +3,8 @@
 The line to change is the call, or for a node its forward call. A `torch.nn` layer's own checks
 count too. Each tensor argument is listed with its dtype, shape and device, and the line that made
 it. Mixed dtypes and devices are followed back to where each came in, and a tensor that was
-left on the CPU is named. It adds the range of each integer argument.
+left on the CPU is named, as is a `.to` whose result was dropped. It adds the range of each integer
+argument.
 
 If torch complains of a layer's setting and not of its input, as of a stride of 0, the cause is the
 line that built the layer.
@@ -12,35 +13,29 @@ line that built the layer.
 from __future__ import annotations
 
 import ast
-import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from workbench.analysis import history, naming, op_facts
+from workbench.analysis import history, naming
 from workbench.analysis.syntax import expression_at
 from workbench.checks.check import Breadth, on_failure
-from workbench.checks.support import phrases
+from workbench.checks.support import mismatches, phrases
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import (
     is_about_nonfinite,
-    is_device_fault,
     is_label_out_of_range,
     is_not_positive_definite,
-    may_be_about_devices,
     needs_an_rnn_in_training_mode,
-    wants_integer_indices,
-    wants_other_targets,
     wants_probabilities,
     words_about_settings,
 )
-from workbench.record.ops import Op, tensors_in
+from workbench.record.ops import Op
 from workbench.record.recording import Recording
-from workbench.record.tensors import TensorState
 from workbench.record.training import GradientState
 
 KIND = "op-error"
-_ARGUMENTS_SHOWN, _OPS_FOLLOWED = 8, 200
+_ARGUMENTS_SHOWN = 8
 
 
 @on_failure(KIND, Breadth.ANY_ERROR)
@@ -142,7 +137,7 @@ def _in_node(recording: Recording, failure: Failure) -> Finding:
 
 def _fix_of_node(recording: Recording, failure: Failure, op: Op) -> Fix | None:
     if not needs_an_rnn_in_training_mode(failure.message):
-        return _mismatch(recording, failure, op)
+        return mismatches.fix_for(recording, failure.message, op)
     return Fix(
         "It ran in eval mode, where cuDNN keeps nothing for backward. If this is training, call "
         "`.train()` again after evaluating. To get gradients in eval mode, run the forward pass "
@@ -162,15 +157,8 @@ def _plain_arguments(op: Op) -> str:
     return ", ".join(plain)
 
 
-def _labelled_tensors(op: Op) -> Iterator[tuple[str, TensorState]]:
-    for position, (name, value) in enumerate(op.arguments):
-        label = name or f"arg {position}"
-        for index, tensor in enumerate(tensors_in(value)):
-            yield (label if value is tensor else f"{label}[{index}]"), tensor
-
-
 def _tensor_arguments(recording: Recording, failure: Failure, op: Op) -> Iterator[Evidence]:
-    labelled = list(_labelled_tensors(op))
+    labelled = list(mismatches.labelled_tensors(op))
     hidden = len(labelled) - _ARGUMENTS_SHOWN
     if hidden > 0:
         # In a long list, the odd one out is the one worth seeing.
@@ -196,9 +184,7 @@ def _tensor_arguments(recording: Recording, failure: Failure, op: Op) -> Iterato
 
 
 def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
-    if wants_other_targets(failure.message) and (advice := _for_other_targets(op)):
-        return Fix(advice, op.place)
-    if fix := _mismatch(recording, failure, op):
+    if fix := mismatches.fix_for(recording, failure.message, op):
         return fix
     if is_label_out_of_range(failure.message) and op.inputs[0].shape:
         return Fix(phrases.labels_in_range(op), op.place)
@@ -222,85 +208,3 @@ def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
             module.built,
         )
     return None
-
-
-def _for_other_targets(loss: Op) -> str | None:
-    """Converting a single score's labels to floats would end the error, and learn nothing."""
-    scores, target = (each.shape or () for each in loss.inputs[:2])
-    if scores == target and math.prod(scores[1:]) == 1:
-        return (
-            "With one score for each sample, use `binary_cross_entropy_with_logits` and "
-            "`target.float()`. Or give the last layer an output for each class."
-        )
-    if target == (*scores[:1], 1, *scores[2:]):
-        return "Pass `target.squeeze(1)`: labels have no dim for the classes."
-    return "If the target is one-hot, pass `target.argmax(1)`." if scores == target else None
-
-
-def _mismatch(recording: Recording, failure: Failure, op: Op) -> Fix | None:
-    """If torch complains of mixed dtypes or devices, where each of them was first seen."""
-    if is_device_fault(failure.message):
-        return None
-    if op_facts.CHECKS_INDICES[op.name] and wants_integer_indices(failure.message):
-        # Converting them to the other tensor's dtype would make things worse.
-        return Fix("Indices and class labels must be integers: give it their `.long()`.", op.place)
-    message = failure.message.lower()
-    trait: Callable[[TensorState], str]
-    if may_be_about_devices(message) and len({tensor.device for tensor in op.inputs}) > 1:
-        if fix := _left_behind(recording, op):
-            return fix
-        noun, trait = "device", lambda tensor: tensor.device
-    elif "type" in message and len({tensor.dtype for tensor in op.inputs}) > 1:
-        noun, trait = "dtype", lambda tensor: tensor.dtype
-    else:
-        return None
-    kinds = {trait(tensor): (label, tensor) for label, tensor in reversed([*_labelled_tensors(op)])}
-    clauses = []
-    for value, (label, tensor) in reversed(kinds.items()):
-        since = _earliest_with(recording, tensor, op, trait)
-        is_plain = since.id == op.id or naming.parameter_name(recording, tensor)
-        clauses.append(f"{label} is {value}" + ("" if is_plain else f" since {since.place}"))
-    return Fix(f"The {noun}s differ: {'; '.join(clauses)}. Convert one with `.to(...)`.", op.place)
-
-
-def _left_behind(recording: Recording, op: Op) -> Fix | None:
-    """Where all of an op's tensors but those on the CPU are on one device."""
-    devices = {tensor.device for tensor in op.inputs} - {"cpu"}
-    # A number on the CPU goes with any device, and so do indices and a packed input's sizes.
-    on_cpu = [(label, t) for label, t in _labelled_tensors(op) if t.device == "cpu" and t.shape]
-    on_cpu.sort(key=lambda pair: not pair[1].is_floating)
-    if len(devices) != 1 or not on_cpu:
-        return None
-    (device,), (label, tensor) = devices, on_cpu[0]
-    name = naming.known_name(recording, tensor, op.id) or label
-    opening = f"The devices differ: {name} was left on the CPU, and the rest is on {device}."
-    move = f'`.to("{device}")`'
-    if naming.parameter_name(recording, tensor):
-        built = op.module.built if op.module else None
-        return Fix(
-            f"{opening} Call {move} on its module{f', built at {built}' if built else ''}. "
-            "A model's own `.to` misses layers that are kept in a plain list or dict.",
-            built or op.place,
-        )
-    since = _earliest_with(recording, tensor, op, lambda each: each.device)
-    if since.id == op.id:
-        return Fix(f"{opening} Give this call its {move}.", op.place)
-    advice = f"{opening} It comes from {since.place}: make it on {device} there, or use its {move}."
-    if since.place and since.place.function.endswith("__init__"):
-        advice += " A module's `.to` moves it too if it is given to `register_buffer`."
-    return Fix(advice, since.place)
-
-
-def _earliest_with(
-    recording: Recording, tensor: TensorState, op: Op, trait: Callable[[TensorState], str]
-) -> Op:
-    for _ in range(_OPS_FOLLOWED):
-        made = history.producer(recording, tensor, op.id)
-        if made is None:
-            return history.first_use(recording, tensor) or op
-        op = made.op
-        alike = [old for old in op.inputs if trait(old) == trait(tensor)]
-        if not alike:
-            break
-        tensor = alike[0]
-    return op

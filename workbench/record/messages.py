@@ -205,11 +205,15 @@ def words_about_settings(message: str) -> str:
     return re.sub(r"\bdivisor\b", "divisor_override", re.sub(r"\bpad\b", "padding", complaint))
 
 
+def is_a_number_out_of_range(message: str) -> bool:
+    return "without overflow" in message
+
+
 def wants_integer_indices(message: str) -> bool:
     if '_index" not implemented for' in message:  # A kernel of CUDA's, by its name.
         return True
-    wanted = re.split(r"\bbut\b|\bgot\b", message)[0]
-    return re.search(r"\b(long|int64)\b", wanted, re.IGNORECASE) is not None
+    wanted = re.split(r"\bbut\b|\bgot\b|not implemented for", message)[0]
+    return re.search(r"\b(long|longtensor|int64)\b", wanted, re.IGNORECASE) is not None
 
 
 def dtype_not_unscaled(message: str) -> str | None:

@@ -135,7 +135,16 @@ def remedy_for(op: Op | None, value: str, is_in_backward: bool, is_from_mask: bo
         return _TOO_LARGE
     name = op.name.strip("_").removeprefix("foreach_") if op else ""
     advice = next((text for names, text in _BY_OP if re.fullmatch(names, name)), _IN_GENERAL)
+    if op and op.inputs and _rounds_away(advice, dtype := op.inputs[0].dtype):
+        advice += f" Call `.float()` on it before that, since {dtype} would round the guard away."
     return advice + (_MASKING_IS_TOO_LATE if is_in_backward else "")
+
+
+def _rounds_away(advice: str, dtype: str) -> bool:
+    """bfloat16 holds numbers as small as float32 does, but no more of them near 1."""
+    if dtype == "float16":
+        return re.search(r"1e-\d|small|\beps\b", advice) is not None
+    return dtype == "bfloat16" and "1e-6" in advice
 
 
 def _is_in_a_log_prob(op: Op) -> bool:
