@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import math
 
 import numpy as np
@@ -810,7 +811,19 @@ def test_correct_code_draws_nothing(program, readings, level):
 def test_a_scaler_that_skips_every_step(readings):
     finding = silent_finding_of(lambda: scaled_steps(12, 4.0, lambda w: root(w * 0).sum()))
     assert_located(finding, KIND)
-    assert "skipped 10 steps" in finding.notes[-1]
+    assert "from 4 to 0.00390625" in finding.notes[-1]
+
+
+@pytest.mark.parametrize("bug", [in_forward, in_backward])
+@pytest.mark.parametrize("every", [3, 30])
+def test_a_scaler_that_skips_some_steps_until_its_scale_is_gone(bug, every):
+    def program(skips):
+        steps = itertools.count(1)
+        scaled_steps(skips * every, 2.0**8, lambda w: bug(w, next(steps) % every == 0).tanh().sum())
+
+    assert findings_of(lambda: program(9), "light") == []
+    assert_located(finding := silent_finding_of(lambda: program(14), "light"), KIND)
+    assert finding.certain and "from 256 to" in finding.notes[-1]
 
 
 def test_a_scaler_does_not_skip_a_nan_loss_whose_gradients_are_finite(readings, level):

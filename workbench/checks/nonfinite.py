@@ -9,10 +9,12 @@ What a hook does in NumPy, and all that a pack hook does, is not recorded, so th
 An infinity that the program asks for, as in `masked_fill(mask, -inf)`, is a mask and no cause: the
 call that turns it into NaN is. One that came with the data is a cause. A bad value that reaches no
 loss and no gradient is no finding, or a note if `.item()` returns it, or if the program tests for
-it and then stops or skips the step. Nor is a step that `GradScaler` skips, until it has skipped ten
-in a row with a scale below 1. But a skipped step is an error if it has spoiled a BatchNorm's
-running statistics. The warm-up passes of `make_graphed_callables` start from `torch.empty`, and are
-not judged.
+it and then stops or skips the step. The warm-up passes of `make_graphed_callables` start from
+`torch.empty`, and are not judged.
+
+A step that `GradScaler` skips is no finding, until skips have lowered its scale a thousandfold and
+below 1. A NaN in one step of a hundred does that, and the gradients then underflow. A skipped step
+is an error at once if it has spoiled a BatchNorm's running statistics.
 
 After one finding, no other is made until the gradients are finite again. Weights that it may have
 spread to by then get a note. Weights that an earlier run has left non-finite get a finding with no
@@ -71,7 +73,7 @@ from workbench.record.tensors import TensorState
 from workbench.record.training import GradientState, Step
 
 KIND = "nonfinite"
-_SKIPS_ALLOWED, _SUSPECTS_SHOWN = 10, 3
+_FALL_ALLOWED, _SUSPECTS_SHOWN = 1000, 3
 
 
 class _Case(NamedTuple):
@@ -82,7 +84,8 @@ class _Case(NamedTuple):
     """None if an op refused it before any backward pass."""
     is_in_loss: bool = False
     leaves: tuple[TensorState, ...] = ()
-    skipped_steps: int = 0
+    scales: tuple[float, float] | None = None
+    """The highest and the latest of a scaler that has skipped its step."""
     problem: str = ""
     """Why the replay that showed it falls short."""
     has_diverged: bool = False
@@ -112,7 +115,7 @@ class Nonfinite(Check):
         self._origins = Origins()
         self._endpoints: list[tuple[NonfiniteEndpoint, Origin | None]] = []
         self._scale: float | None = None
-        self._skipped = self._watched_since = 0
+        self._highest_scale, self._watched_since = 0.0, 0
         self._ongoing: Hashable = None
         """The finding since which no pass has been finite. What follows from it is nothing new."""
         self._spoiled: dict[int, TensorState] = {}
@@ -143,7 +146,7 @@ class Nonfinite(Check):
 
     @on(LossScale)
     def on_scale(self, row: LossScale) -> None:
-        self._scale = row.scale
+        self._scale, self._highest_scale = row.scale, max(self._highest_scale, row.scale or 0)
 
     @on(Replayed)
     def on_replayed(self, row: Replayed) -> None:
@@ -235,11 +238,11 @@ class Nonfinite(Check):
                 origin, leaves, problem = beyond_replay, spoiled, ""
         if scale is not None and in_loss and not self._is_left_to_the_scaler(backward, in_loss):
             scale = None
-        self._skipped = self._skipped + 1 if origin and scale is not None else 0
         if origin or leaves:
             # Below a scale of 1, scaling is not what makes the gradients overflow.
-            if scale is None or (self._skipped >= _SKIPS_ALLOWED and scale < 1):
-                facts = bool(in_loss), leaves, self._skipped, problem, self._has_diverged
+            if scale is None or (scale < 1 and scale * _FALL_ALLOWED <= self._highest_scale):
+                scales = None if scale is None else (self._highest_scale, scale)
+                facts = bool(in_loss), leaves, scales, problem, self._has_diverged
                 by_op = self._origins.by_op()
                 self._report(backward, _Case(origin, self._watched_since, backward, *facts, by_op))
         elif scale is None and (spoiled := self._spoiled_unseen()):
@@ -903,7 +906,8 @@ def _end(recording: Recording, case: _Case) -> list[Evidence]:
 
 
 def _scaler_note(case: _Case) -> Iterator[str]:
-    if case.skipped_steps:
+    if case.scales:
         yield (
-            f"GradScaler has skipped {case.skipped_steps} steps in a row, and its scale is below 1."
-        )
+            "GradScaler skips such steps, and has lowered its scale from {:g} to {:g}. Gradients "
+            "in float16 underflow as it falls."
+        ).format(*case.scales)

@@ -175,10 +175,10 @@ class ReplayProbe(Probe):
             norms.is_scaled or (not is_finite and self._uses_a_scaler()),
         )
         # A scaler skips the step, so there is time to watch the next ones. But it does not undo
-        # what a forward pass has done to running statistics.
-        is_skipped = is_scaled and not any(map(has_nonfinite, losses))
+        # what a forward pass has done to running statistics, and a scale below 1 is not at fault.
+        is_skipped = is_scaled and norms.loss_scale >= 1 and not any(map(has_nonfinite, losses))
         is_unwatched = not (is_finite or is_skipped or self.probes.reads_finiteness)
-        if is_scaled and (is_unwatched or self.probes.reads_finiteness):
+        if is_scaled and (not is_finite or self.probes.reads_finiteness):
             self.probes.write(LossScale(tick(), norms.loss_scale))
         for leaf in bad if self.probes.reads_finiteness else ():
             self.probes.write(NonfiniteEndpoint(tick(), "filled", "nan or inf", leaf.tensor))
