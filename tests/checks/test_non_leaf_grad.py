@@ -176,3 +176,36 @@ def test_the_advice_and_other_ways_to_a_gradient(source, level, tmp_path):
     )
     assert runner.findings(source, level) == []
     assert runner.result(source) == 4
+
+
+OWN_WEIGHT = f"""{HEAD}
+class Model(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.shifts = [{{}}]  # @cause
+
+    def forward(self, x):
+        return super().forward(x) + self.shifts[0]
+
+model = Model()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(20):
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("weight", "kind"),
+    [
+        ("nn.Parameter(torch.ones(2)).double()", KIND),
+        ("nn.Parameter(torch.ones(2)).unsqueeze(0)", KIND),
+        ("torch.ones(2, requires_grad=True).double()", KIND),
+        ("torch.ones(2).requires_grad_() + 1", KIND),
+        ("nn.Parameter(torch.ones(2)).float()", "unapplied-gradient"),
+    ],
+)
+def test_a_constructors_dropped_leaf_is_one_finding(weight, kind, tmp_path):
+    (finding,) = Runner(tmp_path).findings(OWN_WEIGHT.format(weight), "light")
+    assert_located(finding, kind)

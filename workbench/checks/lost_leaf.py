@@ -53,7 +53,9 @@ class LostLeaf(Check):
 
     @on(ParameterUsed)
     def on_parameter_used(self, row: ParameterUsed) -> None:
-        if _makes_inline(row.op, ("Parameter",)):
+        # Elsewhere than in a constructor, a plain leaf is mostly an input that need not train.
+        is_kept = bool(row.op.stack) and row.op.stack[-1].function.endswith("__init__")
+        if _makes_inline(row.op, _MAKERS if is_kept else ("Parameter",)):
             self._inline.append(row.op)
 
     @on(Backward)

@@ -26,6 +26,7 @@ from workbench.analysis import naming, weights
 from workbench.analysis.edits import holding
 from workbench.analysis.gradient_history import Looks
 from workbench.analysis.steps import LiveOptimizers
+from workbench.analysis.syntax import ancestors_of, expression_at
 from workbench.checks.check import Check, on
 from workbench.checks.support import phrases, remedies
 from workbench.common.backoff import Backoff
@@ -203,10 +204,22 @@ class _Scene:
             # Wrapping a weight anew cuts its graph if it trains, and does no harm if it is frozen.
             is_rewrapped = not siblings and parameter.tensor.storage in self._storages
             return None if is_rewrapped else _Reason.IN_FORWARD
+        if not siblings and self._is_dropped(parameter):
+            return None
         if self._is_unregistered(parameter):
             return _Reason.UNREGISTERED
         # A plain tensor that no constructor made is an input or a state, and no weight.
         return _Reason.LEFT_OUT if made or siblings else None
+
+    def _is_dropped(self, parameter: Parameter) -> bool:
+        """No optimizer could be given the leaf of `Parameter(x).to(device)`: a `detached-graph`."""
+        made = parameter.made or weights.maker_of(self.recording, parameter.tensor)
+        uses = self.recording.consumers.get(parameter.tensor.storage)
+        place = made.place if made else None
+        if not (uses and place and (call := expression_at(place))):
+            return False
+        last_use = expression_at(self.recording.all_ops[uses[-1]].place)
+        return any(node is last_use for node in ancestors_of(place, call))
 
     def _is_unregistered(self, parameter: Parameter) -> bool:
         """It was made by a module's constructor, and is used by a module that does not list it."""

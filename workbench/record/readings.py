@@ -241,7 +241,10 @@ class Recomputation(Reading, frozen=True, gc=False):
 
 
 class ParameterUsed(Reading, frozen=True, gc=False):
-    """The first time that one line of the user's gave an op a `Parameter` with no node yet."""
+    """The first time that one line of the user's gave an op a `Parameter` with no node yet.
+
+    In a constructor, any leaf counts.
+    """
 
     op: Op
 

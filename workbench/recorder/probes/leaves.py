@@ -39,9 +39,10 @@ class LeafProbe(Probe):
         return bool(self._nones)
 
     def leaf_added(self, node: LiveNode, op: Op | None) -> None:
-        if op is None or op.frame.library_file or type(node.variable) is not nn.Parameter:
+        if op is None or op.frame.library_file:
             return
-        if self._uses.is_due(op.user_frame):
+        is_a_weight = type(node.variable) is nn.Parameter or op.frame.code.name == "__init__"  # type: ignore[attr-defined]
+        if is_a_weight and self._uses.is_due(op.user_frame):
             self.probes.write(ParameterUsed(tick(), op))
 
     def non_leaf_grad_read(self, tensor: Tensor, frame: LiveFrame, offset: int) -> None:
