@@ -82,6 +82,7 @@ KNOWN = {
         "loss = scores.index_add(0, index=row.to(device), source=scores)  # @cause",
         "got 4",
     ),
+    "after an ellipsis": (3, "loss = scores[None, ..., row.to(device)]  # @cause", "-3 to 2"),
     "assigned": (4, "loss = scores + 1; loss[row.to(device)] = 0  # @cause", "got 4"),
     "overwritten": (
         3,
@@ -129,17 +130,16 @@ NANS = {
         "a draw": "loss = p.gather(1, p.multinomial(1))",
     }.items()
 }
-OTHERS = {
-    "not understood": (
-        12,
-        "ids = row.to(device); loss = scores.take(ids)  # @suspect\n    scores.take(ids)",
-    )
+NOT_JUDGED = {
+    "take": (12, "ids = row.to(device); loss = scores.take(ids)  # @suspect\n    scores.take(ids)"),
+    "a list in brackets": (4, "loss = scores[row.tolist()]  # @suspect"),
+    "an array in brackets": (3, "loss = scores[tokens, row.numpy()]  # @suspect"),
 }
 
 
 @pytest.fixture(scope="module")
 def findings(tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("faults"), KNOWN | NANS | OTHERS
+    folder, cases = tmp_path_factory.mktemp("faults"), KNOWN | NANS | NOT_JUDGED
     paths = [folder / f"{name}.py" for name in cases]
     for path, (worst, body, *_) in zip(paths, cases.values(), strict=True):
         path.write_text(LOOP.format(worst=worst, body=body))
@@ -158,8 +158,9 @@ def test_a_late_value_out_of_range_gets_its_line_with_no_rerun(name, findings):
     assert KNOWN[name][2] in finding["message"] + finding["fix"], finding
 
 
-def test_values_that_are_not_judged_leave_a_suspect_and_clear_the_others(findings):
-    (finding,) = findings["not understood"]
+@pytest.mark.parametrize("name", NOT_JUDGED)
+def test_values_that_are_not_judged_leave_a_suspect_and_clear_the_others(name, findings):
+    (finding,) = findings[name]
     assert finding["cause"] is None and "CUDA_LAUNCH_BLOCKING=1" in finding["fix"], finding
     assert ["@suspect" in each for each in finding["suspects"]] == [True], finding
 

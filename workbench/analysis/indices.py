@@ -29,7 +29,7 @@ def limits_in(op: Op) -> Iterator[Limits]:
     shape, integers = first.shape or (), [each for each in op.inputs if _is_an_index(each)]
     if op_facts.TAKES_PROBABILITIES[op.name]:
         # `bernoulli(x, 0.5)` takes only the shape of `x`.
-        if op.name != "bernoulli" or (op.argument("p") is None and len(op.args) == 1):
+        if op.name != "bernoulli" or (len(op.args) == 1 and op.argument("p") is None):
             yield Limits(first, 0, math.inf if op.name == "multinomial" else 1, "a probability")
         if op.name == "binary_cross_entropy":
             yield Limits(op.inputs[1], 0, 1, "a target")
@@ -47,16 +47,24 @@ def limits_in(op: Op) -> Iterator[Limits]:
         dim, index = op.argument("dim"), op.argument("index")
         if isinstance(dim, int) and isinstance(index, TensorState):
             yield Limits(index, 0, shape[dim] - 1)
-    elif op.name in ("__getitem__", "__setitem__"):
-        yield from _in_brackets(op.args[1] if type(op.args[1]) is tuple else op.args[1:2], shape)
+    elif parts := in_brackets(op):
+        yield from _along(parts, shape)
+        if ... in parts:
+            yield from _along(parts[::-1], shape[::-1])
 
 
-def _in_brackets(parts: tuple[object, ...], shape: tuple[int, ...]) -> Iterator[Limits]:
-    for part, size in zip(parts, shape, strict=False):
+def in_brackets(op: Op) -> tuple[object, ...]:
+    if op.name not in ("__getitem__", "__setitem__"):
+        return ()
+    return op.args[1] if type(op.args[1]) is tuple else op.args[1:2]
+
+
+def _along(parts: tuple[object, ...], shape: tuple[int, ...]) -> Iterator[Limits]:
+    for part, size in zip((each for each in parts if each is not None), shape, strict=False):
         if isinstance(part, TensorState) and _is_an_index(part):
             yield Limits(part, -size, size - 1)
         elif not (type(part) is int or (isinstance(part, str) and ":" in part)):
-            return  # A mask, None or an ellipsis shifts the dims that follow.
+            return  # A mask or an ellipsis shifts the dims that follow.
 
 
 def _is_an_index(tensor: TensorState) -> bool:

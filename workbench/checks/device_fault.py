@@ -8,7 +8,7 @@ before it, in every step. A call that was given some out of range is the cause.
 Otherwise this check lists the calls that could have asserted, less those whose values were in range
 and those that the device got past or never came to. It recommends `CUDA_LAUNCH_BLOCKING=1`: if that
 was set before CUDA started, the first call to fail is the cause. No values are sent from compiled
-code, a CUDA graph or a transform of `torch.func`.
+code, a CUDA graph or a transform of `torch.func`, nor those of a list or an array in brackets.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from workbench.analysis import history, indices, naming, op_facts
 from workbench.analysis.indices import Limits
 from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
+from workbench.record.data import Data
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import is_a_kernels_assertion
@@ -62,14 +63,18 @@ class DeviceFault(Check):
 def _may_assert(op: Op) -> bool:
     if all(tensor.device == "cpu" for tensor in op.inputs):
         return False
-    # Plain ints and slices are checked on the host; only index tensors reach a kernel.
-    has_index = bool(_possible_indices(op))
+    # Plain ints and slices are checked on the host, and the first tensor of `x[...]` is no index.
+    has_integers = any("int" in each.dtype for each in op.inputs[op.name.startswith("__") :])
+    has_index = has_integers or _has_a_list_of_indices(op)
     return op_facts.CHECKS_VALUES[op.name] or (op_facts.CHECKS_INDICES[op.name] and has_index)
 
 
-def _possible_indices(op: Op) -> list[TensorState]:
-    """Its tensors of integers, less the one that `__getitem__` or `__setitem__` indexes."""
-    return [each for each in op.inputs[op.name.startswith("__") :] if "int" in each.dtype]
+def _has_a_list_of_indices(op: Op) -> bool:
+    """Or an array. Torch makes a tensor of it that no call shows."""
+    return any(
+        part.kind == "int" if type(part) is Data else str(part).startswith("<ndarray int")
+        for part in indices.in_brackets(op)
+    )
 
 
 def _outside(op: Op, given: _Given) -> Iterator[tuple[Limits, float]]:
@@ -91,7 +96,7 @@ def _suspects(calls: list[tuple[Op, _Given]]) -> list[Op]:
 
 
 def _is_in_range(op: Op, given: _Given) -> bool:
-    if op.name == "multinomial":  # It also refuses a row of zeros.
+    if op.name == "multinomial" or _has_a_list_of_indices(op):  # The first refuses zeros too.
         return False
     judged = {each.tensor.identity for each in indices.limits_in(op)}
     return bool(given) and judged == given.keys() and not any(_outside(op, given))

@@ -213,13 +213,14 @@ class _Scene:
 
     def _is_dropped(self, parameter: Parameter) -> bool:
         """No optimizer could be given the leaf of `Parameter(x).to(device)`: a `detached-graph`."""
-        made = parameter.made or weights.maker_of(self.recording, parameter.tensor)
-        uses = self.recording.consumers.get(parameter.tensor.storage)
+        recording, leaf = self.recording, parameter.tensor
+        made = parameter.made or weights.maker_of(recording, leaf)
         place = made.place if made else None
-        if not (uses and place and (call := expression_at(place))):
+        if not (place and (call := expression_at(place))):
             return False
-        last_use = expression_at(self.recording.all_ops[uses[-1]].place)
-        return any(node is last_use for node in ancestors_of(place, call))
+        uses = (recording.all_ops[key] for key in reversed(recording.consumers[leaf.storage]))
+        last = next((op for op in uses if any(map(leaf.is_same_tensor, op.inputs))), None)
+        return last is not None and expression_at(last.place) in set(ancestors_of(place, call))
 
     def _is_unregistered(self, parameter: Parameter) -> bool:
         """It was made by a module's constructor, and is used by a module that does not list it."""
