@@ -814,6 +814,28 @@ def test_a_scaler_that_skips_every_step(readings):
     assert "from 4 to 0.00390625" in finding.notes[-1]
 
 
+@pytest.mark.parametrize("passes", [1, 16])
+@pytest.mark.parametrize("slip", [None, "a new scaler", "a fixed scale"])
+def test_a_scaler_whose_scale_cannot_fall(slip, passes):
+    def program():
+        w, scaler = leaf(), None
+        optimizer, start = torch.optim.SGD([w], 1e-4), w.tolist()
+        for _ in range(40):
+            if scaler is None or slip == "a new scaler":
+                # It grows at once, so that it overflows again and again at the same scale.
+                scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+            optimizer.zero_grad()
+            for _ in range(passes):
+                scaler.scale((w.half() * 4).float().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update(2.0**16 if slip == "a fixed scale" else None)
+        assert (w.tolist() == start) == bool(slip)
+
+    findings = findings_of(program, "light")
+    assert [each.kind for each in findings] == [KIND] * bool(slip)
+    assert all("Make the GradScaler once" in each.fix.message for each in findings)
+
+
 @pytest.mark.parametrize("bug", [in_forward, in_backward])
 @pytest.mark.parametrize("every", [3, 30])
 def test_a_scaler_that_skips_some_steps_until_its_scale_is_gone(bug, every):

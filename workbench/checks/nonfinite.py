@@ -13,8 +13,9 @@ it and then stops or skips the step. The warm-up passes of `make_graphed_callabl
 `torch.empty`, and are not judged.
 
 A step that `GradScaler` skips is no finding, until skips have lowered its scale a thousandfold and
-below 1. A NaN in one step of a hundred does that, and the gradients then underflow. A skipped step
-is an error at once if it has spoiled a BatchNorm's running statistics.
+below 1. A NaN in one step of a hundred does that, and the gradients then underflow. Ten skips in a
+row at the same scale are a finding too, as when each step makes a new scaler. A skipped step is
+an error at once if it has spoiled a BatchNorm's running statistics.
 
 After one finding, no other is made until the gradients are finite again. Weights that it may have
 spread to by then get a note. Weights that an earlier run has left non-finite get a finding with no
@@ -28,6 +29,7 @@ only a library's call of `grad` waits for evidence, and becomes a note if that c
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -49,7 +51,7 @@ from workbench.analysis.paths import leaves_under, reachable_from
 from workbench.analysis.steps import is_a_warm_up
 from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
-from workbench.checks.support.remedies import guarding_the_input, remedy_for
+from workbench.checks.support.remedies import guarding_the_input, on_condition, remedy_for
 from workbench.record import messages
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
@@ -73,7 +75,7 @@ from workbench.record.tensors import TensorState
 from workbench.record.training import GradientState, Step
 
 KIND = "nonfinite"
-_FALL_ALLOWED, _SUSPECTS_SHOWN = 1000, 3
+_FALL_ALLOWED, _SKIPS_ALLOWED, _SUSPECTS_SHOWN = 1000, 10, 3
 
 
 class _Case(NamedTuple):
@@ -85,7 +87,7 @@ class _Case(NamedTuple):
     is_in_loss: bool = False
     leaves: tuple[TensorState, ...] = ()
     scales: tuple[float, float] | None = None
-    """The highest and the latest of a scaler that has skipped its step."""
+    """An earlier one and the latest, of a scaler that has skipped its step."""
     problem: str = ""
     """Why the replay that showed it falls short."""
     has_diverged: bool = False
@@ -116,6 +118,9 @@ class Nonfinite(Check):
         self._endpoints: list[tuple[NonfiniteEndpoint, Origin | None]] = []
         self._scale: float | None = None
         self._highest_scale, self._watched_since = 0.0, 0
+        self._skipped_at: deque[float] = deque(maxlen=_SKIPS_ALLOWED)
+        """The scales of the latest steps, as long as each was skipped."""
+        self._is_skipping = False
         self._ongoing: Hashable = None
         """The finding since which no pass has been finite. What follows from it is nothing new."""
         self._spoiled: dict[int, TensorState] = {}
@@ -146,6 +151,9 @@ class Nonfinite(Check):
 
     @on(LossScale)
     def on_scale(self, row: LossScale) -> None:
+        if row.scale is None and self._scale is not None and self._is_skipping:
+            self._skipped_at.append(self._scale)
+            self._is_skipping = False
         self._scale, self._highest_scale = row.scale, max(self._highest_scale, row.scale or 0)
 
     @on(Replayed)
@@ -239,9 +247,9 @@ class Nonfinite(Check):
         if scale is not None and in_loss and not self._is_left_to_the_scaler(backward, in_loss):
             scale = None
         if origin or leaves:
-            # Below a scale of 1, scaling is not what makes the gradients overflow.
-            if scale is None or (scale < 1 and scale * _FALL_ALLOWED <= self._highest_scale):
-                scales = None if scale is None else (self._highest_scale, scale)
+            self._is_skipping = scale is not None
+            scales = None if scale is None else self._scales_if_beyond_help(scale)
+            if scale is None or scales:
                 facts = bool(in_loss), leaves, scales, problem, self._has_diverged
                 by_op = self._origins.by_op()
                 self._report(backward, _Case(origin, self._watched_since, backward, *facts, by_op))
@@ -254,15 +262,22 @@ class Nonfinite(Check):
         else:
             self._after_a_finite_pass(backward)
 
+    def _scales_if_beyond_help(self, scale: float) -> tuple[float, float] | None:
+        """Below a scale of 1, scaling is not what makes the gradients overflow."""
+        if scale < 1 and scale * _FALL_ALLOWED <= self._highest_scale:
+            return self._highest_scale, scale
+        return (scale, scale) if self._skipped_at.count(scale) == _SKIPS_ALLOWED else None
+
     def _spoiled_unseen(self) -> tuple[TensorState, ...]:
         filled = (row.tensor for row, _ in self._endpoints if row.where == "filled")
         return self._replayed.leaves if self._replayed else tuple(filter(None, filled))
 
     def _after_a_finite_pass(self, backward: Backward) -> None:
         # Where passes add up, a finite one leaves the gradients as bad as they were.
-        may_be_over = self._ongoing and not backward.is_partial
+        may_be_over = (self._ongoing or self._skipped_at) and not backward.is_partial
         if may_be_over and not _with_nonfinite_gradients(self.log, backward):
             self._ongoing = None
+            self._skipped_at.clear()
         if self._trial and self._trial[0] == backward.user_frame:
             self._leave_behind(self._trial[1])
 
@@ -382,6 +397,8 @@ def _explain(case: _Case, recording: Recording) -> Finding:
     if case.problem:
         note = f"This step was replayed to find that, and the replay falls short: {case.problem}."
         finding = replace(finding, notes=(*finding.notes, note), certain=False)
+    if case.scales and case.scales[0] == case.scales[1] and finding.fix:
+        finding = _with_a_stuck_scale(finding, finding.fix, case)
     if case.has_diverged:
         finding = replace(finding, notes=(*finding.notes, "The weights had diverged before that."))
     if op := case.normalisation:
@@ -393,6 +410,18 @@ def _explain(case: _Case, recording: Recording) -> Finding:
         finding = replace(finding, notes=(*finding.notes, note))
     is_a_note = case.has_diverged or (case.read and not case.normalisation)
     return replace(finding, severity="note") if is_a_note else finding
+
+
+def _with_a_stuck_scale(finding: Finding, fix: Fix, case: _Case) -> Finding:
+    assert case.scales is not None
+    note = f"GradScaler skips every step, and its scale stays at {case.scales[1]:g}."
+    if not case.is_in_loss:  # The scale may be all that is wrong.
+        lead = (
+            "Make the GradScaler once, before the loop, and give `update()` no scale. If this line "
+            "still makes that value"
+        )
+        fix = on_condition(fix, lead)
+    return replace(finding, fix=fix, notes=(*finding.notes, note))
 
 
 def _unexplained(case: _Unexplained, recording: Recording) -> Finding:
@@ -906,7 +935,7 @@ def _end(recording: Recording, case: _Case) -> list[Evidence]:
 
 
 def _scaler_note(case: _Case) -> Iterator[str]:
-    if case.scales:
+    if case.scales and case.scales[0] != case.scales[1]:
         yield (
             "GradScaler skips such steps, and has lowered its scale from {:g} to {:g}. Gradients "
             "in float16 underflow as it falls."
