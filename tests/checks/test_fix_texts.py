@@ -406,6 +406,11 @@ BACKWARDS = {
         "y = F.cross_entropy(w<<.argmax(1)|>>, labels)",
         "h = w.log_softmax(1)\ny = F.nll_loss(h<<.argmax(1, keepdim=True) + 0|>>, labels)",
     ],
+    "Put `()` after its name": [
+        "y = nn.CrossEntropyLoss<<|()>>(w, labels)",
+        "y = nn.MSELoss<<|()>>(w, x)",
+        "y = nn.BCEWithLogitsLoss<<|()>>(w, eye)",
+    ],
     "the scores come first": ["y = F.cross_entropy(<<labels, w|w, labels>>)"],
     "use a call that takes floats": ["y = F.<<embedding|linear>>(w, x)"],
     "give it their `.long()`": [

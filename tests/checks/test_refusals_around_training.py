@@ -46,6 +46,17 @@ BUGS = {
             p.data = torch.cat([p.data, p.data])<<|; optimizer.state.pop(p)>>  # @cause
         train(optimizer)
     """),
+    **{
+        f"loaded from parameters of other shapes, {each}": ("op-error", f"""
+            train(earlier := torch.optim.Adam(list(model.parameters())[::-1]))
+            optimizer = torch.optim.Adam(list(model.parameters())<<|[::-1]>>, foreach={each})
+            state = earlier.state_dict()
+            state["param_groups"][0]["foreach"] = {each}
+            optimizer.load_state_dict(state)  # @cause
+            earlier.load_state_dict(copy.deepcopy(earlier.state_dict()))
+            train(optimizer)
+        """) for each in (False, True)
+    },
     "`register_hook` refuses": ("detached-graph", """
         def watch(layer, inputs, output):
             <<|if output.requires_grad: >>output.register_hook(print)

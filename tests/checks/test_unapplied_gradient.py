@@ -657,6 +657,35 @@ def test_a_schedule_for_epochs_that_is_stepped_at_every_batch(is_per_batch, leve
     assert all("has fallen from 0.1 to" in each.message for each in findings)
 
 
+FACTORS = {
+    "the rate itself": (lambda step: 1e-5, 1, True),
+    "a decay of the rate itself": (lambda step: 1e-5 * 0.9**step, 1, True),
+    "a factor": (lambda step: 1, 1, False),
+    "a warm-up": (lambda step: 1e-5 * (step + 1), 1, False),
+    "a warm-up by epochs": (lambda step: 1e-5 if step < 12 else 1, 1, False),
+    "a rate that suits large gradients": (lambda step: 1e-5, 1e6, False),
+}
+
+
+@pytest.mark.parametrize("level", ["light", "full"])
+@pytest.mark.parametrize("name", FACTORS)
+def test_a_rate_that_is_too_small_to_move_a_weight(name, level):
+    factor, weight, is_a_bug = FACTORS[name]
+
+    def program():
+        loop = Loop(lr=1e-5)
+        schedule = torch.optim.lr_scheduler.LambdaLR(loop.optimizer, factor)
+        for _ in range(16):
+            loop.optimizer.zero_grad()
+            (loop.loss() * weight).backward()
+            loop.optimizer.step()
+            schedule.step()
+
+    findings = findings_of(program, level)
+    assert [each.kind for each in findings] == [KIND] * is_a_bug
+    assert all("return a factor" in each.fix.message for each in findings)
+
+
 @pytest.mark.parametrize(("trains", "kinds"), [(False, []), (True, ["detached-graph"])])
 def test_a_weight_that_is_wrapped_anew_in_forward(trains, kinds, level):
     class Transposed(nn.Linear):

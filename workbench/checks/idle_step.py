@@ -9,7 +9,8 @@ An optimizer that has trained draws one if the gradients of the same backward ca
 cleared before its steps, for 8 in a row plus three times its longest earlier run of empty steps.
 
 A rate that has fallen below a billionth of its highest counts as 0, as it soon does if a schedule
-for epochs is stepped at every batch.
+for epochs is stepped at every batch. So does one that has never been above 1e-7, if its steps leave
+most weights as they were. A `LambdaLR` that returns the rate in place of a factor gives such a one.
 
 These draw none: a warm-up from a rate of 0 or a decay to it, one group at a rate of 0, steps that
 only move a schedule on while the model does not run, and a hand-written update that takes the
@@ -27,7 +28,7 @@ from workbench.analysis import naming, weights
 from workbench.analysis.edits import loop
 from workbench.analysis.gradient_history import Accumulation, GradientHistory, among
 from workbench.analysis.steps import LEAST_OF_THE_HIGHEST_RATE
-from workbench.checks.check import Check, on
+from workbench.checks.check import Check, Explain, on
 from workbench.checks.support import phrases
 from workbench.record.findings import Finding, Fix
 from workbench.record.log import Log
@@ -38,6 +39,8 @@ from workbench.record.training import GradEvent, Optimizer, Step
 
 KIND = "unapplied-gradient"
 _LEAST_STEPS, _LEAST_STEPS_LATE, _RUN_FACTOR, _LEAST_SHARE = 3, 8, 3, 0.75
+_TINY_RATE, _LEAST_RATIO = 1e-7, 3e-8
+"""An update that is a smaller share of a float32 is mostly rounded away."""
 _GIVES = ("filled", "replaced")
 
 
@@ -97,17 +100,21 @@ class IdleStep(Check):
         rate = max(
             (math.inf if each is None else abs(each) for each in step.rates), default=math.inf
         )
+        is_tiny = 0 < rate <= tally.highest_rate <= _TINY_RATE  # That of a warm-up rises.
         tally.highest_rate = max(tally.highest_rate, rate if rate < math.inf else 0)
-        is_still = rate <= LEAST_OF_THE_HIGHEST_RATE * tally.highest_rate
+        is_still = is_tiny or rate <= LEAST_OF_THE_HIGHEST_RATE * tally.highest_rate
         tally.at_rate_zero = tally.at_rate_zero + 1 if is_still else 0
         if tally.empty == tally.steps >= _LEAST_STEPS or self._has_stopped(tally, previous):
-            explain = partial(_explain_empty, self.log, step, previous)
+            explain: Explain = partial(_explain_empty, self.log, step, previous)
             self.findings.report((self, key), explain, previous)
         elif tally.at_rate_zero >= max(_LEAST_STEPS, _LEAST_SHARE * tally.steps) and step.applied:
-            decay = partial(_explain_decay, step, tally.highest_rate, rate)
-            self.findings.report(
-                (self, key), decay if rate else partial(_explain_rate, step), previous
-            )
+            if is_tiny:
+                explain = partial(_explain_tiny_rate, step, rate)
+            elif rate:
+                explain = partial(_explain_decay, step, tally.highest_rate, rate)
+            else:
+                explain = partial(_explain_rate, step)
+            self.findings.report((self, key), explain, previous)
         elif not is_still:
             self.findings.withdraw((self, key))
 
@@ -222,6 +229,33 @@ def _explain_rate(step: Step, recording: Recording) -> Finding | None:
             "Check the `lr` that it is built with, and what its schedule returns. A schedule that "
             "warms up from 0 has to be stepped, and one that decays to 0 has to know how long "
             "the run is.",
+            optimizer.built.place if optimizer.built else step.place,
+        ),
+        severity="warning",
+        parameters=tuple(among([optimizer], step.applied)),
+    )
+
+
+def _explain_tiny_rate(step: Step, rate: float, recording: Recording) -> Finding | None:
+    """Such a rate is right for gradients that are large enough, so the updates decide."""
+    optimizer, applied = step.optimizer, set(step.applied)
+    still = moving = 0
+    for row in recording.update_rows:
+        for (tensor, _), update in zip(row.leaves, row.updates, strict=True):
+            if tensor.identity in applied and update.ratio is not None:
+                size = math.prod(tensor.shape or ())
+                is_still = update.ratio < _LEAST_RATIO and tensor.dtype != "float64"
+                still, moving = still + size * is_still, moving + size * (not is_still)
+    if still <= _LEAST_SHARE * (still + moving):
+        return None
+    built = (phrases.line("built", optimizer.built.place),) if optimizer.built else ()
+    return Finding(
+        KIND,
+        f"{optimizer.type_name} steps at a learning rate of {rate:.3g}, so next to nothing moves",
+        evidence=(*built, phrases.line("stepped", step.place, "its updates round away", True)),
+        fix=Fix(
+            "Check the `lr` that it is built with, and what its schedule returns. The function of "
+            "a `LambdaLR` has to return a factor of that `lr`, and not the rate itself.",
             optimizer.built.place if optimizer.built else step.place,
         ),
         severity="warning",

@@ -36,6 +36,8 @@ from workbench.record.training import GradientState
 
 KIND = "op-error"
 _ARGUMENTS_SHOWN = 8
+_REDUCTION_FILE = "torch/nn/_reduction.py"
+"""A loss's constructor has its first arguments tested there."""
 
 
 @on_failure(KIND, Breadth.ANY_ERROR)
@@ -186,6 +188,12 @@ def _tensor_arguments(recording: Recording, failure: Failure, op: Op) -> Iterato
 def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
     if fix := mismatches.fix_for(recording, failure.message, op):
         return fix
+    if op.name == "__bool__" and op.frame.library_file == _REDUCTION_FILE:
+        return Fix(
+            "A loss's class takes its settings, and what it builds takes the tensors. Put `()` "
+            "after its name, as in `nn.CrossEntropyLoss()(scores, labels)`.",
+            op.place,
+        )
     if is_label_out_of_range(failure.message) and op.inputs[0].shape:
         return Fix(phrases.labels_in_range(op), op.place)
     latest = (each for row in recording.norm_rows[-1:] for each in row.gradients)

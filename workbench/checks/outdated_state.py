@@ -2,20 +2,21 @@
 
 The state keeps the device, dtype and shape that the parameter had when it was made or loaded. The
 cause is the line that changed the parameter after that, such as `model.to(device)` after
-`optimizer.load_state_dict(...)`.
+`optimizer.load_state_dict(...)`. If the state that was loaded never fitted, it is that call.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from workbench.analysis import history
 from workbench.analysis.steps import LiveOptimizers
 from workbench.checks.check import Breadth, on_failure
 from workbench.checks.support import phrases
 from workbench.record.failures import Failure
 from workbench.record.findings import Finding, Fix
 from workbench.record.frames import OPTIMIZER_FILE
-from workbench.record.messages import may_be_about_a_mismatch
+from workbench.record.messages import is_about_sizes, may_be_about_a_mismatch
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
@@ -40,7 +41,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     if is_in_a_closure or failure.backward:
         return None
     if not (changes := _changes_under_a_state(recording, failure.id)):
-        return None
+        return _loaded_for_others(recording, failure)
     change, before, trait = changes[0]
     own = [each.op.outputs[0] for each in changes if each.op.place == change.place]
     if trait == "shape":
@@ -60,6 +61,28 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         ),
         fix=Fix(advice, change.place),
         parameters=tuple(own),
+    )
+
+
+def _loaded_for_others(recording: Recording, failure: Failure) -> Finding | None:
+    """Loading converts a state's dtype and device, but does not look at its shapes."""
+    given = failure.op.inputs if failure.op and is_about_sizes(failure.message) else ()
+    states = (each for each in given if each.shape and not each.requires_grad)
+    uses = (use.op for each in states for use in history.uses_of(recording, each.storage))
+    if (load := next(filter(_loads_a_state, uses), None)) is None:
+        return None
+    return Finding(
+        KIND,
+        "the optimizer's state was loaded from parameters of other shapes",
+        evidence=(
+            phrases.line("loaded", load.place, "pairs them by their order alone", is_cause=True),
+            phrases.line("failed", failure.place, phrases.error_summary(failure)),
+        ),
+        fix=Fix(
+            "Give the optimizer its parameters in the order in which the saved one had them. If "
+            "a layer has another size now, load only the model's state.",
+            load.place,
+        ),
     )
 
 

@@ -267,7 +267,11 @@ def refuses_to_send(message: str) -> bool:
 
 def may_be_about_a_mismatch(message: str) -> bool:
     """Of devices, dtypes or shapes."""
-    return re.search(r"device|dtype|scalar type|size of tensor|shape", message) is not None
+    return is_about_sizes(message) or re.search(r"device|dtype|scalar type", message) is not None
+
+
+def is_about_sizes(message: str) -> bool:
+    return re.search(r"size of tensor|shape", message) is not None
 
 
 def has_nothing_to_unscale(message: str) -> bool:
