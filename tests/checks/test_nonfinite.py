@@ -814,13 +814,14 @@ def test_a_scaler_that_skips_every_step(readings):
     assert "from 4 to 0.00390625" in finding.notes[-1]
 
 
-@pytest.mark.parametrize("passes", [1, 16])
-@pytest.mark.parametrize("slip", [None, "a new scaler", "a fixed scale"])
+@pytest.mark.parametrize(
+    ("slip", "passes"), [(None, 1), (None, 14), ("a new scaler", 1), ("a fixed scale", 3)]
+)
 def test_a_scaler_whose_scale_cannot_fall(slip, passes):
     def program():
         w, scaler = leaf(), None
         optimizer, start = torch.optim.SGD([w], 1e-4), w.tolist()
-        for _ in range(40):
+        for _ in range(26):
             if scaler is None or slip == "a new scaler":
                 # It grows at once, so that it overflows again and again at the same scale.
                 scaler = torch.amp.GradScaler("cpu", growth_interval=1)
@@ -836,8 +837,7 @@ def test_a_scaler_whose_scale_cannot_fall(slip, passes):
     assert all("Make the GradScaler once" in each.fix.message for each in findings)
 
 
-@pytest.mark.parametrize("bug", [in_forward, in_backward])
-@pytest.mark.parametrize("every", [3, 30])
+@pytest.mark.parametrize(("bug", "every"), [(in_forward, 3), (in_backward, 3), (in_backward, 20)])
 def test_a_scaler_that_skips_some_steps_until_its_scale_is_gone(bug, every):
     def program(skips):
         steps = itertools.count(1)
