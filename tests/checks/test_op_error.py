@@ -73,6 +73,15 @@ def test_a_mask_of_integers_keeps_its_meaning(in_a_layer, level):
     torch.testing.assert_close(attend(x, eval(f"mask{advice}")), attend(x[:2]))
 
 
+def test_a_leaf_is_not_told_to_become_its_copy(level):
+    def program():
+        weight = torch.ones(3, requires_grad=True)
+        weight.double()
+        torch.ones(3).double() @ weight
+
+    assert finding_of(program, level).fix.message.endswith("Convert one with `.to(...)`.")
+
+
 def test_shows_devices(level):
     finding = finding_of(lambda: torch.ones(2) + torch.ones(2, device="meta"), level)
     assert evidence(finding, "other").detail.startswith("float32 [2] on meta")

@@ -214,48 +214,50 @@ def _is_kept_for(recording: Recording, gradient: Accumulation, step: Step) -> bo
 
 
 def _explain_rate(step: Step, recording: Recording) -> Finding | None:
-    optimizer, applied = step.optimizer, set(step.applied)
     # An optimizer that finds its own rate may leave `lr` at 0.
-    for row in recording.update_rows:
-        pairs = zip(row.leaves, row.updates, strict=True)
-        if any(update.ratio and leaf.tensor.identity in applied for leaf, update in pairs):
-            return None
-    built = (phrases.line("built", optimizer.built.place),) if optimizer.built else ()
-    return Finding(
-        KIND,
-        f"{optimizer.type_name} steps at a learning rate of 0, so nothing moves",
-        evidence=(*built, phrases.line("stepped", step.place, "`lr` is 0 in every group", True)),
-        fix=Fix(
-            "Check the `lr` that it is built with, and what its schedule returns. A schedule that "
-            "warms up from 0 has to be stepped, and one that decays to 0 has to know how long "
-            "the run is.",
-            optimizer.built.place if optimizer.built else step.place,
-        ),
-        severity="warning",
-        parameters=tuple(among([optimizer], step.applied)),
+    if any(ratio for _, ratio in _update_ratios(recording, step)):
+        return None
+    advice = (
+        "A schedule that warms up from 0 has to be stepped, and one that decays to 0 has to know "
+        "how long the run is."
     )
+    return _with_too_low_a_rate(step, "0, so nothing moves", "`lr` is 0 in every group", advice)
 
 
 def _explain_tiny_rate(step: Step, rate: float, recording: Recording) -> Finding | None:
     """Such a rate is right for gradients that are large enough, so the updates decide."""
-    optimizer, applied = step.optimizer, set(step.applied)
-    still = moving = 0
-    for row in recording.update_rows:
-        for (tensor, _), update in zip(row.leaves, row.updates, strict=True):
-            if tensor.identity in applied and update.ratio is not None:
-                size = math.prod(tensor.shape or ())
-                is_still = update.ratio < _LEAST_RATIO and tensor.dtype != "float64"
-                still, moving = still + size * is_still, moving + size * (not is_still)
-    if still <= _LEAST_SHARE * (still + moving):
+    still = total = 0
+    for tensor, ratio in _update_ratios(recording, step):
+        total += (size := math.prod(tensor.shape or ()))
+        still += size * (ratio < _LEAST_RATIO and tensor.dtype != "float64")
+    if still <= _LEAST_SHARE * total:
         return None
+    outcome = f"{rate:.3g}, so next to nothing moves"
+    advice = (
+        "The function of a `LambdaLR` has to return a factor of that `lr`, not the rate itself."
+    )
+    return _with_too_low_a_rate(step, outcome, "its updates round away", advice)
+
+
+def _update_ratios(recording: Recording, step: Step) -> list[tuple[TensorState, float]]:
+    applied = set(step.applied)
+    return [
+        (leaf.tensor, update.ratio)
+        for row in recording.update_rows
+        for leaf, update in zip(row.leaves, row.updates, strict=True)
+        if leaf.tensor.identity in applied and update.ratio is not None
+    ]
+
+
+def _with_too_low_a_rate(step: Step, outcome: str, detail: str, advice: str) -> Finding:
+    optimizer = step.optimizer
     built = (phrases.line("built", optimizer.built.place),) if optimizer.built else ()
     return Finding(
         KIND,
-        f"{optimizer.type_name} steps at a learning rate of {rate:.3g}, so next to nothing moves",
-        evidence=(*built, phrases.line("stepped", step.place, "its updates round away", True)),
+        f"{optimizer.type_name} steps at a learning rate of {outcome}",
+        evidence=(*built, phrases.line("stepped", step.place, detail, True)),
         fix=Fix(
-            "Check the `lr` that it is built with, and what its schedule returns. The function of "
-            "a `LambdaLR` has to return a factor of that `lr`, and not the rate itself.",
+            f"Check the `lr` that it is built with, and what its schedule returns. {advice}",
             optimizer.built.place if optimizer.built else step.place,
         ),
         severity="warning",

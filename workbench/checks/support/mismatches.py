@@ -218,6 +218,8 @@ def _for_a_dropped_copy(
     """For `x.to(device)` on a line of its own, which does convert a module."""
     wanted = set(map(trait, op.inputs)) - {trait(tensor)}
     for earlier, state in _lineage(recording, tensor, op, trait):
+        if state.requires_grad:  # A leaf that was assigned its copy would no longer train.
+            continue
         for call, _ in history.uses_of(recording, state.storage):
             is_a_copy = op_facts.CONVERTS[call.name] and call.inputs[0].is_same_tensor(state)
             if not (is_a_copy and call.id < earlier.id and trait(call.outputs[0]) in wanted):
