@@ -43,7 +43,8 @@ def spike(h, is_bad):
 
 
 def train(model, after_step=lambda: None):
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-12)
+    # Its steps are as small after a spike as before, so the weights do not diverge.
+    optimizer = torch.optim.Rprop(model.parameters(), lr=1e-6, step_sizes=(1e-6, 1e-6))
     for _ in range(STEPS):
         optimizer.zero_grad()
         model().backward()

@@ -194,7 +194,7 @@ def test_gradients_that_come_from_grad(update, level, readings):
 def test_two_stages_whose_passes_share_their_lines(is_scaled, level):
     def program():
         body, head = nn.Linear(4, 4), nn.Linear(4, 1)
-        optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], 1e-9)
+        optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], 1e-6)
         scaler = torch.amp.GradScaler(body.bias.device.type, enabled=is_scaled)
         for _ in range(20):
             optimizer.zero_grad()

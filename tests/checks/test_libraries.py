@@ -127,7 +127,7 @@ def test_a_point_that_it_ends_on_is_an_error(library, level, points):
 def test_its_line_search_is_no_spike_unless_it_takes_steps(library, level):
     def program(takes_steps):
         w = leaf()
-        optimizer = torch.optim.SGD([w], lr=1e-9) if takes_steps else None
+        optimizer = torch.optim.SGD([w], lr=1e-6) if takes_steps else None
         library.search(lambda w: w.square().sum(), w, [1.0] * 20 + [1e6, 1.0], optimizer)
 
     assert findings_of(lambda: program(False), level) == []

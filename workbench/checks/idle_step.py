@@ -10,7 +10,8 @@ cleared before its steps, for 8 in a row plus three times its longest earlier ru
 
 A rate that has fallen below a billionth of its highest counts as 0, as it soon does if a schedule
 for epochs is stepped at every batch. So does one that has never been above 1e-7, if its steps leave
-most weights as they were. A `LambdaLR` that returns the rate in place of a factor gives such a one.
+most float32 weights as they were. A `LambdaLR` that returns the rate in place of a factor
+gives such a one.
 
 These draw none: a warm-up from a rate of 0 or a decay to it, one group at a rate of 0, steps that
 only move a schedule on while the model does not run, and a hand-written update that takes the
@@ -229,7 +230,7 @@ def _explain_tiny_rate(step: Step, rate: float, recording: Recording) -> Finding
     still = total = 0
     for tensor, ratio in _update_ratios(recording, step):
         total += (size := math.prod(tensor.shape or ()))
-        still += size * (ratio < _LEAST_RATIO and tensor.dtype != "float64")
+        still += size * (ratio < _LEAST_RATIO and tensor.dtype == "float32")
     if still <= _LEAST_SHARE * total:
         return None
     outcome = f"{rate:.3g}, so next to nothing moves"
