@@ -38,7 +38,7 @@ from workbench.analysis.dataflow import value_inputs
 from workbench.analysis.edits import loss_operands
 from workbench.analysis.losses import LossOps, LossSearch, number_in, numel
 from workbench.checks.check import Check, on
-from workbench.checks.support.remedies import SWAP_THE_TWO
+from workbench.checks.support.phrases import swap_the_two
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite
 from workbench.record.frames import CATEGORICAL_FILE
 from workbench.record.graph import Backward
@@ -185,13 +185,13 @@ def _wrong_target(loss: Op, given: TensorState, around: LossOps) -> _Fault | Non
     origin = _origin_of(target, loss, around)
     if origin and _is_given_labels_as_input(loss, given, target, around):
         message = "binary_cross_entropy is given the predictions as its target"
-        return _Fault(message, (origin,), SWAP_THE_TWO)
+        return _Fault(message, (origin,), swap_the_two())
     if origin is None or origin.sort is wanted or _is_part_of_a_formula(loss, origin, around):
         return None
     if origin.sort is _Sort.PROBABILITIES:
         advice = "Pass `log_target=False`."
     elif target.requires_grad and not given.requires_grad and origin.sort is _wanted_by(loss):
-        advice = f"Only the target has a graph, so swap the two: the {origin.sort} come first."
+        advice = swap_the_two(origin.sort)
     elif origin.sort is _Sort.LOGARITHMS:
         advice = "Pass `target.exp()`" + ", or `log_target=True`" * (loss.name == "kl_div") + "."
     elif loss.name in ("kl_div", "cross_entropy") and len(origin.op.inputs) > 2:

@@ -37,7 +37,7 @@ Numbers = list[Any]
 FINITE: Numbers = [0.0, 0.0]
 """In place of the extremes, where all that is asked is whether they are finite."""
 
-_ORDERED = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
+ORDERED_FLOATS = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMMED = frozenset({"float64", "float32", "bfloat16"})
 _NORMED = (torch.float32, torch.float64)
@@ -116,7 +116,7 @@ class ValueReader:
         values = tensor.detach()
         if values.is_complex():
             values = torch.view_as_real(values.conj() if values.is_conj() else values)
-        if values.dtype not in _ORDERED:
+        if values.dtype not in ORDERED_FLOATS:
             return None
         least, greatest = extremes_of(values)
         if is_cpu(values):

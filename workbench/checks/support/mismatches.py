@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
-from workbench.analysis import history, naming, op_facts
+from workbench.analysis import history, indices, naming, op_facts
 from workbench.analysis.syntax import expression_at, is_statement
+from workbench.checks.support import phrases
 from workbench.record import messages
 from workbench.record.findings import Fix
 from workbench.record.ops import Op, tensors_in
@@ -34,7 +35,7 @@ def fix_for(recording: Recording, message: str, op: Op) -> Fix | None:
         return None
     tensors = list(labelled_tensors(op))
     if messages.may_be_about_devices(message) and len(set(map(_DEVICE, op.inputs))) > 1:
-        if fix := _left_behind(recording, op):
+        if fix := _left_behind(recording, op, tensors):
             return fix
         devices = _each(recording, op, tensors, _DEVICE)
         return Fix(f"The devices differ: {devices}. {_EITHER}", op.place)
@@ -48,7 +49,7 @@ def fix_for(recording: Recording, message: str, op: Op) -> Fix | None:
     if advice:
         return Fix(advice, op.place)
     # Indices and masks are meant to have dtypes of their own.
-    operands = [each for each in tensors if not (_is_an_index(op, each) or _is_a_mask(each))]
+    operands = [each for each in tensors if not (_serves_as_indices(op, each) or _is_a_mask(each))]
     if "type" not in message.lower() or len({tensor.dtype for _, tensor in operands}) < 2:
         return None
     return _for_mixed_dtypes(recording, op, operands)
@@ -106,7 +107,7 @@ def _for_scores(recording: Recording, loss: Op, message: str) -> str | None:
     if scores.is_floating:
         return _for_other_targets(loss) if messages.wants_other_targets(message) else None
     if target.requires_grad:
-        return "Only the target has a graph, so swap the two: the scores come first."
+        return phrases.swap_the_two("scores")
     since = _earliest_with(recording, scores, loss, _DTYPE)
     before = f"{naming.op_name(since)} at {since.place}"
     own = f", from before {before}" if any(each.requires_grad for each in since.inputs) else ""
@@ -155,7 +156,7 @@ def _for_indices(
             "features or scores, use a call that takes floats, such as `linear`."
         )
     advice = "Indices and class labels must be integers: give it their `.long()`."
-    if index and op.name in ("__getitem__", "__setitem__"):
+    if index and indices.in_brackets(op):
         # The `.long()` of a mask would pick rows 0 and 1.
         made_from = _earliest_with(recording, index, op, _DTYPE).inputs
         if [each.dtype for each in made_from] == ["bool"]:
@@ -172,7 +173,7 @@ def _names_indices(op: Op, label: str) -> bool:
     return label.startswith(("index", "indices"))
 
 
-def _is_an_index(op: Op, labelled: _Labelled) -> bool:
+def _serves_as_indices(op: Op, labelled: _Labelled) -> bool:
     return not labelled[1].is_floating and _names_indices(op, labelled[0])
 
 
@@ -182,11 +183,11 @@ def _is_a_mask(labelled: _Labelled) -> bool:
     return label in ("mask", "condition") or (label.endswith("_mask") and not tensor.is_floating)
 
 
-def _left_behind(recording: Recording, op: Op) -> Fix | None:
+def _left_behind(recording: Recording, op: Op, tensors: list[_Labelled]) -> Fix | None:
     """Where all of an op's tensors but those on the CPU are on one device."""
     devices = {tensor.device for tensor in op.inputs} - {"cpu"}
     # A number on the CPU goes with any device, and so do indices and a packed input's sizes.
-    on_cpu = [(label, t) for label, t in labelled_tensors(op) if t.device == "cpu" and t.shape]
+    on_cpu = [(label, t) for label, t in tensors if t.device == "cpu" and t.shape]
     on_cpu.sort(key=lambda pair: not pair[1].is_floating)
     if len(devices) != 1 or not on_cpu:
         return None

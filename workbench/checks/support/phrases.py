@@ -192,6 +192,10 @@ def _caller(op: Op) -> str:
     return f", which {call} called" if call and str(call) != str(op.place) else ""
 
 
+def swap_the_two(first: str = "predictions") -> str:
+    return f"Only the target has a graph, so swap the two: the {first} come first."
+
+
 def for_raw_scores(op: Op) -> str:
     """For a call that takes probabilities."""
     if op.name == "binary_cross_entropy":

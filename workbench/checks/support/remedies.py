@@ -99,7 +99,6 @@ _MASKING_IS_TOO_LATE = (
     " Guard the input itself: a `where` or a mask on the result still multiplies this "
     "derivative by 0."
 )
-SWAP_THE_TWO = "Only the target has a graph, so swap the two: the predictions come first."
 DIFFERENTIABLE_BACKWARD = (
     "Write its backward with differentiable torch ops, from saved inputs and outputs alone, and "
     "with no `@once_differentiable`. Or have it apply a second Function."
@@ -126,7 +125,7 @@ def remedy_for(op: Op | None, value: str, is_in_backward: bool, is_from_mask: bo
     if op and op.name == "binary_cross_entropy" and is_in_backward:
         given, target = op.inputs[:2]
         if target.requires_grad and not given.requires_grad:
-            return SWAP_THE_TWO
+            return phrases.swap_the_two()
     if op and op.name in ("normalize", "cosine_similarity") and op.inputs[0].dtype == "float16":
         return _EPS_IN_FLOAT16
     if op and op.name in ("log", "log1p", "xlogy") and _is_in_a_log_prob(op):

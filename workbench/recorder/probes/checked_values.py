@@ -21,7 +21,7 @@ from workbench.record import messages
 from workbench.record.ops import Op
 from workbench.record.readings import CheckedValues, Extremes
 from workbench.recorder.probe import Probe, Probes
-from workbench.recorder.values import extremes_of
+from workbench.recorder.values import ORDERED_FLOATS, extremes_of
 from workbench.torchapi.arguments import flatten_tensors
 from workbench.torchapi.devices import kernels_may_assert
 from workbench.torchapi.modes import may_compute
@@ -30,7 +30,6 @@ from workbench.torchapi.tensors import is_readable
 _ROWS = 4096
 """More than the launches that CUDA queues, so no row is used again before its copy has arrived."""
 _INDICES = (torch.int64, torch.int32)
-_PROBABILITIES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _numbers = itertools.count()
 
 
@@ -79,7 +78,7 @@ class CheckedValueProbe(Probe):
 def _checked_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """Not the tensor that is indexed, which can be a whole data set of integers."""
     if op_facts.TAKES_PROBABILITIES[name]:
-        return [each for each in flatten_tensors(args[:2]) if each.dtype in _PROBABILITIES]
+        return [each for each in flatten_tensors(args[:2]) if each.dtype in ORDERED_FLOATS]
     if op_facts.LOOKS_UP_ROWS[name] or name == "one_hot":
         given = args[:2]
     else:

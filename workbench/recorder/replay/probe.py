@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
+from workbench.analysis.history import OPS_OF_A_VALIDATION
 from workbench.analysis.op_facts import DETACHES, TAKES_PROBABILITIES, TESTS_FINITENESS
 from workbench.analysis.spikes import HealthyStep, NormHistory, Sizes
 from workbench.analysis.steps import is_a_warm_up
@@ -43,7 +44,7 @@ from workbench.torchapi.modes import may_compute
 from workbench.torchapi.tensors import is_readable, read_state, tensor_over
 
 _FIRST_READ, _ALSO_READ, _READ_EVERY, _MOST_LINES = 3, (16, 64), 256, 64
-_OPS_OF_A_VALIDATION, _PASSES_AFTER_TROUBLE = 12, 12
+_PASSES_AFTER_TROUBLE = 12
 
 
 class ReplayProbe(Probe):
@@ -333,7 +334,7 @@ class ReplayProbe(Probe):
             return
         self._tested = None
         since = max(since, self.log.backwards[-1].id if self.log.backwards else 0)
-        for op in self.log.newest_ops(_OPS_OF_A_VALIDATION):
+        for op in self.log.newest_ops(OPS_OF_A_VALIDATION):
             if op.id > since and _may_test_a_loss(op):
                 extremes = self.values.extremes(tensor_over(op.inputs[0]), has_arrived=True)
                 if self._write_if_nonfinite(op, extremes):
@@ -351,7 +352,7 @@ class ReplayProbe(Probe):
             return
         # A distribution checks its arguments with a few calls, and then raises in Python.
         latest = [
-            each for each in self.log.newest_ops(_OPS_OF_A_VALIDATION) if each.frame.library_file
+            each for each in self.log.newest_ops(OPS_OF_A_VALIDATION) if each.frame.library_file
         ]
         given = (state for each in ([op] if op else latest) for state in each.inputs)
         self._replay_forward([state for state in given if state.is_floating], tick(), "error")
