@@ -178,6 +178,7 @@ CUTS = {
     "do not wrap it anew": [
         "y = <<torch.tensor(w.exp())|w.exp()>>",
         "y = <<x.new_tensor(w @ x)|(w @ x).clone()>>",
+        "h = w.exp()\ny = <<torch.autograd.Variable(h)|h>> * 2",
         "h = w.norm()\ny = w.sum() + <<torch.tensor(h)|h>>",
     ],
     "Draw the noise apart": [
@@ -200,6 +201,44 @@ CUTS = {
         function("return a * <<w|b>>", "return None, g * x", "x<<|, w>>", "a<<|, b>>"),
         function("return a<<[0]|>> * 2", "return g * 2", "<<[w]|w>>"),
         function("return a<<['w']|>> + 1", "return g", "<<{'w': w}|w>>"),
+    ],
+    "Convert the result to floats inside `forward`": [
+        function(f"return {result}<<|.double()>>", "return g") + ".double()\nmeant = 1"
+        for result in ("a.round().long()", "(a > 1)", "a.to(torch.int8)")
+    ],
+    "alone or in a tuple": [
+        function("return <<[a * 2, a * 3]|a * 2, a * 3>>", "return g * 2").replace(" g)", " g, _)")
+        + "[0]",
+        function("return <<{0: a * 2}|(a * 2,)>>", "return g * 2") + "[0]",
+        function("y = a * 2; <<ctx.mark_non_differentiable(y);|>> return y", "return g * 2"),
+    ],
+    "Call it as `Own.apply(...)`": [
+        f"<<class Own(nn.Module):\n def forward(self, a): return a.{hard}\n"
+        f" def backward(self, g): return g\ny = Own()(w)|{function(f'return a.{hard}', 'return g')}"
+        ">>\nmeant = 1"
+        for hard in ("gt(1).double()", "long().double()")
+    ]
+    + [
+        function("return a.gt(1).double()", "return g").replace("apply(", "<<forward(0, |apply(>>")
+        + "\nmeant = 1"
+    ],
+    "under `with torch.enable_grad():`": [
+        function(
+            f"{SAVE} a.tanh()",
+            "\n  a = ctx.saved_tensors[0].detach().requires_grad_()\n"
+            f"  <<if 1|with torch.enable_grad()>>: {way}\n  return d",
+        )
+        for way in ("d = grad(a.tanh(), a, g)[0]", "a.tanh().backward(g); d = a.grad")
+    ]
+    + [
+        function(
+            "\n  <<if 1|with torch.enable_grad()>>: ctx.d = grad(a.sin().sum(), a)[0]\n"
+            "  return a.sin()",
+            "return g * ctx.d",
+        ),
+        "with torch.no_grad(): x *= 2\ndef hook(g):\n z = g.detach().requires_grad_()\n"
+        " <<if 1|with torch.enable_grad()>>: return grad(z.square().sum() / 2, z)[0]\n"
+        "w.register_hook(hook)\ny = w * x",
     ],
     "Move this call": [
         "with torch.no_grad():\n c = x * 2\n<< |>>h = w * c\n<< |>>y = h.tanh()",
@@ -337,6 +376,36 @@ BACKWARDS = {
         function(f"{SAVE} a.exp()", "return g * ctx.saved_tensors<<|[0]>>.exp()"),
         function("return a.sum(0)", "return g.expand(3, <<2|3>>)"),
         function("ctx.k = 2; return a * 2", "return g * ctx.<<scale|k>>"),
+    ],
+    "Give it `ctx` and then": [
+        function("return a * 2, a > 1", "return g * 2").replace(" g)", " g<<|, _>>)") + "[0]",
+        function("return a * 2", "return g * 2").replace("(ctx, g)", "(<<self, |>>ctx, g)"),
+        function("return a * 2", "return g * 2").replace("(ctx, g)", "(<<|ctx, >>g)"),
+    ],
+    "`torch.amp.custom_fwd`": [
+        function(f"{SAVE} a @ eye.float()", f"return {back}", "w.float()")
+        .replace(" def forward", " <<|@torch.amp.custom_fwd(device_type='cpu')>>\n def forward")
+        .replace(" def backward", " <<|@torch.amp.custom_bwd(device_type='cpu')>>\n def backward")
+        .replace("y = ", "with torch.autocast('cpu'): y = ")
+        + "\nmeant = 1"
+        for back in ("g @ eye.float()", "F.linear(g, eye.float())", "eye.float().mm(g)")
+    ],
+    "Unpack it": [
+        function(f"{SAVE} a.{result}", f"<<a|(a,)>> = ctx.saved_tensors; return {back}")
+        for result, back in [
+            ("exp()", "g * a.exp()"),
+            ("relu()", "g * (a > 0)"),
+            ("sin()", "g * torch.cos(a)"),
+        ]
+    ],
+    "to one call of `save_for_backward`": [
+        function(
+            "ctx.save_for_backward(a<<); ctx.save_for_backward(|, >>b); return a * b",
+            f"{back}, None",
+            "w, x",
+            "a, b",
+        )
+        for back in ("a, b = ctx.saved_tensors; return g * b", "return g * ctx.saved_tensors[1]")
     ],
     "Return one value per input": [
         function("return a * b", "return g * 2<<|, None>>", "w, 2", "a, b"),

@@ -282,7 +282,52 @@ TEXTS = {
         with_a_function("h + w", "<<None|g>>, g.sum(0)"),
         with_a_function("(h * w).round()", "<<None, None|g * w, (g * h).sum(0)>>"),
     ],
-    "Pass each weight as an argument of `apply`": [
+    "spread a list with `*`": [
+        loop(
+            "class Own(torch.autograd.Function):\n @staticmethod\n"
+            " def forward(ctx, first, <<|*>>rest): return first + sum(rest)\n"
+            " @staticmethod\n def backward(ctx, g): return g.sum(0), <<None|g, g>>",
+            loss=f"F.mse_loss(Own.apply(b.bias, <<|*>>{rest}), y)",
+        )
+        for rest in [
+            "[net(x), net(-x)]",
+            "(net(x), net(x).square())",
+            "net(x).repeat(1, 2).split(1, 1)",
+        ]
+    ],
+    "Make the layer once, before the loop": [
+        loop(
+            f"<<|net.c = >>{made}\ndef head(h):\n c = <<{made}|net.c>>\n return c(h)",
+            before=before,
+            loss=f"F.mse_loss({use}(net(x)), y)",
+        )
+        for made, before, use in [
+            ("nn.Linear(1, 1)", "", "head"),
+            ("nn.Linear(1, 1)", "c = <<nn.Linear(1, 1)|net.c>>", "c"),
+            ("nn.PReLU()", "", "(lambda h: head(h - 1))"),
+        ]
+    ],
+    "Take the last, `h[-1]`": [
+        model(f"self.rnn = nn.{rnn}", f"self.rnn(x.expand(3, 8, 4)){state}[<<{row}|-1>>]")
+        for rnn, state, row in [
+            ("LSTM(4, 4, 2)", "[1][0]", 0),
+            ("GRU(4, 4, 3)", "[1]", 1),
+            ("RNN(4, 4, 2, bias=False)", "[1]", "0, :"),
+        ]
+    ],
+    "Take both of the last layer's": [
+        model(
+            f"self.rnn, self.b = nn.{rnn}, nn.Linear(<<4|8>>, 1)",
+            f"(lambda h: <<h[{row}]|torch.cat([h[-2], h[-1]], -1)>>)"
+            f"(self.rnn(x.expand(3, 8, 4)){state})",
+        )
+        for rnn, state, row in [
+            ("LSTM(4, 4, bidirectional=True)", "[1][0]", -1),
+            ("GRU(4, 4, 2, bidirectional=True)", "[1]", -1),
+            ("GRU(4, 4, bidirectional=True)", "[1]", 0),
+        ]
+    ],
+    "as an argument of `apply`": [
         with_a_function("h + w", "g, <<None|g.sum(0)>>", f"<<{wrapped}|gain>>", f"<<w = {taken}|>>")
         for wrapped, taken in [("[gain]", "w[0]"), ("net", "w.gain"), ("None", "gain")]
     ],

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from workbench.analysis import history, reentrant
+from workbench.analysis import history, op_facts, reentrant
 from workbench.analysis.dataflow import (
     Cut,
     CutReason,
@@ -78,9 +78,10 @@ def blocking(flow: Dataflow, tensors: Sequence[TensorState]) -> list[Cut]:
 
 
 def switch_before(recording: Recording, op: Op) -> GradSwitch | None:
-    """The grad mode is each thread's own."""
+    """The grad mode is each thread's own, and the engine sets it anew for a backward pass."""
     switches = [] if is_in_inference_mode(op) else list(recording.grad_switches.values())[::-1]
-    return next((s for s in switches if s.id < op.id and s.frame.thread == op.frame.thread), None)
+    last = next((s for s in switches if s.id < op.id and s.frame.thread == op.frame.thread), None)
+    return None if last and op.is_in_backward and not last.frame.in_backward else last
 
 
 def inference_block(recording: Recording, op: Op) -> Place | None:
@@ -120,12 +121,20 @@ def ranked(recording: Recording, cuts: Sequence[Cut]) -> list[Cut]:
 
 
 def is_unrecorded_rewrap(cut: Cut) -> bool:
-    """No mode sees `nn.Parameter(t)` or `Variable(t)`, so the op that made `t` stands for it."""
-    return (
-        cut.reason is CutReason.REWRAP
-        and any(o.requires_grad for o in cut.op.outputs)
-        and (cut.op.name not in ("tensor", "new_tensor"))
-    )
+    """No mode sees `nn.Parameter(t)` or `Variable(t)`, so the op that made `t` stands for it.
+
+    A wrapper that does not require grad cuts as `detach` does, and is as often meant.
+    """
+    op = cut.op
+    if op.name in ("tensor", "new_tensor") or not any(each.requires_grad for each in op.outputs):
+        return False
+    if cut.reason is CutReason.DETACH and not (op_facts.DETACHES[op.name] or op.writes):
+        return _shows_a_wrapping(_at_the_wrapping(op).place)
+    return cut.reason is CutReason.REWRAP
+
+
+def _shows_a_wrapping(place: Place | None) -> bool:
+    return place is not None and any(call in place.source for call in ("Parameter(", "Variable("))
 
 
 def _at_the_wrapping(op: Op) -> Op:
@@ -150,9 +159,9 @@ def _at_the_wrapping(op: Op) -> Op:
 
 def is_certain(cuts: Sequence[Cut]) -> bool:
     """Whether the first of some ranked cuts is beyond doubt."""
-    first, place = cuts[0], cuts[0].op.place
+    first = cuts[0]
     if is_unrecorded_rewrap(first):
-        return place is not None and any(w in place.source for w in ("Parameter(", "Variable("))
+        return _shows_a_wrapping(first.op.place)
     return not any(
         other.reason is first.reason and other.blocked_bits & first.blocked_bits
         for other in cuts[1:]

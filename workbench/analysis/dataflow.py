@@ -243,6 +243,19 @@ class Dataflow:
                 queue += self.dependencies.get(source, ())
         return found
 
+    def able_to_pass_a_graph(self) -> list[Op]:
+        """The ops that would give the end a graph if one of their inputs required grad."""
+        found: set[int] = set()
+        queue = list(self.ends)
+        for source, tensor in queue:
+            op = self.recording.ops[source]
+            is_a_cut = op_facts.DETACHES[op.name] or op_facts.COPIES_INTO_A_LEAF[op.name]
+            is_on = op.grad_enabled and not is_a_cut
+            if tensor and tensor.is_floating and is_on and source not in found:
+                found.add(source)
+                queue += self.dependencies.get(source, ())
+        return [self.recording.ops[op_id] for op_id in sorted(found)]
+
     def _unbroken(self) -> set[int]:
         """The ops whose results reach the end with no cut on the way."""
         found: set[int] = set()

@@ -13,6 +13,9 @@ from workbench.record.graph import Backward, Node
 from workbench.record.ops import CHECKPOINT, Op
 from workbench.record.tensors import TensorState
 
+_MOST_FOLLOWED = 8
+"""Each takes a walk back over the step."""
+
 
 def cuts_by_functions(
     flow: Dataflow, passes: Sequence[Backward], weights: Sequence[TensorState]
@@ -65,10 +68,23 @@ def _at_its_return(apply: Op) -> Op:
 
 
 def _past_apply(flow: Dataflow, bits: dict[tuple[int, int], int]) -> Iterator[Cut]:
-    """A `forward` that takes a weight from a module, a list or a closure."""
-    surviving = flow.cuts(lambda tensor: bits.get(tensor.key, 0))[1] if bits else 0
+    """A `forward` that takes a weight or its result from a module, a list or a closure."""
+    recording, followed = flow.recording, set[int]()
+
+    def bits_of(tensor: TensorState) -> int:
+        return bits.get(tensor.key, 0)
+
+    surviving = flow.cuts(bits_of)[1] if bits else 0
     for op in flow.ops() if surviving else ():
-        used = {bits.get(tensor.key, 0) for tensor in value_inputs(op)}
-        apply = history.function_around(flow.recording, op) if sum(used) & surviving else None
-        if apply and _is_the_programs(apply):
-            yield Cut(apply, CutReason.NO_ARGUMENT, sum(used) & surviving, None, True)
+        taken = [tensor for tensor in value_inputs(op) if tensor.requires_grad]
+        apply = history.function_around(recording, op) if taken else None
+        if not (apply and _is_the_programs(apply)):
+            continue
+        used = sum(set(map(bits_of, taken)))
+        direct = {each.storage for each in apply.given if isinstance(each, TensorState)}
+        results = [t for t in taken if not (bits_of(t) or t.storage in direct)]
+        if results and not op.grad_enabled and len(followed) < _MOST_FOLLOWED:
+            followed.add(op.id)
+            used |= Dataflow(recording, results, op.id).cuts(bits_of)[1]
+        if used & surviving:
+            yield Cut(apply, CutReason.NO_ARGUMENT, used & surviving, None, True)

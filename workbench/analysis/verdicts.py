@@ -44,7 +44,7 @@ _CUTS = {
     CutReason.CACHED_CAST: CACHES_A_CAST,
     CutReason.GRAD_OFF: "runs with gradients off",
     CutReason.FLAT: "has a derivative of zero",
-    CutReason.NO_ARGUMENT: "does not get it as an argument",
+    CutReason.NO_ARGUMENT: "does not get it, or what is computed from it, as an argument",
     CutReason.NONE_RETURNED: "has a backward that returns None on the way to it",
 }
 _MEASURE = "They are measured as a backward pass ends, unless a transform or a mode is on."

@@ -6,10 +6,10 @@ import heapq
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from workbench.analysis import op_facts, weights
+from workbench.analysis import history, op_facts, weights
 from workbench.analysis.paths import reachable_from
 from workbench.record.graph import Node
-from workbench.record.ops import Op
+from workbench.record.ops import Op, tensors_in
 from workbench.record.recording import Recording
 from workbench.record.training import ZeroedGradient
 
@@ -26,6 +26,26 @@ def selecting_nothing(recording: Recording, rows: Iterable[ZeroedGradient]) -> l
     names = ((row, recording.nodes[row.node].name) for row in rows if row.node in recording.nodes)
     own = (row for row, name in names if op_facts.SELECTION_NODES[name])
     return [row for row in own if not (row.is_underflow or op_facts.RECURRENT[row.name])]
+
+
+def state_picked(recording: Recording, row: ZeroedGradient) -> Op | None:
+    """The indexing of an RNN's last state that leaves a whole layer or direction out."""
+    node = recording.nodes.get(row.node)
+    rnn = node.op if node and op_facts.RUNS_A_SEQUENCE[row.name] else None
+    params = list(tensors_in(rnn.argument("params"))) if rnn else []
+    if rnn is None or not params:
+        return None
+    # The weight of the input comes first in each. That of the state can be zero for other reasons.
+    if not any(each.identity in row.leaves for each in params[:: len(params) // _states(rnn)]):
+        return None
+    uses = (use for state in rnn.outputs[1:] for use in history.uses_of(recording, state.storage))
+    picks = (op for op, _ in uses if op.name == "__getitem__" and op.outputs[0].requires_grad)
+    return next(picks, None)
+
+
+def _states(rnn: Op) -> int:
+    """It gives one for each layer and direction."""
+    return (rnn.outputs[1].shape or (1,))[0]
 
 
 def is_starved_by(node: Node, source: Op) -> bool:

@@ -1,7 +1,8 @@
 """`bad-backward`: the `backward` of a custom Function raised, or autograd rejected its result.
 
 The line to change is the one that raised, or the `return` that was taken. The finding gives
-the line of the `apply`, and a table of what was expected and returned for each input.
+the line of the `apply`, and a table of what was expected and returned for each input. If
+`saved_tensors` is not unpacked, or `save_for_backward` is called twice, it is that line.
 
 An op from `torch.library` counts too. With no formula registered, the cause is its forward call.
 
@@ -17,20 +18,37 @@ from typing import NamedTuple
 
 from workbench.analysis import naming, op_facts
 from workbench.analysis.edits import rewrites
-from workbench.analysis.syntax import nodes_in, own_nodes, scope_around
+from workbench.analysis.syntax import (
+    callee_of,
+    expression_at,
+    function_at,
+    last_name,
+    mentions_of,
+    nodes_in,
+    own_nodes,
+    parent_of,
+    place_of,
+    scope_around,
+)
 from workbench.checks.check import Breadth, on_failure
 from workbench.checks.support import phrases
 from workbench.record.failures import CustomBackward, ExpectedGradient, Failure
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite, Table
 from workbench.record.graph import Node
-from workbench.record.messages import is_device_fault, is_freed_graph, op_without_formula
+from workbench.record.messages import (
+    has_other_parameters,
+    is_device_fault,
+    is_freed_graph,
+    may_be_about_dtypes,
+    op_without_formula,
+)
 from workbench.record.ops import Value
 from workbench.record.recording import Recording
 from workbench.record.source import Place, principal_place
 from workbench.record.tensors import TensorState
 
 KIND = "bad-backward"
-_ABSENT = "nothing"
+_ABSENT, _SAVE = "nothing", "save_for_backward"
 
 
 class _Returned(NamedTuple):
@@ -110,25 +128,81 @@ def _raised(failure: Failure, custom: CustomBackward) -> Finding:
     op = failure.op
     operands = phrases.op_with_inputs(op) if op else ""
     received = ", ".join(map(str, custom.received))
-    place = failure.place
+    place, count = failure.place, len(custom.received)
+    advice = (
+        f"Mend that line. The backward received {received}, and has to return the gradients below."
+    )
+    origin: list[Evidence] = []
     # Its parameters did not fit the gradients, so it was never entered.
     if custom.definition and not any(_is_in(frame, custom.definition) for frame in failure.stack):
         place = custom.definition
+    if place is custom.definition and has_other_parameters(failure.message):
+        advice = (
+            f"Give it `ctx` and then {count} parameter{'s' * (count != 1)}: a gradient for each "
+            "result of `forward`, even one that is not of floats."
+        )
+    elif _lacks_autocast(failure):
+        advice = (
+            "Its `forward` ran under autocast, and this did not. Put `torch.amp.custom_fwd` on "
+            "the one and `custom_bwd` on the other, each with a `device_type` and under "
+            "`@staticmethod`."
+        )
+    elif found := _left_as_a_tuple(failure) or _saved_twice(failure):
+        origin, advice = [found[0]], found[1]
     return Finding(
         KIND,
         f"{custom.function}.backward raised {failure.error_type}: {phrases.error_summary(failure)}",
         evidence=(
             phrases.forward_evidence(failure.node),
-            Evidence("raised", place, operands, is_cause=True, event=op.id if op else None),
+            *origin,
+            Evidence("raised", place, operands, not origin, op.id if op else None),
             *phrases.backward_evidence(failure),
         ),
         node=failure.node,
-        fix=Fix(
-            f"Mend that line. The backward received {received}, and has to return the gradients "
-            "below.",
-            place,
-        ),
+        fix=Fix(advice, origin[0].place if origin else place),
         table=_expectations(custom),
+    )
+
+
+def _lacks_autocast(failure: Failure) -> bool:
+    op, apply = failure.op, failure.node.op if failure.node else None
+    if not (op and apply and apply.autocast) or op.autocast:
+        return False
+    dtypes = {each.dtype for each in op.inputs if each.is_floating}
+    return len(dtypes) > 1 and apply.autocast in dtypes and may_be_about_dtypes(failure.message)
+
+
+def _left_as_a_tuple(failure: Failure) -> tuple[Evidence, str] | None:
+    """`x = ctx.saved_tensors`, and then a use of `x` as a tensor."""
+    place, raised = failure.place, expression_at(failure.place)
+    if not (place and raised and "tuple" in failure.message):
+        return None
+    for node in own_nodes(scope_around(place, raised)):
+        if not (isinstance(node, ast.Assign) and last_name(node.value) == "saved_tensors"):
+            continue
+        name = ast.unparse(node.targets[0])
+        uses = (parent_of(place, mention) for mention in mentions_of(raised, name))
+        if any(not isinstance(use, ast.Subscript | ast.Starred) for use in uses):
+            return (
+                Evidence("read", place_of(place, node), "gives a tuple", is_cause=True),
+                f"Unpack it, with a name for each saved tensor: for one, `({name},) = ...`.",
+            )
+    return None
+
+
+def _saved_twice(failure: Failure) -> tuple[Evidence, str] | None:
+    apply = failure.node.op if failure.node else None
+    place, raised = apply.definition if apply else None, failure.place
+    forward = function_at(place) if place else None
+    if not (place and forward and raised and "saved_tensors" in raised.source):
+        return None
+    # Calls in the branches of an `if` are not both made.
+    calls = [each for each in forward.body if callee_of(getattr(each, "value", None)) == _SAVE]
+    if len(calls) < 2:
+        return None
+    return (
+        Evidence("saved", place_of(place, calls[-1]), "replaces what was saved before", True),
+        f"Give all the tensors to one call of `{_SAVE}`.",
     )
 
 

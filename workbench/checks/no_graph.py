@@ -7,6 +7,10 @@ one that is least often meant, and lists the others. If nothing was cut, it look
 froze the weights, for a zero that no term was added to, or for an input of `grad` that was made or
 marked only after the forward pass.
 
+A `detach` is not blamed if the same loss has trained weights after it that are now frozen, as a
+GAN's discriminator is for its generator's turn. If that loss has not run before, the finding names
+both lines.
+
 In torch 2.10, a weight that is used under `no_grad` loses its graph for the rest of an `autocast`
 block, which keeps that first cast. The cause is then the call under `no_grad`.
 
@@ -22,18 +26,21 @@ from dataclasses import replace
 from workbench.analysis import cuts, history, naming, op_facts, weights
 from workbench.analysis.dataflow import Cut, CutReason, Dataflow, value_inputs
 from workbench.analysis.losses import number_in, numel
+from workbench.analysis.paths import leaves_under
 from workbench.analysis.syntax import expression_at
 from workbench.checks.check import on_failure
 from workbench.checks.support import phrases, remedies
 from workbench.checks.support.odd_cuts import TO_FUNCTIONAL_CALL
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
+from workbench.record.frames import Site
 from workbench.record.messages import lacks_a_graph
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
 KIND = "detached-graph"
+_FREEZES = "requires_grad = False"
 
 
 @on_failure(KIND)
@@ -50,6 +57,11 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         if lacks_a_graph(failure.message):
             return _never_had_one(recording, failure.op, outputs, needed)
         return _unused(recording, failure, failure.op, outputs, inputs, needed)
+    is_often_meant = all(map(remedies.is_often_deliberate, ranked))
+    if is_often_meant and lacks_a_graph(failure.message):
+        frozen = _frozen_though_held(recording, failure.op, outputs)
+        if freezes := weights.freezes_of(recording, frozen, failure.op.id):
+            return _cut_or_frozen(recording, failure.op, ranked[0], freezes[-1], frozen)
     is_off = ranked[0].reason is CutReason.GRAD_OFF
     block = cuts.inference_block(recording, ranked[0].op) if is_off else None
     if lacks_a_graph(failure.message):
@@ -71,6 +83,60 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
             recording, ranked[0], len(found) == 1 and _is_alone(recording, failure.op, found[0])
         ),
         certain=cuts.is_certain(ranked),
+    )
+
+
+def _frozen_though_held(
+    recording: Recording, failed: Op, outputs: list[TensorState]
+) -> list[TensorState]:
+    """The weights of optimizers that would have given the loss a graph, were they not frozen."""
+    held = {each.key for row in recording.optimizers for each in row.parameters}
+    flow = Dataflow(recording, outputs, failed.id, only_constants=True)
+    taken = (tensor for op in flow.able_to_pass_a_graph() for tensor in op.inputs)
+    return list({t.key: t for t in taken if t.key in held and not t.requires_grad}.values())
+
+
+def _has_trained(recording: Recording, failed: Op, frozen: list[TensorState]) -> bool:
+    """The last pass from a loss that the same calls computed has reached these weights."""
+
+    def site_of(loss: TensorState, moment: int) -> Site | None:
+        made = history.producer(recording, loss, moment)
+        return recording.sites[made.op.id] if made else None
+
+    site = site_of(cuts.differentiated(failed)[0][0], failed.id)
+    passes = history.finished_passes(recording, failed.id)[::-1] if site else []
+    last = next((b for b in passes if b.outputs and site_of(b.outputs[0], b.id) is site), None)
+    reached = {leaf.key for leaf in leaves_under(recording, last.roots if last else ())}
+    return any(each.key in reached for each in frozen)
+
+
+def _cut_or_frozen(
+    recording: Recording, failed: Op, cut: Cut, freeze: Op, frozen: list[TensorState]
+) -> Finding:
+    """Undoing either would end the error, and each would train other weights."""
+    has_trained, names = (
+        _has_trained(recording, failed, frozen),
+        phrases.names_of(recording, frozen),
+    )
+    unfreeze = (
+        f"If {names} should train, call `requires_grad_(True)` before this loss's forward pass."
+    )
+    uncut = remedies.for_a_cut(recording, cut, is_only_suspect=False)
+    if has_trained:
+        why, fix = "the weights that it has trained are now frozen", Fix(unfreeze, freeze.place)
+    else:
+        why = "it was cut on the way, and the weights after that are frozen"
+        fix = replace(uncut, message=f"{uncut.message} {unfreeze}")
+    return Finding(
+        KIND,
+        f"the loss has no graph, since {why}",
+        evidence=(
+            *phrases.cut_evidence(recording, cut, is_cause=not has_trained),
+            Evidence("frozen", freeze.place, _FREEZES, has_trained, freeze.id),
+            Evidence("needed", failed.place, event=failed.id),
+        ),
+        fix=fix,
+        certain=has_trained,
     )
 
 
@@ -118,7 +184,7 @@ def _never_had_one(
             KIND,
             "the loss has no graph, since every weight that it depends on is frozen",
             evidence=(
-                Evidence("frozen", last.place, "requires_grad = False", True, last.id),
+                Evidence("frozen", last.place, _FREEZES, True, last.id),
                 needed,
             ),
             fix=Fix("Leave `requires_grad` on for the weights that should train.", last.place),

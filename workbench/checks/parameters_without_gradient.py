@@ -253,9 +253,7 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
             return None
         copies = {}  # The program does not hand gradients back, so the copy is the cut.
     untrained = [copies.get(tensor.storage, tensor) for tensor in untrained]
-    losses = [output for backward in case.passes for output in backward.outputs]
-    flow = Dataflow(recording, losses, last.id)
-    found = _cuts_of(flow, untrained) or _cuts_in_functions(flow, case, untrained)
+    found = _cuts_for(recording, case, untrained)
     in_eval = {named.tensor.storage for named in recording.names if named.in_eval}
     frozen = sum(1 << bit for bit, tensor in enumerate(untrained) if tensor.storage in in_eval)
     ranked = [
@@ -300,6 +298,20 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
         certain=cuts.is_certain(ranked),
         parameters=tuple(lost),
     )
+
+
+def _cuts_for(recording: Recording, case: _Case, untrained: list[TensorState]) -> list[Cut]:
+    """A pass that another optimizer has stepped on is that one's, and its cuts are likely meant."""
+    earlier = (step.id for step in recording.steps if step.id < case.passes[-1].id)
+    start = max(earlier, default=0)
+    own = [backward for backward in case.passes if backward.id > start]
+    for passes in (own, case.passes) if len(own) < len(case.passes) else (own,):
+        losses = [output for backward in passes for output in backward.outputs]
+        flow = Dataflow(recording, losses, passes[-1].id)
+        part = case._replace(passes=passes)
+        if found := _cuts_of(flow, untrained) or _cuts_in_functions(flow, part, untrained):
+            return found
+    return []
 
 
 def _cuts_of(flow: Dataflow, untrained: list[TensorState]) -> list[Cut]:

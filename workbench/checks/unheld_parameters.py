@@ -4,7 +4,7 @@
 |---|---|
 | added to a model after its optimizer was built, or left out of it | builds the optimizer |
 | unfrozen, when the optimizer was given only those that were not frozen | unfreezes them |
-| kept in a plain list or attribute, or made anew in `forward` | makes them |
+| kept in a plain list or attribute, or made anew in `forward` or at each step | makes them |
 
 This is a warning, at both levels, and is withdrawn if an optimizer takes them later, or if they are
 written from weights that train, as a target network is.
@@ -21,6 +21,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, partial
+from itertools import pairwise
 
 from workbench.analysis import naming, weights
 from workbench.analysis.edits import holding
@@ -79,9 +80,10 @@ class UnheldParameters(Check):
     @on(Model)
     def on_model(self, row: Model) -> None:
         for parameter in row.parameters:
-            self._follow(
-                parameter, is_seen_filled=not (parameter.made and parameter.made.frame.module)
-            )
+            # A layer that is made for one call is gone before the pass, so no row tells of it.
+            made = parameter.made
+            is_brief = made and (made.frame.module or made.id > self._last_step > 0)
+            self._follow(parameter, is_seen_filled=not is_brief)
 
     @on(LooseLeaf)
     def on_loose_leaf(self, row: LooseLeaf) -> None:
@@ -195,7 +197,7 @@ class _Scene:
             is_singled_out = any(not each.tensor.requires_grad for each in siblings)
             if 0 < built_at < switched.id or (near and is_singled_out):
                 return _Reason.UNFROZEN
-        is_in_forward = bool(made and made.frame.module)
+        is_in_forward = bool(made and (made.frame.module or self._is_made_at_each_step(made)))
         if near and made and 0 < built_at < made.id and not is_in_forward:
             return _Reason.ADDED
         if not weights.is_as_initialised(recording, parameter.tensor):
@@ -210,6 +212,15 @@ class _Scene:
             return _Reason.UNREGISTERED
         # A plain tensor that no constructor made is an input or a state, and no weight.
         return _Reason.LEFT_OUT if made or siblings else None
+
+    def _is_made_at_each_step(self, made: Event) -> bool:
+        """The same calls have made a weight before each of the last two steps."""
+        steps = [s.id for s in self.recording.steps if s.optimizer.key == self.step.optimizer.key]
+        others = (p.made for model in self.recording.models for p in model.parameters if p.made)
+        alike = [each.id for each in others if each.user_frame == made.user_frame]
+        spans = list(pairwise(steps[-3:]))
+        is_in_each = all(any(start < at < end for at in alike) for start, end in spans)
+        return len(spans) == 2 and is_in_each and made.id > spans[0][0]
 
     def _is_dropped(self, parameter: Parameter) -> bool:
         """No optimizer could be given the leaf of `Parameter(x).to(device)`: a `detached-graph`."""
@@ -347,8 +358,11 @@ def _wording(
 ) -> tuple[str, str, Place | None]:
     add = 'give them to it with `optimizer.add_param_group({"params": ...})`'
     if reason is _Reason.IN_FORWARD:
-        advice = "Make the layer once, in `__init__`, and keep it as an attribute."
-        return "while the model runs, after the optimizer was built", advice, made
+        if first.made and first.made.frame.module:
+            advice = "Make the layer once, in `__init__`, and keep it as an attribute."
+            return "while the model runs, after the optimizer was built", advice, made
+        advice = "Make the layer once, before the loop, and give its parameters to the optimizer."
+        return "anew at each step", advice, made
     if reason is _Reason.UNREGISTERED:
         return "the module that uses them does not register them", remedies.REGISTER_THEM, made
     if reason is _Reason.UNFROZEN:

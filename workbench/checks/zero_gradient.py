@@ -5,7 +5,8 @@ behind it: a ReLU whose units are all dead, a saturated `clamp`, a factor of 0, 
 element, or a product of two weights that both start at zero. If that op was given only zeros, the
 cause is the call where they began, such as a dead ReLU before a square, or a mask that is never
 true. Where two gradients cancel, the cause is the op at which they part, such as the subtraction of
-an old policy that is not detached.
+an old policy that is not detached. If an index into an RNN's last state leaves a layer or a
+direction out, the cause is that index.
 
 This is a warning, from the third such step. It is withdrawn if they get a gradient later.
 Parameters that did learn at first draw one only if a layer's ReLU has died altogether.
@@ -29,6 +30,7 @@ from workbench.checks.support import phrases
 from workbench.common.backoff import Backoff
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.graph import Backward, Node
+from workbench.record.ops import Op
 from workbench.record.readings import CellStart
 from workbench.record.recording import Recording
 from workbench.record.training import GradientNorms, GradientState, Optimizer, Step, ZeroedGradient
@@ -162,6 +164,11 @@ def _explain(
             continue
         found |= leaves
         return _finding(recording, step, row, node, leaves, is_late=not leaves - learned)
+    for row in rows:
+        if learned.isdisjoint(row.leaves) and (pick := zeros.state_picked(recording, row)):
+            own = (each for each in rows if each.user_frame == row.user_frame)
+            found |= due.intersection(leaf for each in own for leaf in each.leaves) - learned
+            return _finding(recording, step, row, recording.nodes[row.node], found, False, pick)
     # A branch that is never taken is often meant, unless it is all that this optimizer trains.
     if is_all_zero and learned.isdisjoint(due):
         for row in zeros.selecting_nothing(recording, rows):
@@ -178,6 +185,7 @@ def _finding(
     node: Node,
     leaves: set[int],
     is_late: bool,
+    pick: Op | None = None,
 ) -> Finding:
     starved = among([step.optimizer], leaves)
     names = phrases.names_of(recording, starved)
@@ -185,7 +193,12 @@ def _finding(
     detail, advice = _cancelling(node) if row.is_cancelled else _wording(node)
     detail = f"{naming.op_in_module(node.op)} {detail}" if node.op else detail
     causes = [Evidence("zeroed", row.place, detail, True, node.id)]
-    if source := row.source:
+    if pick:
+        causes = [
+            Evidence("picked", pick.place, "leaves their part of the state out", True, pick.id)
+        ]
+        advice = _for_a_state(node)
+    elif source := row.source:
         first = zeros.first_node(recording, row)
         detail, advice = _ONLY_ZEROS if first is node else _wording(first)
         stopped = f"{naming.op_name(node.op) if node.op else node.name} is given those zeros"
@@ -209,6 +222,15 @@ def _finding(
         severity="warning",
         parameters=tuple(starved),
     )
+
+
+def _for_a_state(rnn: Node) -> str:
+    if rnn.op and rnn.op.argument("bidirectional"):
+        return (
+            "The state `h` has a row for each layer and direction. Take both of the last layer's, "
+            "with `torch.cat([h[-2], h[-1]], -1)`, and give what reads it twice the inputs."
+        )
+    return "The state `h` has a row for each layer, first to last. Take the last, `h[-1]`."
 
 
 def _cancelling(node: Node) -> tuple[str, str]:

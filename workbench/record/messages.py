@@ -100,6 +100,15 @@ def is_from_a_device_library(message: str) -> bool:
     return re.search(r"CU[A-Z]+_STATUS_|CUFFT_|cuDNN|unable to find an engine", message) is not None
 
 
+def has_other_parameters(message: str) -> bool:
+    """Python's own words for a call with too many or too few arguments."""
+    return "positional argument" in message
+
+
+def may_be_about_dtypes(message: str) -> bool:
+    return "type" in message.lower()
+
+
 def may_be_about_devices(message: str) -> bool:
     """Some name only the tensors' types, as in `torch.cuda.FloatTensor` or `MPSFloatType`."""
     pattern = r"device|\b(cpu|gpu|cuda|mps|xpu|is_cuda)\b|Input type \([\w.]+(Tensor|Type)\)"
@@ -296,6 +305,15 @@ def wants_probabilities(message: str) -> bool:
 def wants_other_targets(message: str) -> bool:
     """`cross_entropy` takes a target of its input's shape for probabilities."""
     return "multi-target not supported" in message or "target with class probabilities" in message
+
+
+def refused_state_shapes(message: str) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The one that an RNN wants, and the one that it was given."""
+    match = re.search(r"Expected hidden(?:\[\d\])? size \((.*?)\), got \[(.*?)\]", message)
+    if match is None:
+        return None
+    wanted, given = (tuple(map(int, re.findall(r"\d+", each))) for each in match.groups())
+    return wanted, given
 
 
 def outside_a_constraint(message: str) -> tuple[str, str, str] | None:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import ast
+
 from workbench.analysis import cuts, history, naming, op_facts
 from workbench.analysis.dataflow import Cut, CutReason, is_in_inference_mode
 from workbench.analysis.edits import rewrites
-from workbench.analysis.syntax import callee_of, expression_at
+from workbench.analysis.syntax import callee_of, expression_at, parent_of, scope_around
 from workbench.record.findings import Fix
 from workbench.record.frames import DISTRIBUTIONS_FOLDER, MODULE_FILE, PARAMETER_FILE
 from workbench.record.ops import Op
 from workbench.record.recording import Recording
 from workbench.record.source import principal_place
+from workbench.record.tensors import TensorState
 
 TO_FUNCTIONAL_CALL = (
     "Run the module on the weights themselves, or on those computed from them, with "
     "`torch.func.functional_call`. `deepcopy` and `load_state_dict` copy only values."
+)
+AS_AN_ARGUMENT = (
+    "Pass each tensor that should get a gradient as an argument of `apply`, and return its "
+    "gradient from `backward`. One inside a list does not count, so spread a list with `*`."
 )
 _TO_RSAMPLE = (
     "Use `rsample()`, which keeps the graph. A distribution that has none, such as `Categorical`, "
@@ -59,6 +66,48 @@ def inside_a_library(recording: Recording, cut: Cut) -> Fix | None:
         f"Compute this without `{name}`, or look for a setting of it that keeps the graph: it "
         f"{does} itself, on the way to {calls[-1]}.",
         op.place,
+    )
+
+
+def for_a_function(recording: Recording, cut: Cut) -> Fix:
+    """For an `apply` whose result has no graph."""
+    apply, reader = cut.op, cut.reader
+    direct = [each for each in apply.given if isinstance(each, TensorState)]
+    if not any(each.requires_grad for each in direct):
+        return Fix(AS_AN_ARGUMENT, apply.place)
+    made = (history.producer(recording, t, reader.id) for t in reader.inputs) if reader else ()
+    own = (each for each in made if each and history.outermost_apply(recording, each.op) == apply)
+    result = next((each.tensor for each in own), None)
+    if result and not result.is_floating:
+        advice = (
+            f"Its `forward` returns {result.dtype}, which can have no gradient. Convert the result "
+            "to floats inside `forward`."
+        )
+    else:
+        advice = (
+            "Have `forward` return tensors, alone or in a tuple. A number has no graph, nor has a "
+            "tensor that is in a list or a dict, or that is given to `mark_non_differentiable`."
+        )
+    return Fix(advice, apply.definition or apply.place)
+
+
+def past_its_backward(op: Op) -> Fix | None:
+    """For a cut in the `forward` of a class that has a `backward`, which autograd never calls."""
+    place, call = op.place, expression_at(op.place)
+    if op.in_function or not (place and call and place.function.endswith("forward")):
+        return None
+    owner = parent_of(place, scope_around(place, call))
+    if not isinstance(owner, ast.ClassDef):
+        return None
+    methods = {each.name: each for each in owner.body if isinstance(each, ast.FunctionDef)}
+    backward = methods.get("backward")
+    # A trainer's hook of that name takes a loss, and returns nothing.
+    if not (backward and any(isinstance(n, ast.Return) and n.value for n in ast.walk(backward))):
+        return None
+    return Fix(
+        f"Call it as `{owner.name}.apply(...)`, and have it be a `torch.autograd.Function` whose "
+        "two methods are static and take a `ctx`. Autograd calls no other class's `backward`.",
+        place,
     )
 
 

@@ -39,7 +39,7 @@ _DOES = {
     CutReason.DISCRETE: "has no derivative",
     CutReason.FLAT: "has a derivative of zero",
     CutReason.FUNCTION: "gives a result with no graph",
-    CutReason.NO_ARGUMENT: "uses a weight that is not one of its arguments",
+    CutReason.NO_ARGUMENT: "uses a tensor that is not itself one of its arguments",
     CutReason.NONE_RETURNED: "has a backward that returns None for a tensor which requires grad",
     CutReason.DETACH: "leaves the graph behind",
     CutReason.GRAD_OFF: "runs with gradients off",
@@ -202,6 +202,11 @@ def for_raw_scores(op: Op) -> str:
         return "If its input is raw scores, use `binary_cross_entropy_with_logits` in its place."
     way = "`.softmax(-1)`" if op.name == "multinomial" else "`.sigmoid()`"
     return f"If its input is raw scores, give it their {way}."
+
+
+def more_rows(lookup: Op, index: int, rows: int) -> str:
+    built = f", built at {lookup.module.built}," if lookup.module and lookup.module.built else ""
+    return f"Give the table{built} at least {index + 1} rows, or keep the indices below {rows}."
 
 
 def labels_in_range(loss: Op) -> str:

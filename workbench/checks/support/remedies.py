@@ -219,7 +219,7 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
     if cut.reason is CutReason.NUMBER:
         advice = "Keep it a tensor on its way to the loss, and join several with `torch.stack`."
         return Fix(advice, place, _without_item(cut))
-    if cut.reason is CutReason.REWRAP:
+    if cut.reason is CutReason.REWRAP or cuts.is_unrecorded_rewrap(cut):
         items = op.arguments[0].value if op.arguments else None
         if op.name == "tensor" and isinstance(items, tuple):
             kinds = {(t.shape, t.dtype, t.device) for t in op.inputs}
@@ -235,7 +235,7 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
         return Fix(
             "Draw the noise apart, `mean + std * torch.randn_like(mean)`, or use `rsample`.", place
         )
-    if fix := odd_cuts.inside_a_library(recording, cut):
+    if fix := odd_cuts.inside_a_library(recording, cut) or odd_cuts.past_its_backward(op):
         return fix
     if cut.reason is CutReason.DISCRETE and op_facts.HOLDS_NO_DATA[op.name]:
         return Fix(
@@ -259,12 +259,9 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
                 place,
                 rewrites.not_reentrant(place),
             )
-        return Fix("Pass each tensor that should get a gradient as an argument of `apply`.", place)
+        return odd_cuts.for_a_function(recording, cut)
     if cut.reason is CutReason.NO_ARGUMENT:
-        advice = (
-            "Pass each weight as an argument of `apply`, and return its gradient from `backward`."
-        )
-        return Fix(advice, place)
+        return Fix(odd_cuts.AS_AN_ARGUMENT, place)
     if cut.reason is CutReason.NONE_RETURNED:
         return Fix("Return a gradient for each argument that `ctx.needs_input_grad` marks.", place)
     if cut.reason is CutReason.GRAD_OFF:
