@@ -95,6 +95,13 @@ HAS_AN_IN_PLACE_TWIN = Names("""
     scatter scatter_add cumsum cumprod tril triu nan_to_num
 """)
 """Each returns the values that its name with an underscore leaves in the tensor."""
+CHANGES_VALUES = Names(r"""
+    (__r?)?(add|sub|mul|div|truediv|pow|neg|eq)(__)? positive abs sqrt exp log lerp addc(mul|div)
+    (clamp|clip)(_min|_max)? masked_(fill|scatter) index_(add|copy|fill|put) scatter(_add)? tril
+    triu where nan_to_num renorm normalize (leaky_)?relu gelu silu elu tanh sigmoid (log_)?softmax
+    dropout(\dd)?
+""")
+"""They give new values for a tensor, and a program has no other reason to call them."""
 NEEDS_THE_TENSOR_ITSELF = Names("out running_mean running_var inputs")
 """These are arguments, for which a copy of the tensor would not do."""
 
@@ -118,6 +125,8 @@ MAY_ALIAS = Names("""
     __array__ __dlpack__
 """)
 """They may return the memory of their first tensor, if only for some arguments."""
+RESHAPES = Names("view reshape flatten")
+MAKES_A_GIVEN_SHAPE = Names("(new_)?(zeros|ones|full|empty) randn? randint arange")
 FLATTENS_WEIGHTS = Names("_cudnn_rnn_flatten_weight")
 """On CUDA, it makes all the weights of an RNN parts of the one buffer that it returns."""
 GIVES_SEVERAL_VIEWS = Names(".*(split|chunk|unbind)")

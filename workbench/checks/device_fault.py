@@ -172,11 +172,7 @@ def _advice(op: Op, limits: Limits, value: float) -> str:
     if op_facts.TAKES_CLASS_LABELS[op.name]:
         return phrases.labels_in_range(op)
     if op_facts.LOOKS_UP_ROWS[op.name] and value >= 0:
-        built = f", built at {op.module.built}," if op.module and op.module.built else ""
-        return (
-            f"Give the table{built} at least {value + 1} rows, or keep the indices below "
-            f"{limits.greatest + 1}."
-        )
+        return phrases.more_rows(op, int(value), int(limits.greatest) + 1)
     if op_facts.TAKES_PROBABILITIES[op.name] and limits.tensor is op.inputs[0]:
         return phrases.for_raw_scores(op)
     return f"Keep each of them from {limits.least} to {limits.greatest}."

@@ -8,6 +8,10 @@ argument.
 
 If torch complains of a layer's setting and not of its input, as of a stride of 0, the cause is the
 line that built the layer.
+
+For shapes that do not fit, the fix says which dim to move, add or flatten, or which size to build
+the layer with. If a `view` has changed the size of the batch, or a bare `squeeze()` has dropped a
+batch of one, the cause is that call.
 """
 
 from __future__ import annotations
@@ -16,10 +20,10 @@ import ast
 import re
 from collections.abc import Iterator
 
-from workbench.analysis import history, naming
+from workbench.analysis import history, indices, naming, op_facts
 from workbench.analysis.syntax import expression_at
 from workbench.checks.check import Breadth, on_failure
-from workbench.checks.support import mismatches, phrases
+from workbench.checks.support import mismatches, phrases, shapes
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import (
@@ -73,19 +77,23 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
 def _in_op(recording: Recording, failure: Failure, op: Op) -> Finding:
     settings = _refused_settings(failure, op)
     built = op.module.built if op.module and settings else None
+    cause = Evidence("built", built, is_cause=True) if built else None
     advice = f"Correct {settings} where the layer is built."
+    fix = Fix(advice, built) if built else _fix(recording, failure, op)
+    if fix is None:
+        fix, cause = shapes.remedy_for(recording, failure.message, op) or (_to_check(op), None)
     return Finding(
         KIND,
         f"{naming.op_in_module(op)} failed: {phrases.error_summary(failure)}",
         evidence=(
-            *([Evidence("built", built, is_cause=True)] if built else []),
-            Evidence("failed", op.place, _plain_arguments(op), not built, op.id),
+            *([cause] if cause else []),
+            Evidence("failed", op.place, _plain_arguments(op), not cause, op.id),
             *_tensor_arguments(recording, failure, op),
             *([phrases.forward_evidence(failure.node)] if failure.node else []),
             *phrases.backward_evidence(failure),
         ),
         node=failure.node,
-        fix=Fix(advice, built) if built else _fix(recording, failure, op),
+        fix=fix,
     )
 
 
@@ -208,6 +216,13 @@ def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
             "`1e-4 * torch.eye(n)`, or compute it in float64.",
             op.place,
         )
+    for limits in indices.limits_in(op) if op_facts.LOOKS_UP_ROWS[op.name] else ():
+        if (highest := failure.ranges.get(limits.tensor, (0, 0))[1]) > limits.greatest:
+            return Fix(phrases.more_rows(op, highest, int(limits.greatest) + 1), op.place)
+    return None
+
+
+def _to_check(op: Op) -> Fix | None:
     module = op.module
     if module and module.built and op.stack and op.stack[-1].package == "torch":
         return Fix(

@@ -50,7 +50,7 @@ def fix_for(recording: Recording, message: str, op: Op) -> Fix | None:
         return Fix(advice, op.place)
     # Indices and masks are meant to have dtypes of their own.
     operands = [each for each in tensors if not (_serves_as_indices(op, each) or _is_a_mask(each))]
-    if "type" not in message.lower() or len({tensor.dtype for _, tensor in operands}) < 2:
+    if not messages.may_be_about_dtypes(message) or len({t.dtype for _, t in operands}) < 2:
         return None
     return _for_mixed_dtypes(recording, op, operands)
 
@@ -121,8 +121,6 @@ def _for_other_targets(loss: Op) -> str | None:
             "With one score for each sample, use `binary_cross_entropy_with_logits` and "
             "`target.float()`. Or give the last layer an output for each class."
         )
-    if target == (*scores[:1], 1, *scores[2:]):
-        return "Pass `target.squeeze(1)`: labels have no dim for the classes."
     return "If the target is one-hot, pass `target.argmax(1)`." if scores == target else None
 
 
