@@ -57,6 +57,12 @@ def clipped_too_late(loss, optimizer, weights):
     nn.utils.clip_grad_norm_(weights, 1.0)
 
 
+def clamped_in_vain(loss, optimizer, weights):
+    usual(loss, optimizer, weights)
+    for weight in weights:
+        weight.data.clamp(-0.1, 0.1)
+
+
 def never_unscaled(loss, optimizer, weights):
     usual(torch.amp.GradScaler("cpu", 8.0).scale(loss), optimizer, weights)
 
@@ -169,6 +175,7 @@ BUGS = [
     ("unapplied-gradient", lambda: train(cleared_too_soon), "zero_grad()  # the cause"),
     ("unapplied-gradient", lambda: train(held=slice(2)), "# the cause, built"),
     ("misplaced-clip", lambda: train(clipped_too_late), "1.0)  # the cause"),
+    ("discarded-result", lambda: train(clamped_in_vain), "0.1)  # the cause"),
     ("scaled-gradient", lambda: train(never_unscaled), "scaler.scale("),
     ("stray-gradient", left_in_the_critic, "optimizer_2"),
     ("accidental-broadcast", lambda: train(loss=lambda a, b: (a - b[:, 0]).square().mean()), ""),
