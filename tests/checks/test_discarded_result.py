@@ -20,6 +20,11 @@ def averaging(line):
     return loop(TARGET, loss=WITH_TARGET, end=PAIRS.format(f"{line}  # @cause"))
 
 
+def by_hand(line):
+    update = f"with torch.no_grad():\n for p in net.parameters():\n  {line}  # @cause"
+    return loop(build="None", step=update)
+
+
 TEXTS = {
     "Otherwise, assign the result": [
         forward("<<|h = >>F.relu(h)"),
@@ -35,12 +40,30 @@ TEXTS = {
             step="with torch.no_grad():\n for p in net.parameters():\n"
             "  <<|p.grad.copy_>>(p.grad.clamp(-0.01, 0.01))  # @cause\nopt.step()"
         ),
+        by_hand("<<|p.copy_>>(p.data.sub(0.1 * p.grad))"),
         averaging("<<|t.copy_>>(t.lerp(p, 0.5))"),
         averaging("<<|t.copy_>>(t.data.mul(0.5).add(0.5 * p.data))"),
     ],
     "This only rebinds `t`": [
         averaging("<<t = |t.copy_>>(0.5 * p + 0.5 * t)"),
         averaging("<<t = |t.copy_>>(t.clamp(-0.1, 0.1))"),
+    ],
+    "This only rebinds `p`": [
+        by_hand("<<p = |p.copy_>>(p - 0.1 * p.grad)"),
+        loop(
+            "@torch.no_grad()\ndef clip(p):\n <<p = |p.copy_>>(p.clamp(-0.1, 0.1))  # @cause",
+            end="clip(a.weight)",
+        ),
+    ],
+    "Return the result": [
+        loop(f"def hook(g):\n {line}g.clamp(-0.01, 0.01)  # @cause\na.weight.register_hook(hook)")
+        for line in ("<<|return >>", "<<g = |return >>")
+    ],
+    "one pair of brackets": [
+        forward("h[y[:, 0] > 0<<][:, |, >>0] = 0"),
+        forward("h[[0, 1]<<][:, |, >>0] += 1"),
+        loop(step="a.weight.grad[[0, 1]]<<.zero_()| = 0>>  # @cause\nopt.step()"),
+        loop(end="a.weight.data[a.weight < 0]<<.fill_(0)| = 0>>  # @cause"),
     ],
     "That dictionary is made anew": [
         loop(
@@ -86,6 +109,11 @@ def test_following_it(text, number, tmp_path, level):
         forward("drop(h)", "drop = nn.Dropout().eval()"),
         forward("if i == 2: h.relu()"),
         forward("_ = h.relu()"),
+        forward("h[0][1] = 0; h[:2].zero_(); h[[0, 1]] += 1; h[h[[0], 0].long()] = 0"),
+        forward("z = x[[0, 1]].add_(1); x[[0, 1]].requires_grad_(); x[[0]].sum()"),
+        forward("h[torch.tensor(0)][1] = 0; h[torch.tensor(0)].zero_()"),
+        forward("keep(h)", "def keep(h):\n h = h.detach().relu()\n kept[:] = [h]"),
+        forward("h = part(h, x)", "def part(h, other):\n other = other * 2\n return h"),
         forward("kept[:] = [h.detach().relu()]"),
         forward(
             "act(h)",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 from typing import TypeVar
 
@@ -122,16 +122,20 @@ class StepLooks:
 
     def __init__(self, log: Log) -> None:
         self._log, self._backoff = log, Backoff(_STEPS_KEPT)
-        self._steps: dict[int, tuple[list[int], int]] = {}
+        self._steps: dict[Hashable, tuple[list[int], int]] = {}
         """By optimizer, the ids of its latest, and how many in a row were watched closely."""
 
     def add(self, step: Step) -> tuple[list[int], bool]:
         """The ids of the steps before, between and after those two, and whether a look is due."""
+        return self.add_turn(step.optimizer.key, step.id)
+
+    def add_turn(self, key: Hashable, moment: int) -> tuple[list[int], bool]:
+        """The same for anything else that a loop does once in each turn."""
         if len(self._steps) > _MOST_OPTIMIZERS:
             self._steps.clear()
-        key, passes = step.optimizer.key, self._log.backwards
+        passes = self._log.backwards
         ids, close = self._steps.get(key, ([], 0))
-        ids = [*ids[1 - _STEPS_KEPT :], step.id]
+        ids = [*ids[1 - _STEPS_KEPT :], moment]
         close = close + 1 if passes and passes[-1].has_hooks else 0
         self._steps[key] = ids, close
         is_due = self._backoff.is_due(key) or close in _CLOSE_STEPS_DUE
