@@ -118,6 +118,13 @@ KNOWN = {
         "ids = row.to(device); loss = table(ids)  # @cause\n    F.cross_entropy(scores, ids)",
         "got 12",
     ),
+    "take": (12, "loss = scores.take(row.to(device))  # @cause", "-12 to 11, and got 12"),
+    "a list in brackets": (4, "loss = scores[row.tolist()]  # @cause", "-4 to 3, and got 4"),
+    "an array in brackets": (3, "loss = scores[tokens, row.numpy()]  # @cause", "-3 to 2"),
+    "a list of NumPy's": (-9, "loss = scores[..., list(row.numpy())]  # @cause", "got -9"),
+    "after a list": (3, "loss = scores[[0, 1, 2, 3], row.to(device)]  # @cause", "got 3"),
+    "after a mask": (3, "loss = scores[row == 1, row[3:].to(device)]  # @cause", "-3 to 2"),
+    "a range": (5, "loss = scores + 1; loss[range(row[3])] = 0  # @cause", "got 4"),
     "raw scores": (3, BCE.format("p * 0 + int(row[3]) / 2", "p.detach()"), "1, and got 1.5"),
     "a mask in bytes": (255, BCE.format("p", "p.detach() * 0 + int(row[3] - 2)"), "a target"),
 }
@@ -131,9 +138,11 @@ NANS = {
     }.items()
 }
 NOT_JUDGED = {
-    "take": (12, "ids = row.to(device); loss = scores.take(ids)  # @suspect\n    scores.take(ids)"),
-    "a list in brackets": (4, "loss = scores[row.tolist()]  # @suspect"),
-    "an array in brackets": (3, "loss = scores[tokens, row.numpy()]  # @suspect"),
+    "nested lists in brackets": (3, "loss = scores[:, [row.tolist()]]  # @suspect"),
+    "before indices on the host": (
+        3,
+        "loss = scores[:, [row.tolist()]]  # @suspect\n    scores[[0, 1]], scores[row * 0]",
+    ),
 }
 
 

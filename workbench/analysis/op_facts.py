@@ -284,6 +284,7 @@ LOOKS_UP_ROWS = Names("embedding(_bag)?")
 TAKES_CLASS_LABELS = Names("cross_entropy nll_loss multi_margin_loss")
 INDEXES_ALONG_A_DIM = Names("gather index_select (scatter(_add|_reduce)?|index_(add|copy))_?")
 """They take a `dim` and an `index`, and no index that is negative."""
+INDEXES_ALL_ELEMENTS = Names("take put_?")
 TAKES_PROBABILITIES = Names("binary_cross_entropy multinomial bernoulli")
 CHECKS_VALUES = Names("binary_cross_entropy multinomial bernoulli _assert_async")
 """Their device kernels assert something of their floats, such as that each is a probability."""

@@ -8,7 +8,7 @@ before it, in every step. A call that was given some out of range is the cause.
 Otherwise this check lists the calls that could have asserted, less those whose values were in range
 and those that the device got past or never came to. It recommends `CUDA_LAUNCH_BLOCKING=1`: if that
 was set before CUDA started, the first call to fail is the cause. No values are sent from compiled
-code, a CUDA graph or a transform of `torch.func`, nor those of a list or an array in brackets.
+code, a CUDA graph or a transform of `torch.func`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,6 @@ from workbench.analysis import history, indices, naming, op_facts
 from workbench.analysis.indices import Limits
 from workbench.checks.check import Breadth, Check, on
 from workbench.checks.support import phrases
-from workbench.record.data import Data
 from workbench.record.failures import Failure
 from workbench.record.findings import Evidence, Finding, Fix
 from workbench.record.messages import is_a_kernels_assertion
@@ -65,28 +64,25 @@ def _may_assert(op: Op) -> bool:
         return False
     # Plain ints and slices are checked on the host, and the first tensor of `x[...]` is no index.
     has_integers = any("int" in each.dtype for each in op.inputs[op.name.startswith("__") :])
-    has_index = has_integers or _has_a_list_of_indices(op)
+    has_index = has_integers or any(map(indices.is_listed, indices.in_brackets(op)))
     return op_facts.CHECKS_VALUES[op.name] or (op_facts.CHECKS_INDICES[op.name] and has_index)
-
-
-def _has_a_list_of_indices(op: Op) -> bool:
-    """Or an array. Torch makes a tensor of it that no call shows."""
-    return any(
-        part.kind == "int" if type(part) is Data else str(part).startswith("<ndarray int")
-        for part in indices.in_brackets(op)
-    )
 
 
 def _outside(op: Op, given: _Given) -> Iterator[tuple[Limits, float]]:
     for limits in indices.limits_in(op):
-        for value in reversed(given.get(limits.tensor.identity) or ()):
+        for value in reversed(given.get(limits.key) or ()):
             if not (limits.least <= value <= limits.greatest and math.isfinite(value)):
                 yield limits, value
 
 
 def _suspects(calls: list[tuple[Op, _Given]]) -> list[Op]:
     """A device was sound as it sent the last values that arrived, and failed before the next."""
-    sound_at = {op.inputs[0].device: op.id for op, given in calls if any(given.values())}
+    sound_at = {
+        tensor.device: op.id
+        for op, given in calls
+        for tensor in op.inputs
+        if given.get(tensor.identity)
+    }
     return [
         op
         for op, given in calls
@@ -96,10 +92,12 @@ def _suspects(calls: list[tuple[Op, _Given]]) -> list[Op]:
 
 
 def _is_in_range(op: Op, given: _Given) -> bool:
-    if op.name == "multinomial" or _has_a_list_of_indices(op):  # The first refuses zeros too.
+    if op.name == "multinomial":  # It refuses a row of zeros too.
         return False
-    judged = {each.tensor.identity for each in indices.limits_in(op)}
-    return bool(given) and judged == given.keys() and not any(_outside(op, given))
+    judged = {each.key for each in indices.limits_in(op)}
+    listed = {~at for at, part in enumerate(indices.in_brackets(op)) if indices.is_listed(part)}
+    is_known = bool(given) and listed <= judged == given.keys()
+    return is_known and not any(_outside(op, given))
 
 
 def _uncertain(failure: Failure, error: str, ops: list[Op]) -> Finding:
@@ -133,8 +131,10 @@ def _uncertain(failure: Failure, error: str, ops: list[Op]) -> Finding:
 def _out_of_range(
     recording: Recording, failure: Failure, op: Op, limits: Limits, value: float
 ) -> Finding:
-    evidence = [Evidence("failed", op.place, str(limits.tensor), True, op.id)]
-    if source := _source_of(recording, limits.tensor, op):
+    given = limits.given
+    shown = indices.in_brackets(op)[given] if isinstance(given, int) else given
+    evidence = [Evidence("failed", op.place, str(shown), True, op.id)]
+    if source := None if isinstance(given, int) else _source_of(recording, given, op):
         evidence.append(Evidence("from", source.place, naming.op_name(source), event=source.id))
     if failure.may_be_late:
         evidence.append(Evidence("surfaced", failure.place, "kernels report their errors late"))
@@ -173,6 +173,6 @@ def _advice(op: Op, limits: Limits, value: float) -> str:
         return phrases.labels_in_range(op)
     if op_facts.LOOKS_UP_ROWS[op.name] and value >= 0:
         return phrases.more_rows(op, int(value), int(limits.greatest) + 1)
-    if op_facts.TAKES_PROBABILITIES[op.name] and limits.tensor is op.inputs[0]:
+    if op_facts.TAKES_PROBABILITIES[op.name] and limits.given is op.inputs[0]:
         return phrases.for_raw_scores(op)
     return f"Keep each of them from {limits.least} to {limits.greatest}."

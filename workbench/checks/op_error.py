@@ -217,7 +217,10 @@ def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
             op.place,
         )
     for limits in indices.limits_in(op) if op_facts.LOOKS_UP_ROWS[op.name] else ():
-        if (highest := failure.ranges.get(limits.tensor, (0, 0))[1]) > limits.greatest:
+        highest = max(
+            (both[1] for t, both in failure.ranges.items() if t == limits.given), default=0
+        )
+        if highest > limits.greatest:
             return Fix(phrases.more_rows(op, highest, int(limits.greatest) + 1), op.place)
     return None
 

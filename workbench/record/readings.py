@@ -139,7 +139,10 @@ class CheckedValues(Reading, frozen=True, gc=False):
     """A kernel has failed. This is what the latest calls whose kernels assert were given."""
 
     by_op: dict[int, dict[int, Extremes | None]]
-    """By a tensor's identity. None if the device did not come as far as that call."""
+    """By a tensor's identity, or the complement of a list's position in the brackets.
+
+    None if the device did not come as far as that call.
+    """
 
 
 MagnitudeOf = Literal["weight", "input", "operand", "result", "gradient"]

@@ -30,12 +30,13 @@ from workbench.torchapi.tensors import is_readable
 _ROWS = 4096
 """More than the launches that CUDA queues, so no row is used again before its copy has arrived."""
 _INDICES = (torch.int64, torch.int32)
+_LARGEST = torch.iinfo(torch.int64).max
 _numbers = itertools.count()
 
 
 class _Sent(NamedTuple):
     op_id: int
-    identity: int
+    key: int
     dtype: torch.dtype
     number: int
 
@@ -48,16 +49,18 @@ class CheckedValueProbe(Probe):
         self._sent: deque[_Sent] = deque(maxlen=_ROWS)
 
     def before_checked_call(self, op_id: int, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-        checked = _checked_by(name, args, kwargs)
-        if not (checked and kernels_may_assert(args[0].device) and may_compute()):
+        if not (
+            isinstance(args[0], Tensor) and kernels_may_assert(args[0].device) and may_compute()
+        ):
             return
-        for tensor in filter(is_readable, checked):
-            if self.values.may_be_on_its_way(tensor):
+        checked = {id(tensor): tensor for tensor in _checked_by(name, args, kwargs)}
+        for key, tensor in (checked | _listed_in_brackets(name, args)).items():
+            if not is_readable(tensor) or self.values.may_be_on_its_way(tensor):
                 continue
             (table, not_arrived), number = _table_for(tensor.dtype), next(_numbers)
             row = table[number % _ROWS].copy_(not_arrived)
             # This comes first, since a launch raises if the device has already failed.
-            self._sent.append(_Sent(op_id, id(tensor), tensor.dtype, number))
+            self._sent.append(_Sent(op_id, key, tensor.dtype, number))
             values, ignored = tensor.detach(), kwargs.get("ignore_index")
             if type(ignored) is int:  # A 255 that is ignored would hide a 21 that is not.
                 values = values.masked_fill(values == ignored, 0)
@@ -68,10 +71,10 @@ class CheckedValueProbe(Probe):
             return
         by_op: dict[int, dict[int, Extremes | None]] = defaultdict(dict)
         oldest = next(_numbers) - _ROWS  # Other threads' traces use the same rows.
-        for op_id, identity, dtype, number in self._sent:
+        for op_id, key, dtype, number in self._sent:
             if number >= oldest:
                 least, greatest = _table_for(dtype)[0][number % _ROWS].tolist()
-                by_op[op_id][identity] = None if least > greatest else (least, greatest)
+                by_op[op_id][key] = None if least > greatest else (least, greatest)
         self.probes.write(CheckedValues(tick(), dict(by_op)))
 
 
@@ -84,6 +87,27 @@ def _checked_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     else:
         given = args[1:2] if name.startswith("__") else (*args[1:], *kwargs.values())
     return [each for each in flatten_tensors(given) if each.dtype in _INDICES]
+
+
+def _listed_in_brackets(name: str, args: Any) -> dict[int, Tensor]:
+    """The extremes of each flat list or array of integers, by the complement of its position."""
+    given = args[1] if name.startswith("__") and len(args) > 1 else ()
+    found = {}
+    for position, part in enumerate(given if type(given) is tuple else (given,)):
+        kind = type(part)
+        if kind.__module__ == "numpy" and kind.__name__ == "ndarray":
+            part = [part.min(), part.max()] if part.dtype.kind == "i" and part.size else []
+        elif kind not in (list, tuple, range):
+            continue
+        # Comparing anything else could run the program's own code.
+        if part and all(map(_is_a_plain_integer, set(map(type, part)))):
+            extremes = [max(-_LARGEST, min(int(each), _LARGEST)) for each in (min(part), max(part))]
+            found[~position] = torch.tensor(extremes, dtype=torch.int64, device="cpu")
+    return found
+
+
+def _is_a_plain_integer(kind: type) -> bool:
+    return kind is int or (kind.__module__ == "numpy" and kind.__name__.startswith("int"))
 
 
 @functools.cache
