@@ -379,7 +379,7 @@ TEXTS = {
             ("h = x.new_<<empty|zeros>>(4)", {"loss": FIT.format("net(x + h)")}),
         ]
     ],
-    "Compute it anew in each step": [
+    "compute it anew in each step": [
         loop("h = a(x).tanh()", loss=FIT.format("b(<<h|a(x).tanh()>>)")),
         loop("x = nn.Linear(4, 4)(x)<<|.detach()>>"),
         loop(
@@ -424,7 +424,7 @@ TEXTS = {
         )
         for second in [
             "b(h<<|.detach()>>).mean()",
-            "<<h|a(x).tanh()>>.square().mean()",
+            "b(<<h|a(x).tanh()>>).square().mean()",
             "(b(-h<<|.detach()>>) - y).abs().mean()",
         ]
     ],

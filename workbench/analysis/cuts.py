@@ -13,8 +13,16 @@ from workbench.analysis.dataflow import (
     Dataflow,
     is_in_inference_mode,
     requires_grad_bit,
+    value_inputs,
 )
-from workbench.analysis.syntax import assigned_to, expression_at, own_nodes, scope_around
+from workbench.analysis.syntax import (
+    assigned_to,
+    expression_at,
+    mentions_after,
+    own_nodes,
+    scope_around,
+    statement_around,
+)
 from workbench.record.failures import Failure
 from workbench.record.frames import Event
 from workbench.record.graph import Backward, GradSwitch
@@ -155,6 +163,37 @@ def _at_the_wrapping(op: Op) -> Op:
         return op
     source = place.lines[min(lines) - 1].strip()
     return op.moved_to(replace(place, line=min(lines), source=source, span=None))
+
+
+def feeds_another_loss(recording: Recording, cut: Cut) -> bool:
+    """Undoing the cut would then undo it for that one too."""
+    op = cut.op
+    reached = {each.key for each in op.outputs}
+    later = [each for each in history.latest_ops(recording, _MOST_OPS_OF_A_STEP) if each.id > op.id]
+    waiting: set[tuple[int, int]] = set()  # Losses that no call has taken yet.
+    for each in later:
+        if not reached.isdisjoint(taken := [tensor.key for tensor in value_inputs(each)]):
+            reached.update(tensor.key for tensor in each.outputs)
+            waiting.difference_update(taken)
+            waiting.update(t.key for t in each.outputs if t.requires_grad and t.shape == ())
+    passes = [b for b in recording.backwards.values() if b.id > op.id and not b.is_grad]
+    fed = {b.stack for b in passes if any(each.key in reached for each in b.outputs)}
+    waiting.difference_update(each.key for b in passes for each in b.outputs)
+    if len(fed) > 1 or (fed and waiting):
+        return True
+    return recording.failure is not None and _is_yet_to_be_read(op, later)
+
+
+def _is_yet_to_be_read(op: Op, later: Sequence[Op]) -> bool:
+    """An error has stopped the program before a line that names the op's result."""
+    place, node = op.place, expression_at(op.place)
+    name = assigned_to(place) if place else None
+    if not (place and node and name):
+        return False
+    places = (each.place for each in later)
+    last = max((each.line for each in places if each and each.code == place.code), default=0)
+    mentions = mentions_after(place, statement_around(place, node), name)
+    return any(mention.lineno > max(last, place.line) for mention in mentions)
 
 
 def is_certain(cuts: Sequence[Cut]) -> bool:

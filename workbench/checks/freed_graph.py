@@ -157,6 +157,9 @@ def _fix(
         ), verdict
     carrier, old = crossings[0]
     lines = {str(op.place) for op in history.latest_ops(recording) if op.id > earlier.id}
+    if not (is_next_step or _has_other_leaves(recording, failed, old)):
+        advice = "Run the forward pass again for the second loss, after the step."
+        return Fix(f"{advice} A `.detach()` would leave that loss no graph.", old.place), verdict
     if not is_next_step:
         return Fix(
             f"If the second loss should train {phrases.names_of(recording, updated)}, run the "
@@ -167,11 +170,18 @@ def _fix(
     if old.op is None or str(old.place) not in lines:
         inputs = phrases.names_of(recording, leaves) or "its inputs"
         return Fix(
-            f"It is computed once, {naming.at(old.place)}. Compute it anew in each step, or "
-            f"`.detach()` it there if {inputs} should not train through it.",
+            f"It is computed once, {naming.at(old.place)}. If it is to stay fixed, as a target or "
+            f"an old policy's result is, `.detach()` it there. If {inputs} should train through "
+            "it, compute it anew in each step.",
             old.place,
         ), verdict
     return remedies.for_carried_state(recording, earlier, failed, crossings, tensor), verdict
+
+
+def _has_other_leaves(recording: Recording, failed: Backward, old: Node) -> bool:
+    """The pass would reach some without going through this node."""
+    others = reachable_from(recording, failed.roots, stopping_at={old.id})
+    return any(key not in recording.nodes or recording.nodes[key].leaf for key in others if key)
 
 
 def _for_a_shared_part(

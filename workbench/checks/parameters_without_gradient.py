@@ -6,6 +6,9 @@ uses them without their being arguments of `apply`. This is a warning, and is wi
 a gradient later in the cell or script. An update by hand counts as holding the parameters that its
 loop skips because their gradient is None.
 
+With several optimizers, the cut is looked for first in this one's own loss. If that loss reaches
+none of its parameters, and only another's is cut off from them, the cause is its backward call.
+
 In torch 2.10, a forward pass under `no_grad` cuts the weights off from a later one in the same
 `autocast` block.
 
@@ -253,7 +256,7 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
             return None
         copies = {}  # The program does not hand gradients back, so the copy is the cut.
     untrained = [copies.get(tensor.storage, tensor) for tensor in untrained]
-    found = _cuts_for(recording, case, untrained)
+    found, is_anothers = _cuts_for(recording, case, untrained)
     in_eval = {named.tensor.storage for named in recording.names if named.in_eval}
     frozen = sum(1 << bit for bit, tensor in enumerate(untrained) if tensor.storage in in_eval)
     ranked = [
@@ -278,30 +281,39 @@ def _explain(case: _Case, recording: Recording) -> Finding | None:
         stopped = (each for each in case.parameters if copies.get(each.storage, each) in lost)
         number = max(case.stopped_after[tensor.identity] for tensor in stopped)
         lack = f"{gets} no gradient after step {number:,}"
+    if is_left_out := is_anothers and remedies.is_often_deliberate(cut) and not step.applied:
+        advice = (
+            "If they are meant to train, compute this loss from their result. Leave the cut, which "
+            "is in another optimizer's loss."
+        )
+        fix, ranked = Fix(advice, last.place), ranked[:1]
+    else:
+        others = (_fix(recording, each, case) for each in ranked[1:])
+        fix = rewrites.with_the_like(_fix(recording, cut, case), others)
     return Finding(
         KIND,
         f"{phrases.names_of(recording, lost)} {lack}",
         evidence=(
-            *phrases.cut_evidence(recording, cut),
+            *phrases.cut_evidence(recording, cut, is_cause=not is_left_out),
             *phrases.other_cut_evidence(recording, ranked),
-            Evidence("backward", last.place),
+            Evidence("backward", last.place, "does not depend on them" * is_left_out, is_left_out),
             Evidence(
                 "stepped",
                 step.place,
                 f"{step.optimizer.type_name} {holds} {'it' if len(lost) == 1 else 'them'}",
             ),
         ),
-        fix=rewrites.with_the_like(
-            _fix(recording, cut, case), (_fix(recording, each, case) for each in ranked[1:])
-        ),
+        fix=fix,
         severity="warning",
         certain=cuts.is_certain(ranked),
         parameters=tuple(lost),
     )
 
 
-def _cuts_for(recording: Recording, case: _Case, untrained: list[TensorState]) -> list[Cut]:
-    """A pass that another optimizer has stepped on is that one's, and its cuts are likely meant."""
+def _cuts_for(
+    recording: Recording, case: _Case, untrained: list[TensorState]
+) -> tuple[list[Cut], bool]:
+    """With whether they are in a pass that another optimizer has stepped on."""
     earlier = (step.id for step in recording.steps if step.id < case.passes[-1].id)
     start = max(earlier, default=0)
     own = [backward for backward in case.passes if backward.id > start]
@@ -310,8 +322,8 @@ def _cuts_for(recording: Recording, case: _Case, untrained: list[TensorState]) -
         flow = Dataflow(recording, losses, passes[-1].id)
         part = case._replace(passes=passes)
         if found := _cuts_of(flow, untrained) or _cuts_in_functions(flow, part, untrained):
-            return found
-    return []
+            return found, passes is not own
+    return [], False
 
 
 def _cuts_of(flow: Dataflow, untrained: list[TensorState]) -> list[Cut]:

@@ -267,6 +267,9 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
     if cut.reason is CutReason.GRAD_OFF:
         switch = cuts.switch_before(recording, op)
         block = f"what {principal_place(switch.stack)} turns off" if switch else "`inference_mode`"
+        if cuts.feeds_another_loss(recording, cut):
+            advice = f"Move this call out of {block}, and give the other loss that takes its result"
+            return Fix(f"{advice} a `.detach()` of it.", place)
         return Fix(
             f"Move this call, and all that leads from it to the loss, out of {block}. To freeze "
             "weights and still let a gradient through them, use `requires_grad_(False)`.",
@@ -277,6 +280,9 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
         return Fix("Pass the computed weights in, as with `torch.func.functional_call`.", place)
     if op.name in ("detach", "data") and not _feeds_numpy(op):
         spelling = ".detach()" if op.name == "detach" else ".data"
+        if cuts.feeds_another_loss(recording, cut):
+            advice = f"Compute this loss from the tensor itself, from before `{spelling}`."
+            return Fix(f"{advice} Keep that for the other line that takes its result.", place)
         if any(_needs_no_graph(recording, run) for run in expressions.runs_of(recording, op)):
             return Fix(f"Give the loss the tensor itself, from before `{spelling}`.", place)
         return Fix(f"Drop `{spelling}`.", place, rewrites.dropping(place, op.name))
@@ -429,6 +435,13 @@ def for_carried_state(
         advice = "This sum still holds the last step's losses. Start it from 0 in each step."
         if old.place and carrier.place and old.place.span == carrier.place.span:
             return Fix(advice, carrier.place)
+    if _is_taken_again(recording, earlier, carrier, old):
+        return Fix(
+            f"What {old.place} gave in an earlier step is still kept, and is taken again. If it is "
+            "in a list of one step's terms, empty that list after each backward call. If it is "
+            "kept as data, as in a replay buffer, `.detach()` it as it goes in.",
+            old.place,
+        )
     op = carrier.op if len(crossings) == 1 else None
     if (
         op
@@ -441,6 +454,21 @@ def for_carried_state(
         "after the backward call. If it is a tuple, as an LSTM's is, detach each part.",
         carrier.place,
         detaching.after_backward(recording, earlier, failed),
+    )
+
+
+def _is_taken_again(recording: Recording, earlier: Backward, carrier: Node, old: Node) -> bool:
+    """A state is new to the call that takes it over, or has moved to another argument."""
+    op, storages = carrier.op, {each.storage for each in old.outputs}
+    tensor = next((each for each in carrier.inputs if each.storage in storages), None)
+    if op is None or tensor is None:
+        return False
+    return any(
+        use.id < earlier.id
+        and use.user_frame == op.user_frame
+        and taken.is_same_tensor(tensor)
+        and (len(op.inputs) > 2 or use.inputs.index(taken) == op.inputs.index(tensor))
+        for use, taken in history.uses_of(recording, tensor.storage)
     )
 
 
