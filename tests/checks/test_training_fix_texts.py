@@ -386,6 +386,66 @@ TEXTS = {
             GATE.format("0.1") + "\nscale = g.exp()", loss=FIT.format("net(x) * <<scale|g.exp()>>")
         ),
     ],
+    "make it inside the loop": [
+        loop(made, before=f"<<|{made}>>\n{fill}", loss="out.square().mean()")
+        for made, fill in [
+            ("out = torch.zeros(2, 1)", "for j in range(2): out[j] = net(x[j])"),
+            (
+                "out = torch.ones(3)",
+                "for j in range(2): out[j + 1] = out[j].clone() * net(x).mean().tanh()",
+            ),
+            ("out = torch.zeros(8, 2)", "out[:, :1] = net(x)"),
+        ]
+    ],
+    "at the end of each step": [
+        loop(
+            "bank = torch.ones(9, 1)",
+            before="z = net(x)",
+            loss="(z @ bank.clone().T).logsumexp(1).mean()",
+            end=f"{write}\n<<|bank = bank.detach()>>",
+        )
+        for write in (
+            "bank[:8] = z",
+            "bank[1:] = z",
+            "bank.index_copy_(0, torch.arange(8), z)",
+        )
+    ],
+    "make the state anew instead": [
+        loop(made, before=f"<<|{made}>>\n{grow}", loss="s.square().mean()")
+        for made, grow in [
+            ("s = x", "for _ in range(2): s = a(s).tanh() + b(s)"),
+            ("s = y[:0]", "for r in x.chunk(2): s = torch.cat([s, net(r)])"),
+            ("s = y", "for _ in range(2): s = s * net(x).tanh() + 1"),
+        ]
+    ],
+    "It is computed once": [
+        loop(
+            f"p = x.clone().requires_grad_()\nq = {made}",
+            before=f"<<|q = {made}>>\n"
+            "g = torch.autograd.grad(net(q).sum(), p, create_graph=True)[0]",
+            loss="g.square().mean() + net(x).square().mean()",
+        )
+        for made in ("p.sin()", "p * p", "p / p.norm()")
+    ],
+    "`torch.func.functional_call`": [
+        loop(
+            "import copy\nfrom torch.func import functional_call\n"
+            "other = nn.Linear(4, 1, bias=False)",
+            before=f"<<{cut}|>>",
+            loss=f"(<<other(x)|{right}>> - y).square().mean()",
+        )
+        for cut, right in [
+            (
+                "other.weight = nn.Parameter(net(x)[:4].T)",
+                "functional_call(other, {'weight': net(x)[:4].T}, x)",
+            ),
+            (
+                "w = net(x)[:4].T\nother.weight = nn.Parameter(w)",
+                "functional_call(other, {'weight': net(x)[:4].T}, x)",
+            ),
+            ("other = copy.deepcopy(net)", "functional_call(net, dict(net.named_parameters()), x)"),
+        ]
+    ],
     "Start it from 0 in each step": [
         loop("t = 0", before="<<|t = 0>>\nfor r in x: t += net(r).square().sum()", loss="t / 8"),
         loop("loss = 0", before="<<|loss = 0>>", loss="loss + F.mse_loss(net(x), y)"),

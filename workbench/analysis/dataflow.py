@@ -192,7 +192,9 @@ class Dataflow:
                 is_update = bool(op.writes) or op.name == "set_data"
                 # An update counts only if it was computed from weights since the last pass.
                 is_computed = op.id > self._last_pass and any(map(requires_grad_bit, op.inputs[1:]))
-                is_part = (is_computed or not owner) if is_update else not is_weight
+                # A weight that is made inside the loop may be a copy of another's result.
+                is_lasting = is_weight and not (op.inputs and op.id > self._loop_began)
+                is_part = (is_computed or not owner) if is_update else not is_lasting
                 if is_part:
                     yield Dependency(op.id, tensor)
 
@@ -333,6 +335,11 @@ class Dataflow:
 
     def _is_leaf(self, tensor: TensorState) -> bool:
         return tensor.key in self._leaves
+
+    @functools.cached_property
+    def _loop_began(self) -> int:
+        built = (row.built_at for row in self.recording.optimizers if row.built)
+        return min(built, default=self._moment)
 
     @functools.cached_property
     def _recomputed_without_grad(self) -> set[int]:

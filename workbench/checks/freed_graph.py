@@ -137,7 +137,9 @@ def _fix(
         )
     leaves = leaves_under(recording, [node.id])
     updated = [leaf for leaf in leaves if history.was_updated(recording, leaf, earlier.id)]
-    is_next_step = earlier.stack == failed.stack
+    # With several calls in a step, the one that fails need not be the one that freed it.
+    since = (each for each in history.finished_passes(recording, failed.id) if each.id > node.id)
+    is_next_step = any(each.stack == failed.stack for each in (earlier, *since))
     if crossings and (fix := remedies.for_a_bypassed_hook(*crossings[0])):
         return fix, "A `.detach()` would freeze the weight, and `retain_graph=True` keeps it stale."
     if updated and (fix := remedies.for_a_rebound_leaf(recording, node.op, leaves)):
@@ -169,6 +171,8 @@ def _fix(
         ), verdict
     if old.op is None or str(old.place) not in lines:
         inputs = phrases.names_of(recording, leaves) or "its inputs"
+        if not updated:
+            verdict = "`retain_graph=True` would end the error too, but keep that graph for good."
         return Fix(
             f"It is computed once, {naming.at(old.place)}. If it is to stay fixed, as a target or "
             f"an old policy's result is, `.detach()` it there. If {inputs} should train through "

@@ -17,7 +17,8 @@ from workbench.record.tensors import TensorState
 
 TO_FUNCTIONAL_CALL = (
     "Run the module on the weights themselves, or on those computed from them, with "
-    "`torch.func.functional_call`. `deepcopy` and `load_state_dict` copy only values."
+    "`torch.func.functional_call`. `deepcopy`, `load_state_dict` and `nn.Parameter` take only "
+    "values."
 )
 AS_AN_ARGUMENT = (
     "Pass each tensor that should get a gradient as an argument of `apply`, and return its "

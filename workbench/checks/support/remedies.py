@@ -229,6 +229,8 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
             return Fix(
                 "Join the tensors with `torch.stack`, which keeps their graphs.", place, rewrite
             )
+        if any(naming.parameter_name(recording, each) for each in op.outputs):
+            return Fix(odd_cuts.TO_FUNCTIONAL_CALL, place)
         advice = "Use the tensor itself or a `.clone()` of it, and do not wrap it anew."
         return Fix(advice, place, derivatives.unwrapping_a_loss(op))
     if op.name == "normal":
@@ -435,6 +437,15 @@ def for_carried_state(
         advice = "This sum still holds the last step's losses. Start it from 0 in each step."
         if old.place and carrier.place and old.place.span == carrier.place.span:
             return Fix(advice, carrier.place)
+    write = next((n.op for n in (carrier, old) if n.op and op_facts.WRITES_A_PART[n.op.name]), None)
+    if write and write.writes:
+        return Fix(
+            f"The tensor that {write.place} writes to keeps the graph of all that was ever put "
+            "into it. If each step fills it anew, make it inside the loop. If its values carry "
+            "over, replace it with its `.detach()` at the end of each step.",
+            write.place,
+            detaching.after_backward(recording, earlier, failed),
+        )
     if _is_taken_again(recording, earlier, carrier, old):
         return Fix(
             f"What {old.place} gave in an earlier step is still kept, and is taken again. If it is "
@@ -451,7 +462,8 @@ def for_carried_state(
         return Fix("`.detach()` it where it passes from one step to the next.", op.place, edit)
     return Fix(
         f"Replace the state that {carrier.place} takes with its `.detach()` once in each step, "
-        "after the backward call. If it is a tuple, as an LSTM's is, detach each part.",
+        "after the backward call. If it is a tuple, as an LSTM's is, detach each part. If each "
+        "step should start afresh, make the state anew instead.",
         carrier.place,
         detaching.after_backward(recording, earlier, failed),
     )
