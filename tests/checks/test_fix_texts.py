@@ -152,6 +152,13 @@ OP_ERRORS = {
         "scores = w.repeat(1, 2)[None]\ny = F.cross_entropy(scores<<|.mT>>, "
         "torch.full((1, <<6|3>>), 5))",
     ],
+    "compute it with torch's own functions": [
+        "import numpy\ny = <<numpy|torch>>.exp(w)",
+        "y = <<torch.from_numpy(w.numpy() ** 2)|w ** 2>>",
+    ],
+    "give NumPy the tensor's `.detach()`": [
+        "import numpy\ny = w * x\nnumpy.mean([y.sum()<<|.detach()>>])"
+    ],
     "add a small diagonal to it": [
         "h = w * (labels > 0)\ny = torch.linalg.cholesky(h.T @ h<<| + 1e-4 * eye>>)",
         "y = torch.linalg.cholesky(w.sum() * labels.double().diag()<<| + 1e-4 * eye>>)",
@@ -239,6 +246,10 @@ CUTS = {
         "with torch.no_grad(): x *= 2\ndef hook(g):\n z = g.detach().requires_grad_()\n"
         " <<if 1|with torch.enable_grad()>>: return grad(z.square().sum() / 2, z)[0]\n"
         "w.register_hook(hook)\ny = w * x",
+    ],
+    "To take a gradient in here": [
+        "with torch.no_grad():\n <<if 1|with torch.enable_grad()>>: g = grad(w.sum() * 2, w)[0]\n"
+        "y = w * g"
     ],
     "Move this call": [
         "with torch.no_grad():\n c = x * 2\n<< |>>h = w * c\n<< |>>y = h.tanh()",

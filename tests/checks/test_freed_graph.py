@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 import torch
+from checks.programs import HEAD, Runner, applied
 from support import assert_located, collected, finding_of, leaf
 
 KIND = "freed-graph"
@@ -128,3 +129,22 @@ def test_freed_before_tracing(level):
     loss.backward()
     finding = finding_of(loss.backward, level)
     assert (finding.kind, finding.cause, finding.certain) == (KIND, None, False)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "rows.append(torch.autograd.grad(y[i], x)[0])",
+        "rows.append(torch.autograd.grad((y * torch.eye(2)[i]).sum(), x)[0])",
+        "y[i].backward()\n    rows.append(x.grad)\n    x.grad = None",
+    ],
+)
+def test_the_rows_of_a_jacobian_are_told_to_retain_the_graph(row, level, tmp_path):
+    program = (
+        f"{HEAD}net, x = nn.Sequential(nn.Linear(3, 2), nn.Tanh()), torch.ones(3)\n"
+        f"x.requires_grad_()\ny, rows = net(x), []\nfor i in range(2):\n    {row}\n"
+        "result = torch.stack(rows), torch.func.jacrev(net)(x)"
+    )
+    runner = Runner(tmp_path)
+    (finding,) = runner.findings(program, level)
+    torch.testing.assert_close(*runner.result(applied(program, finding.fix.rewrite)))

@@ -386,6 +386,42 @@ TEXTS = {
             GATE.format("0.1") + "\nscale = g.exp()", loss=FIT.format("net(x) * <<scale|g.exp()>>")
         ),
     ],
+    "Give the later one another name": [
+        loop(backward=f"with torch.no_grad():\n <<loss|checked>> = {other}\nloss.backward()")
+        for other in ("F.mse_loss(net(-x), y)", "net(x).abs().mean()", "a.weight.norm() + 1")
+    ],
+    "leave out its backward call": [
+        loop(end=f"with {block}:\n loss = net(-x).mean()\n{indent}<<loss.backward()|pass>>")
+        for block, indent in [
+            ("torch.no_grad()", " "),
+            ("torch.no_grad()", ""),
+            ("torch.set_grad_enabled(False)", " "),
+        ]
+    ],
+    "assign it to that one's name": [
+        loop(
+            "from collections import OrderedDict\n"
+            "class Net(nn.Sequential):\n def forward(self, x): return self.head(self.body(x))\n"
+            f"net = Net(OrderedDict(body=a, head=b))\n{freeze}\nnet.<<fc|head>> = nn.Linear(4, 1)",
+            build=f"SGD({held}.parameters(), lr=0.05)",
+        )
+        for freeze, held in [
+            ("net.requires_grad_(False)", "net"),
+            ("net.requires_grad_(False)", "net.<<fc|head>>"),
+            ("for p in net.parameters(): p.requires_grad = False", "net"),
+        ]
+    ],
+    "add up the losses and call `backward` once": [
+        loop(
+            before=f"h, total = x, 0\nfor _ in range(3):\n {turn}",
+            loss="total / 3",
+        )
+        for turn in [
+            "total = total + net(x).square().mean()<<; total.backward()|>>",
+            "h = a(h).tanh(); <<b(h).square().mean().backward()|total += b(h).square().mean()>>",
+            "total += net(x).abs().mean()<<; total.backward()|>>",
+        ]
+    ],
     "make it inside the loop": [
         loop(made, before=f"<<|{made}>>\n{fill}", loss="out.square().mean()")
         for made, fill in [

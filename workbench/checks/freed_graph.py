@@ -5,7 +5,8 @@ took a tensor of the old graph, or, if both losses were built before it, that ba
 
 `retain_graph=True` is the fix only if no weight under the shared part has changed in between,
 and the line is not a loop's next step. Otherwise it would turn this error into a stale-value error
-or a leak, and the finding says to detach the carried state, or to recompute the cached value.
+or a leak, and the finding says to detach the carried state, or to recompute the cached value. A
+loop over the parts of one result, as for the rows of a Jacobian, is no such step.
 
 It also lets both losses train the shared weights, which is wrong in a GAN that lacks
 `fake.detach()`. So where the losses may belong to different optimizers, the finding gives both
@@ -26,8 +27,9 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from workbench.analysis import history, naming
+from workbench.analysis import history, naming, op_facts
 from workbench.analysis.edits import derivatives, detaching
 from workbench.analysis.paths import leaves_under, reachable_from
 from workbench.analysis.syntax import ancestors_of, expression_at, own_nodes, scope_around
@@ -170,7 +172,10 @@ def _fix(
             carrier.place,
         ), verdict
     if old.op is None or str(old.place) not in lines:
-        inputs = phrases.names_of(recording, leaves) or "its inputs"
+        takes_a_part = op_facts.PICK_NODES[carrier.name] or failed.is_grad
+        if takes_a_part and not (updated or _has_other_leaves(recording, failed, old)):
+            return _retaining(earlier, failed)
+        inputs = phrases.names_of(recording, leaves_under(recording, [old.id])) or "its inputs"
         if not updated:
             verdict = "`retain_graph=True` would end the error too, but keep that graph for good."
         return Fix(
@@ -179,7 +184,11 @@ def _fix(
             "it, compute it anew in each step.",
             old.place,
         ), verdict
-    return remedies.for_carried_state(recording, earlier, failed, crossings, tensor), verdict
+    fix = remedies.for_carried_state(recording, earlier, failed, crossings, tensor)
+    if not (updated or any(step.id > earlier.id for step in recording.steps)):
+        once = "Or, as no step lies between them, add up the losses and call `backward` once."
+        fix = replace(fix, message=f"{fix.message} {once}")
+    return fix, verdict
 
 
 def _has_other_leaves(recording: Recording, failed: Backward, old: Node) -> bool:
@@ -188,18 +197,20 @@ def _has_other_leaves(recording: Recording, failed: Backward, old: Node) -> bool
     return any(key not in recording.nodes or recording.nodes[key].leaf for key in others if key)
 
 
+def _retaining(earlier: Backward, failed: Backward) -> tuple[Fix, str]:
+    rewrite = derivatives.retaining_the_graph(earlier, failed)
+    return (
+        Fix(f"Pass `retain_graph=True` {naming.at(earlier.place)}.", earlier.place, rewrite),
+        "`retain_graph=True` is a true fix here: no weight under the shared part has changed in "
+        "between.",
+    )
+
+
 def _for_a_shared_part(
     recording: Recording, failed: Backward, earlier: Backward, leaves: list[TensorState]
 ) -> tuple[Fix, str]:
-    retain = f"pass `retain_graph=True` {naming.at(earlier.place)}"
-    is_unchanged = "no weight under the shared part has changed in between"
-    rewrite = derivatives.retaining_the_graph(earlier, failed)
-    true_fix = (
-        Fix(phrases.sentence(retain), earlier.place, rewrite),
-        f"`retain_graph=True` is a true fix here: {is_unchanged}.",
-    )
     if earlier.is_partial:
-        return true_fix
+        return _retaining(earlier, failed)
     if not failed.is_partial and _is_repeated(earlier, failed):
         return Fix(
             "Call `backward` once for each forward pass: drop one of the two calls, or compute "
@@ -208,7 +219,7 @@ def _for_a_shared_part(
         ), "`retain_graph=True` would add the same gradient twice."
 
     if not _may_train_apart(recording, earlier, failed):
-        return true_fix
+        return _retaining(earlier, failed)
     names = phrases.names_of(recording, leaves)
     if edit := detaching.for_the_first_loss(recording, earlier, failed, leaves):
         return Fix(
@@ -220,7 +231,7 @@ def _for_a_shared_part(
     return Fix(
         f"If one of the losses should not train {names}, give it a forward pass of its own from "
         "a `.detach()`, as a discriminator's loss takes `fake.detach()`. Only if both should, "
-        f"{retain}.",
+        f"pass `retain_graph=True` {naming.at(earlier.place)}.",
         earlier.place,
     ), f"With `retain_graph=True` alone, both losses add to the gradient of {names}."
 

@@ -70,6 +70,10 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     else:
         lost = [tensor for bit, tensor in enumerate(inputs) if ranked[0].blocked_bits >> bit & 1]
         message = f"the graph is cut between the output and {phrases.names_of(recording, lost)}"
+    is_alone = len(found) == 1 and _is_alone(recording, failure.op, found[0])
+    fix = remedies.for_a_cut(recording, ranked[0], is_alone)
+    if is_off and not block and (other := _for_an_evaluation(recording, failure.op, fix)):
+        fix = other
     return Finding(
         KIND,
         message,
@@ -79,11 +83,30 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
             *phrases.other_cut_evidence(recording, ranked),
             needed,
         ),
-        fix=remedies.for_a_cut(
-            recording, ranked[0], len(found) == 1 and _is_alone(recording, failure.op, found[0])
-        ),
+        fix=fix,
         certain=cuts.is_certain(ranked),
     )
+
+
+def _for_an_evaluation(recording: Recording, failed: Op, usual: Fix) -> Fix | None:
+    """Giving the loss of an evaluation a graph would end the error, and train on its data."""
+    made = history.producer(recording, cuts.differentiated(failed)[0][0], failed.id)
+    if made is None or made.op.grad_enabled:
+        return None
+    if failed.name == "grad" and not failed.grad_enabled:
+        advice = "To take a gradient in here, put the forward pass and this call under"
+        return Fix(f"{advice} `with torch.enable_grad():`.", usual.place)
+    last_pass = history.last_full_pass(recording, made.op.id)
+    name = naming.assigned_name(made.op)
+    for op in reversed(history.latest_ops(recording, before=made.op.id) if name else ()):
+        has_a_graph = op.id > last_pass and any(each.requires_grad for each in op.outputs)
+        if has_a_graph and naming.assigned_name(op) == name:
+            advice = f"`{name}` has a graph {naming.at(op.place)}, and {made.op.place} rebinds it."
+            return Fix(f"{advice} Give the later one another name.", made.op.place)
+    if not last_pass:
+        return None
+    advice = "If this loss is an evaluation's, leave out its backward call and its `step()`."
+    return Fix(f"{advice} {usual}", usual.place)
 
 
 def _frozen_though_held(
@@ -179,7 +202,13 @@ def _never_had_one(
     ops = Dataflow(recording, outputs, failed.id).ops()
     operands = {tensor.storage: tensor for op in ops for tensor in op.inputs}
     if freezes := weights.freezes_of(recording, operands.values(), failed.id):
-        last = freezes[-1]
+        last, advice = freezes[-1], "Leave `requires_grad` on for the weights that should train."
+        if spare := _added_since(recording, last):
+            advice = (
+                f"The forward pass does not use {phrases.names_of(recording, spare)}. If that "
+                "layer is to replace one, assign it to that one's name. If not, leave "
+                "`requires_grad` on for the weights that should train."
+            )
         return Finding(
             KIND,
             "the loss has no graph, since every weight that it depends on is frozen",
@@ -187,7 +216,7 @@ def _never_had_one(
                 Evidence("frozen", last.place, _FREEZES, True, last.id),
                 needed,
             ),
-            fix=Fix("Leave `requires_grad` on for the weights that should train.", last.place),
+            fix=Fix(advice, last.place),
             certain=len({str(op.place) for op in freezes}) == 1,
         )
     if start := _constant_behind(ops):
@@ -213,6 +242,15 @@ def _never_had_one(
         notes=(phrases.blind_spots(recording),) if recording.evicted or not ops else (),
         certain=False,
     )
+
+
+def _added_since(recording: Recording, freeze: Op) -> list[TensorState]:
+    """The weights that a model was given after it was frozen, as a new head's are."""
+    frozen = freeze.inputs[0].identity
+    models = (m for m in recording.models if frozen in [p.tensor.identity for p in m.parameters])
+    own = next(reversed(list(models)), None)
+    trainable = (each for each in (own.parameters if own else ()) if each.tensor.requires_grad)
+    return [each.tensor for each in trainable if each.made and each.made.id > freeze.id]
 
 
 def _constant_behind(ops: list[Op]) -> Op | None:

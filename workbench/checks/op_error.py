@@ -31,6 +31,7 @@ from workbench.record.messages import (
     is_label_out_of_range,
     is_not_positive_definite,
     needs_an_rnn_in_training_mode,
+    refuses_to_export_a_graph,
     wants_probabilities,
     words_about_settings,
 )
@@ -210,6 +211,13 @@ def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
         return Fix("Mend the NaN of the last backward pass first: it may have spread here.", None)
     if wants_probabilities(failure.message):
         return Fix(phrases.for_raw_scores(op), op.place)
+    if refuses_to_export_a_graph(failure.message):
+        return Fix(
+            "If the result goes into a loss, compute it with torch's own functions: the `detach` "
+            "that the error suggests would cut the graph. If it is only to be shown or kept, give "
+            "NumPy the tensor's `.detach()`.",
+            op.place,
+        )
     if is_not_positive_definite(failure.message):
         return Fix(
             "If the matrix is a covariance or a kernel, add a small diagonal to it, such as "
