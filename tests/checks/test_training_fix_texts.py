@@ -88,6 +88,24 @@ TEXTS = {
             "(loss / 2).backward(retain_graph=True)",
         ]
     ],
+    "move `step()` into their loop": [
+        loop(
+            backward=f"for k in range(2):\n opt.zero_grad()\n {part}.backward()",
+            step="<<| >>opt.step()",
+        )
+        for part in ("F.mse_loss(net(x[k::2]), y[k::2])", "net(x * k).abs().mean()", "net(x).std()")
+    ],
+    "run the module on it with": [
+        loop(
+            before=f"w = {weight}\n<<b.weight = w|>>",
+            loss="F.mse_loss(<<net(x)|torch.func.functional_call(net, {'2.weight': w}, x)>>, y)",
+        )
+        for weight in ("F.normalize(b.weight)", "b.weight * 2", "b.weight + a.bias")
+    ],
+    "Give it to the parameter's `copy_`": [
+        loop(end=f"with torch.no_grad(): b.weight<< = |.copy_>>({values})")
+        for values in ("b.weight.clamp(-0.2, 0.2)", "F.normalize(b.weight)", "b.weight.data * 0.9")
+    ],
     "Clear them after the step": [
         loop(clear="", step=f"<<{call}|>>\nopt.step()", end=f"<<|{call}>>")
         for call in [

@@ -100,8 +100,8 @@ def _explain(dropped: list[Accumulation], step: Step, recording: Recording) -> F
         ),
         fix=Fix(
             "Clear the gradients once for each step, before the first of the backward calls that "
-            "it should add up. If this backward call is not meant to train anything, leave the "
-            "clearing where it is and remove the call.",
+            "it should add up. If each of them is meant to have a step of its own, move `step()` "
+            "into their loop instead. If this one is not meant to train anything, remove it.",
             clear.place,
             loop.moving_the_clearing(recording, clear, step) if len(lines) == 1 else None,
         ),

@@ -78,6 +78,14 @@ KIND = "nonfinite"
 _FALL_ALLOWED, _SKIPS_ALLOWED, _SUSPECTS_SHOWN = 1000, 10, 3
 
 
+class _Scales(NamedTuple):
+    """Of a scaler that has skipped its step."""
+
+    latest: float
+    fallen_from: float | None = None
+    """None if it stays where it is."""
+
+
 class _Case(NamedTuple):
     origin: Origin | None
     """None if it came in only as the ranks reduced their gradients."""
@@ -86,8 +94,7 @@ class _Case(NamedTuple):
     """None if an op refused it before any backward pass."""
     is_in_loss: bool = False
     leaves: tuple[TensorState, ...] = ()
-    scales: tuple[float, float] | None = None
-    """An earlier one and the latest, of a scaler that has skipped its step."""
+    scales: _Scales | None = None
     problem: str = ""
     """Why the replay that showed it falls short."""
     has_diverged: bool = False
@@ -262,11 +269,11 @@ class Nonfinite(Check):
         else:
             self._after_a_finite_pass(backward)
 
-    def _scales_if_beyond_help(self, scale: float) -> tuple[float, float] | None:
+    def _scales_if_beyond_help(self, scale: float) -> _Scales | None:
         """Below a scale of 1, scaling is not what makes the gradients overflow."""
         if scale < 1 and scale * _FALL_ALLOWED <= self._highest_scale:
-            return self._highest_scale, scale
-        return (scale, scale) if self._skipped_at.count(scale) == _SKIPS_ALLOWED else None
+            return _Scales(scale, self._highest_scale)
+        return _Scales(scale) if self._skipped_at.count(scale) == _SKIPS_ALLOWED else None
 
     def _spoiled_unseen(self) -> tuple[TensorState, ...]:
         filled = (row.tensor for row, _ in self._endpoints if row.where == "filled")
@@ -397,7 +404,7 @@ def _explain(case: _Case, recording: Recording) -> Finding:
     if case.problem:
         note = f"This step was replayed to find that, and the replay falls short: {case.problem}."
         finding = replace(finding, notes=(*finding.notes, note), certain=False)
-    if case.scales and case.scales[0] == case.scales[1] and finding.fix:
+    if case.scales and case.scales.fallen_from is None and finding.fix:
         finding = _with_a_stuck_scale(finding, finding.fix, case)
     if case.has_diverged:
         finding = replace(finding, notes=(*finding.notes, "The weights had diverged before that."))
@@ -414,7 +421,7 @@ def _explain(case: _Case, recording: Recording) -> Finding:
 
 def _with_a_stuck_scale(finding: Finding, fix: Fix, case: _Case) -> Finding:
     assert case.scales is not None
-    note = f"GradScaler skips every step, and its scale stays at {case.scales[1]:g}."
+    note = f"GradScaler skips every step, and its scale stays at {case.scales.latest:g}."
     if not case.is_in_loss:  # The scale may be all that is wrong.
         lead = (
             "Make the GradScaler once, before the loop, and give `update()` no scale. If this line "
@@ -935,8 +942,8 @@ def _end(recording: Recording, case: _Case) -> list[Evidence]:
 
 
 def _scaler_note(case: _Case) -> Iterator[str]:
-    if case.scales and case.scales[0] != case.scales[1]:
+    if case.scales and case.scales.fallen_from is not None:
         yield (
-            "GradScaler skips such steps, and has lowered its scale from {:g} to {:g}. Gradients "
+            f"GradScaler skips such steps, and has lowered its scale from {case.scales.fallen_from:g} to {case.scales.latest:g}. Gradients "
             "in float16 underflow as it falls."
-        ).format(*case.scales)
+        )

@@ -100,6 +100,10 @@ def is_from_a_device_library(message: str) -> bool:
     return re.search(r"CU[A-Z]+_STATUS_|CUFFT_|cuDNN|unable to find an engine", message) is not None
 
 
+def refuses_a_plain_tensor(message: str) -> bool:
+    return re.match(r"cannot assign '[\w.]*Tensor' as parameter", message) is not None
+
+
 def refuses_to_export_a_graph(message: str) -> bool:
     return "Can't call numpy() on Tensor that requires grad" in message
 

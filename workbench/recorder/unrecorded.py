@@ -50,6 +50,8 @@ def raised_outside_the_mode(error: BaseException) -> RaisedError | None:
             return None
     elif messages.refuses_to_send(message):
         name, arguments = "reduce_tensor", {"tensor": entries[-1].tb_frame.f_locals.get("tensor")}
+    elif messages.refuses_a_plain_tensor(message):
+        name, arguments = "__setattr__", {"value": entries[-1].tb_frame.f_locals.get("value")}
     elif (forward := _torch_forward(entries)) is not None:
         values = forward.f_locals
         parameters = inspect.getargs(forward.f_code).args[1:]
