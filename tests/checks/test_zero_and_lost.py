@@ -451,3 +451,15 @@ def test_models_that_take_turns_at_one_backward_call(count, dead, level):
     findings = findings_of(program, level)
     assert [each.kind for each in findings] == ["zero-gradient"] * bool(dead)
     assert all("no input above zero" in each.evidence[0].detail for each in findings)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize("given", [torch.zeros(3, 2, 4), torch.ones(1, 2, 4)])
+def test_an_rnn_that_is_fed_zeros_or_one_step_has_picked_no_wrong_state(kind, given, level):
+    rnn = kind(4, 4, 2)
+
+    def loss():
+        state = rnn(given)[1]
+        return (state[0] if kind is torch.nn.LSTM else state)[-1].square().sum()
+
+    assert findings_of(lambda: train(loss, rnn.parameters(), steps=12), level) == []

@@ -28,24 +28,21 @@ def selecting_nothing(recording: Recording, rows: Iterable[ZeroedGradient]) -> l
     return [row for row in own if not (row.is_underflow or op_facts.RECURRENT[row.name])]
 
 
-def state_picked(recording: Recording, row: ZeroedGradient) -> Op | None:
+def state_picked(recording: Recording, row: ZeroedGradient, zero: set[int]) -> Op | None:
     """The indexing of an RNN's last state that leaves a whole layer or direction out."""
     node = recording.nodes.get(row.node)
     rnn = node.op if node and op_facts.RUNS_A_SEQUENCE[row.name] else None
     params = list(tensors_in(rnn.argument("params"))) if rnn else []
     if rnn is None or not params:
         return None
-    # The weight of the input comes first in each. That of the state can be zero for other reasons.
-    if not any(each.identity in row.leaves for each in params[:: len(params) // _states(rnn)]):
+    # An input or a first state of zeros leaves only some of a layer's weights at zero.
+    size = len(params) // (rnn.outputs[1].shape or (1,))[0]
+    layers = (params[start : start + size] for start in range(0, len(params), size))
+    if not any(zero.issuperset(each.identity for each in layer) for layer in layers):
         return None
     uses = (use for state in rnn.outputs[1:] for use in history.uses_of(recording, state.storage))
     picks = (op for op, _ in uses if op.name == "__getitem__" and op.outputs[0].requires_grad)
     return next(picks, None)
-
-
-def _states(rnn: Op) -> int:
-    """It gives one for each layer and direction."""
-    return (rnn.outputs[1].shape or (1,))[0]
 
 
 def is_starved_by(node: Node, source: Op) -> bool:

@@ -177,7 +177,7 @@ def _fix(
             return _retaining(earlier, failed)
         inputs = phrases.names_of(recording, leaves_under(recording, [old.id])) or "its inputs"
         if not updated:
-            verdict = "`retain_graph=True` would end the error too, but keep that graph for good."
+            verdict = "`retain_graph=True` would end the error too, but keep that graph in memory."
         return Fix(
             f"It is computed once, {naming.at(old.place)}. If it is to stay fixed, as a target or "
             f"an old policy's result is, `.detach()` it there. If {inputs} should train through "

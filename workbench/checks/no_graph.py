@@ -9,7 +9,8 @@ marked only after the forward pass.
 
 A `detach` is not blamed if the same loss has trained weights after it that are now frozen, as a
 GAN's discriminator is for its generator's turn. If that loss has not run before, the finding names
-both lines.
+both lines. A loss that is computed under `no_grad` after training has begun may be an evaluation's,
+so giving it a graph is not offered as an edit.
 
 In torch 2.10, a weight that is used under `no_grad` loses its graph for the rest of an `autocast`
 block, which keeps that first cast. The cause is then the call under `no_grad`.
@@ -72,8 +73,8 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
         message = f"the graph is cut between the output and {phrases.names_of(recording, lost)}"
     is_alone = len(found) == 1 and _is_alone(recording, failure.op, found[0])
     fix = remedies.for_a_cut(recording, ranked[0], is_alone)
-    if is_off and not block and (other := _for_an_evaluation(recording, failure.op, fix)):
-        fix = other
+    if is_off and not block:
+        fix = _for_an_evaluation(recording, failure.op, ranked[0]) or fix
     return Finding(
         KIND,
         message,
@@ -88,25 +89,36 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     )
 
 
-def _for_an_evaluation(recording: Recording, failed: Op, usual: Fix) -> Fix | None:
+def _for_an_evaluation(recording: Recording, failed: Op, cut: Cut) -> Fix | None:
     """Giving the loss of an evaluation a graph would end the error, and train on its data."""
     made = history.producer(recording, cuts.differentiated(failed)[0][0], failed.id)
     if made is None or made.op.grad_enabled:
         return None
     if failed.name == "grad" and not failed.grad_enabled:
         advice = "To take a gradient in here, put the forward pass and this call under"
-        return Fix(f"{advice} `with torch.enable_grad():`.", usual.place)
+        return Fix(f"{advice} `with torch.enable_grad():`.", cut.op.place)
     last_pass = history.last_full_pass(recording, made.op.id)
-    name = naming.assigned_name(made.op)
-    for op in reversed(history.latest_ops(recording, before=made.op.id) if name else ()):
-        has_a_graph = op.id > last_pass and any(each.requires_grad for each in op.outputs)
-        if has_a_graph and naming.assigned_name(op) == name:
-            advice = f"`{name}` has a graph {naming.at(op.place)}, and {made.op.place} rebinds it."
-            return Fix(f"{advice} Give the later one another name.", made.op.place)
+    if rebound := _rebound_by(recording, made.op, last_pass):
+        name, place = naming.assigned_name(rebound), made.op.place
+        advice = f"`{name}` has a graph {naming.at(rebound.place)}, and {place} rebinds it."
+        return Fix(f"{advice} Give the later one another name.", place)
     if not last_pass:
         return None
     advice = "If this loss is an evaluation's, leave out its backward call and its `step()`."
+    usual = remedies.for_a_cut(recording, cut, is_only_suspect=False)
     return Fix(f"{advice} {usual}", usual.place)
+
+
+def _rebound_by(recording: Recording, op: Op, since: int) -> Op | None:
+    """Another line of its function, which gave the same variable a tensor with a graph."""
+    name, place = naming.assigned_name(op), op.place
+    for earlier in reversed(history.latest_ops(recording, before=op.id)):
+        has_a_graph = earlier.id > since and any(each.requires_grad for each in earlier.outputs)
+        if name and place and has_a_graph and (own := earlier.place) and own.line != place.line:
+            is_near = (own.file, own.function) == (place.file, place.function)
+            if is_near and naming.assigned_name(earlier) == name:
+                return earlier
+    return None
 
 
 def _frozen_though_held(
@@ -137,10 +149,8 @@ def _cut_or_frozen(
     recording: Recording, failed: Op, cut: Cut, freeze: Op, frozen: list[TensorState]
 ) -> Finding:
     """Undoing either would end the error, and each would train other weights."""
-    has_trained, names = (
-        _has_trained(recording, failed, frozen),
-        phrases.names_of(recording, frozen),
-    )
+    has_trained = _has_trained(recording, failed, frozen)
+    names = phrases.names_of(recording, frozen)
     unfreeze = (
         f"If {names} should train, call `requires_grad_(True)` before this loss's forward pass."
     )

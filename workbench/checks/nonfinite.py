@@ -942,8 +942,8 @@ def _end(recording: Recording, case: _Case) -> list[Evidence]:
 
 
 def _scaler_note(case: _Case) -> Iterator[str]:
-    if case.scales and case.scales.fallen_from is not None:
+    if (scales := case.scales) and scales.fallen_from is not None:
         yield (
-            f"GradScaler skips such steps, and has lowered its scale from {case.scales.fallen_from:g} to {case.scales.latest:g}. Gradients "
-            "in float16 underflow as it falls."
+            f"GradScaler skips such steps, and has lowered its scale from {scales.fallen_from:g} "
+            f"to {scales.latest:g}. Gradients in float16 underflow as it falls."
         )

@@ -225,9 +225,8 @@ def _fix(recording: Recording, failure: Failure, op: Op) -> Fix | None:
             op.place,
         )
     for limits in indices.limits_in(op) if op_facts.LOOKS_UP_ROWS[op.name] else ():
-        highest = max(
-            (both[1] for t, both in failure.ranges.items() if t == limits.given), default=0
-        )
+        ranges = failure.ranges.items()
+        highest = max((both[1] for tensor, both in ranges if tensor == limits.given), default=0)
         if highest > limits.greatest:
             return Fix(phrases.more_rows(op, highest, int(limits.greatest) + 1), op.place)
     return None

@@ -165,7 +165,7 @@ def _explain(
         found |= leaves
         return _finding(recording, step, row, node, leaves, is_late=not leaves - learned)
     for row in rows:
-        if learned.isdisjoint(row.leaves) and (pick := zeros.state_picked(recording, row)):
+        if learned.isdisjoint(row.leaves) and (pick := zeros.state_picked(recording, row, due)):
             own = (each for each in rows if each.user_frame == row.user_frame)
             found |= due.intersection(leaf for each in own for leaf in each.leaves) - learned
             return _finding(recording, step, row, recording.nodes[row.node], found, False, pick)

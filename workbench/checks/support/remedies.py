@@ -270,7 +270,7 @@ def _way_around(recording: Recording, cut: Cut) -> Fix:
         switch = cuts.switch_before(recording, op)
         block = f"what {principal_place(switch.stack)} turns off" if switch else "`inference_mode`"
         if cuts.feeds_another_loss(recording, cut):
-            advice = f"Move this call out of {block}, and give the other loss that takes its result"
+            advice = f"Move this call out of {block}, and give any other loss that takes its result"
             return Fix(f"{advice} a `.detach()` of it.", place)
         return Fix(
             f"Move this call, and all that leads from it to the loss, out of {block}. To freeze "
