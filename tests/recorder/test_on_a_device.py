@@ -293,7 +293,7 @@ if os.environ["WORKBENCH_DEVICE"] == "python_device":
     import python_device
 device = workbench.device()
 table = torch.ones(4, 2, device=device, requires_grad=True)
-ids = torch.tensor([3], device=device).square()
+ids = [[9]]  # The values of nested lists are not read, so only the error can tell.
 os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
 
 @torch.library.custom_op("test::first_product", mutates_args=())
@@ -304,7 +304,7 @@ def first_product(x: torch.Tensor) -> torch.Tensor:
         pass
     raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
 
-rows = table.take(ids)  # @index
+rows = table[:, ids]  # @index
 rows = first_product(rows) if sys.argv[1] == "cublas" else rows
 rows.exp().sum().backward()
 print(table.grad.sum().item())

@@ -8,7 +8,7 @@ before it, in every step. A call that was given some out of range is the cause.
 Otherwise this check lists the calls that could have asserted, less those whose values were in range
 and those that the device got past or never came to. It recommends `CUDA_LAUNCH_BLOCKING=1`: if that
 was set before CUDA started, the first call to fail is the cause. No values are sent from compiled
-code, a CUDA graph or a transform of `torch.func`.
+code, a CUDA graph or a transform of `torch.func`, nor those of nested lists in brackets.
 """
 
 from __future__ import annotations
