@@ -455,7 +455,7 @@ def test_models_that_take_turns_at_one_backward_call(count, dead, level):
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
 @pytest.mark.parametrize("given", [torch.zeros(3, 2, 4), torch.ones(1, 2, 4)])
-def test_an_rnn_that_is_fed_zeros_or_one_step_has_picked_no_wrong_state(kind, given, level):
+def test_an_lstm_or_gru_fed_zeros_or_one_step_has_picked_no_wrong_state(kind, given, level):
     rnn = kind(4, 4, 2)
 
     def loss():
