@@ -37,8 +37,6 @@ from workbench.record.recording import Recording
 from workbench.record.source import Place, principal_place
 from workbench.record.tensors import TensorState
 
-_MOST_OPS_OF_A_STEP = 50_000
-
 
 def differentiated(op: Op) -> tuple[list[TensorState], list[TensorState]]:
     """The outputs of a call of `backward` or `grad`, and its `inputs`."""
@@ -66,7 +64,7 @@ def cuts_in_a_checkpoint(recording: Recording, failure: Failure) -> list[Cut]:
     if not (failure.custom and is_a_checkpoint_without_a_graph(failure.message)):
         return []
     flow = Dataflow(recording, failure.custom.recomputed, failure.id, only_constants=True)
-    pairs = reentrant.recomputations(history.latest_ops(recording, _MOST_OPS_OF_A_STEP))
+    pairs = reentrant.recomputations(history.latest_ops(recording, history.MOST_OPS_OF_A_STEP))
     firsts = {again: first for first, again in pairs.items()}
     # The first run has the program's own stack, where the second has that of `backward()`.
     found = flow.cuts(requires_grad_bit)[0]
@@ -169,7 +167,8 @@ def feeds_another_loss(recording: Recording, cut: Cut) -> bool:
     """Undoing the cut would then undo it for that one too."""
     op = cut.op
     reached = {each.key for each in op.outputs}
-    later = [each for each in history.latest_ops(recording, _MOST_OPS_OF_A_STEP) if each.id > op.id]
+    latest = history.latest_ops(recording, history.MOST_OPS_OF_A_STEP)
+    later = [each for each in latest if each.id > op.id]
     waiting: set[tuple[int, int]] = set()  # Losses that no call has taken yet.
     for each in later:
         if not reached.isdisjoint(taken := [tensor.key for tensor in value_inputs(each)]):

@@ -69,7 +69,7 @@ def _at_its_return(apply: Op) -> Op:
 
 def _past_apply(flow: Dataflow, bits: dict[tuple[int, int], int]) -> Iterator[Cut]:
     """A `forward` that takes a weight or its result from a module, a list or a closure."""
-    recording, followed = flow.recording, set[int]()
+    recording, followed = flow.recording, 0
 
     def bits_of(tensor: TensorState) -> int:
         return bits.get(tensor.key, 0)
@@ -83,8 +83,8 @@ def _past_apply(flow: Dataflow, bits: dict[tuple[int, int], int]) -> Iterator[Cu
         used = sum(set(map(bits_of, taken)))
         direct = {each.storage for each in apply.given if isinstance(each, TensorState)}
         results = [t for t in taken if not (bits_of(t) or t.storage in direct)]
-        if results and not op.grad_enabled and len(followed) < _MOST_FOLLOWED:
-            followed.add(op.id)
+        if results and not op.grad_enabled and followed < _MOST_FOLLOWED:
+            followed += 1
             used |= Dataflow(recording, results, op.id).cuts(bits_of)[1]
         if used & surviving:
             yield Cut(apply, CutReason.NO_ARGUMENT, used & surviving, None, True)

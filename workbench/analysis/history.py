@@ -18,6 +18,8 @@ from workbench.record.training import Step
 
 OPS_OF_A_VALIDATION = 12
 """A distribution's check of its arguments is among so many of the latest."""
+MOST_OPS_OF_A_STEP = 50_000
+"""A search for what happened earlier in a step goes no further back."""
 _ROWS_OF_A_FUNCTION = 50_000
 
 

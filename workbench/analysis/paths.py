@@ -56,6 +56,12 @@ def ops_by_reach(
     )
 
 
+def carried_tensor(carrier: Node, old: Node) -> TensorState | None:
+    """The result of a node's op that a later node's op took."""
+    storages = {tensor.storage for tensor in old.outputs}
+    return next((tensor for tensor in carrier.inputs if tensor.storage in storages), None)
+
+
 def leaves_under(recording: Recording, roots: Iterable[int], since: int = 0) -> list[TensorState]:
     """The leaves that some nodes lead to, nearest the loss first.
 

@@ -31,7 +31,7 @@ from dataclasses import replace
 
 from workbench.analysis import history, naming, op_facts
 from workbench.analysis.edits import derivatives, detaching
-from workbench.analysis.paths import leaves_under, reachable_from
+from workbench.analysis.paths import carried_tensor, leaves_under, reachable_from
 from workbench.analysis.syntax import ancestors_of, expression_at, own_nodes, scope_around
 from workbench.checks.check import on_failure
 from workbench.checks.support import phrases, remedies
@@ -72,7 +72,7 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
             "freed", earlier.place, "" if earlier.finished else "which then failed", carrier is None
         ),
     ]
-    tensor = _carried_tensor(carrier, old) if carrier and old else None
+    tensor = carried_tensor(carrier, old) if carrier and old else None
     name = naming.tensor_name(recording, tensor, carrier.id) if carrier and tensor else "a result"
     if carrier:
         evidence.append(
@@ -116,11 +116,6 @@ def _crossings(
                 seen.add(child)
                 old.append(child)
     return [(nodes[new], nodes[key]) for new, key in sorted(pairs)[:2]]
-
-
-def _carried_tensor(carrier: Node, old: Node) -> TensorState | None:
-    storages = {tensor.storage for tensor in old.outputs}
-    return next((tensor for tensor in carrier.inputs if tensor.storage in storages), None)
 
 
 def _fix(

@@ -71,10 +71,10 @@ def explain(recording: Recording, failure: Failure) -> Finding | None:
     else:
         lost = [tensor for bit, tensor in enumerate(inputs) if ranked[0].blocked_bits >> bit & 1]
         message = f"the graph is cut between the output and {phrases.names_of(recording, lost)}"
-    is_alone = len(found) == 1 and _is_alone(recording, failure.op, found[0])
-    fix = remedies.for_a_cut(recording, ranked[0], is_alone)
-    if is_off and not block:
-        fix = _for_an_evaluation(recording, failure.op, ranked[0]) or fix
+    fix = _for_an_evaluation(recording, failure.op, ranked[0]) if is_off and not block else None
+    if fix is None:
+        is_alone = len(found) == 1 and _is_alone(recording, failure.op, found[0])
+        fix = remedies.for_a_cut(recording, ranked[0], is_alone)
     return Finding(
         KIND,
         message,
@@ -154,11 +154,11 @@ def _cut_or_frozen(
     unfreeze = (
         f"If {names} should train, call `requires_grad_(True)` before this loss's forward pass."
     )
-    uncut = remedies.for_a_cut(recording, cut, is_only_suspect=False)
     if has_trained:
         why, fix = "the weights that it has trained are now frozen", Fix(unfreeze, freeze.place)
     else:
         why = "it was cut on the way, and the weights after that are frozen"
+        uncut = remedies.for_a_cut(recording, cut, is_only_suspect=False)
         fix = replace(uncut, message=f"{uncut.message} {unfreeze}")
     return Finding(
         KIND,

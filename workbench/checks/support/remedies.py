@@ -11,7 +11,7 @@ from dataclasses import replace
 from workbench.analysis import cuts, expressions, history, naming, op_facts, weights
 from workbench.analysis.dataflow import Cut, CutReason
 from workbench.analysis.edits import blocks, derivatives, detaching, rewrites
-from workbench.analysis.paths import reach_of
+from workbench.analysis.paths import carried_tensor, reach_of
 from workbench.analysis.syntax import ancestors_of, expression_at, last_name
 from workbench.checks.support import odd_cuts, phrases
 from workbench.record.findings import Evidence, Finding, Fix, Rewrite, Severity
@@ -471,8 +471,7 @@ def for_carried_state(
 
 def _is_taken_again(recording: Recording, earlier: Backward, carrier: Node, old: Node) -> bool:
     """A state is new to the call that takes it over, or has moved to another argument."""
-    op, storages = carrier.op, {each.storage for each in old.outputs}
-    tensor = next((each for each in carrier.inputs if each.storage in storages), None)
+    op, tensor = carrier.op, carried_tensor(carrier, old)
     if op is None or tensor is None:
         return False
     return any(

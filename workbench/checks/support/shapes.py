@@ -16,7 +16,7 @@ from workbench.record.ops import Op, tensors_in
 from workbench.record.recording import Recording
 from workbench.record.tensors import TensorState
 
-_OPS_FOLLOWED, _OPS_OF_A_STEP = 200, 50_000
+_OPS_FOLLOWED = 200
 _DROP_LAST = "give the `DataLoader` `drop_last=True`"
 _Shape = tuple[int, ...]
 
@@ -248,7 +248,7 @@ def _for_a_reshape(op: Op) -> Remedy | None:
 def _for_a_fixed_batch(recording: Recording, op: Op) -> Remedy | None:
     """The call has run before, and one tensor alone has kept the first dim that it had then."""
     site = recording.sites[op.id]
-    earlier = reversed(history.latest_ops(recording, _OPS_OF_A_STEP, before=op.id))
+    earlier = reversed(history.latest_ops(recording, history.MOST_OPS_OF_A_STEP, before=op.id))
     last = next((e for e in earlier if e.name == op.name and recording.sites[e.id] is site), None)
     if last is None or not last.outputs or len(last.inputs) != len(op.inputs):
         return None
